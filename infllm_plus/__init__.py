@@ -1,0 +1,61 @@
+"""Training-free long context for Hugging Face models, in bounded device memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from infllm_plus.config import Config, load_config
+from infllm_plus.errors import (
+    BackendError,
+    CacheError,
+    ConfigError,
+    InfLLMError,
+    InputError,
+    MemoryBudgetError,
+    MissingDependencyError,
+    UnsupportedModelError,
+)
+
+if TYPE_CHECKING:
+    from infllm_plus.document import Document
+    from infllm_plus.hf.cache import MemoryCache
+    from infllm_plus.hf.loading import load_model
+    from infllm_plus.hf.patch import patch_model, unpatch_model
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "CacheError",
+    "Config",
+    "ConfigError",
+    "Document",
+    "InfLLMError",
+    "InputError",
+    "MemoryBudgetError",
+    "MemoryCache",
+    "MissingDependencyError",
+    "UnsupportedModelError",
+    "load_config",
+    "load_model",
+    "patch_model",
+    "unpatch_model",
+]
+
+# These import torch, which `infllm-plus --help` should not wait for.
+_LAZY_MODULES = {
+    "Document": "infllm_plus.document",
+    "MemoryCache": "infllm_plus.hf.cache",
+    "load_model": "infllm_plus.hf.loading",
+    "patch_model": "infllm_plus.hf.patch",
+    "unpatch_model": "infllm_plus.hf.patch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_LAZY_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,52 @@
+"""The settings. docs/configuration.md gives the meaning, unit and default of each."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+AttentionType = Literal["inf-llm-plus", "inf-llm", "stream-llm", "infinite-lm", "origin"]
+CacheStrategy = Literal["lru", "fifo", "lru-s"]
+
+
+@dataclass(frozen=True)
+class Config:
+    """An experiment file, flattened. `None` means "derive it from the model"."""
+
+    type: AttentionType = "inf-llm-plus"
+
+    n_init: int | None = None
+    n_local: int | None = None
+    block_size: int | None = None
+    topk: int | None = None
+    exc_block_size: int | None = None
+    base: float | None = None
+    distance_scale: float = 1.0
+
+    retrieval_layers: tuple[int, ...] | None = None
+    renew_every: int = 32
+    renew_queries: int = 8
+
+    repr_topk: int | None = None
+    perhead: bool = False
+
+    max_cached_block: int | None = None
+    cache_strategy: CacheStrategy = "lru"
+    score_decay: float = 0.1
+    chunk_size: int | None = None
+    backend: Literal["auto", "torch", "reference"] = "auto"
+    fattn: bool = False
+    pin_memory: bool = True
+    async_global_stream: bool = True
+    faiss: bool = False
+    chunk_topk_calc: int | None = None
+
+    path: str | None = None
+    tokenizer_path: str | None = None
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    quantization: Literal["4bit", "8bit"] | None = None
+    trust_remote_code: bool = False
+    device_map: str | None = None
+    tensor_parallel: int = 1
+
+    max_len: int | None = None
+    truncation: Literal["suffix", "middle"] | None = None
+    conv_type: Literal["mistral-inst", "vicuna", "qwen", "minicpm", "llama-3-inst"] | None = None

@@ -1,0 +1,74 @@
+"""The sizes in force: those that the user set, and the rest derived from the model's trained window."""
+
+from dataclasses import dataclass
+
+from infllm_plus.config.schema import Config
+from infllm_plus.errors import ConfigError
+
+LARGEST_DERIVED_SPAN = 8192
+DEFAULT_CHUNK_SIZE = 1024
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """`topk` and `max_cached_block` count blocks; the others count tokens."""
+
+    n_init: int
+    n_local: int
+    block_size: int
+    topk: int
+    exc_block_size: int
+    repr_topk: int
+    max_cached_block: int
+    chunk_size: int
+
+    @property
+    def span(self) -> int:
+        """The most tokens that one step attends to."""
+        return self.n_init + self.topk * self.block_size + self.n_local + self.block_size + self.exc_block_size
+
+    def evicted_blocks(self, tokens_seen: int) -> int:
+        return max(0, tokens_seen - self.n_local - self.n_init) // self.block_size
+
+    def block_start(self, block: int) -> int:
+        return self.n_init + block * self.block_size
+
+
+def derive_sizes(config: Config, trained_window: int) -> Sizes:
+    """Fill in the unset sizes so that the span fits `trained_window`. Nothing here depends on the machine."""
+    budget = min(trained_window, LARGEST_DERIVED_SPAN)
+    retrieves = config.type in ("inf-llm-plus", "inf-llm")
+
+    n_init = _set_or(config.n_init, max(1, budget // 64))
+    block_size = _set_or(config.block_size, max(2, budget // 128, config.repr_topk or 0))
+    step = _set_or(config.exc_block_size, max(2, budget // 32))
+    room = budget - n_init - block_size - step
+    if not retrieves:
+        n_local = room
+    elif config.topk is None:
+        n_local = min(budget // 2, room - block_size)
+    else:
+        n_local = room - config.topk * block_size
+    n_local = _set_or(config.n_local, max(n_local, step))
+    topk = _set_or(config.topk, max(1, (room - n_local) // block_size)) if retrieves else 0
+
+    sizes = Sizes(
+        n_init=n_init,
+        n_local=n_local,
+        block_size=block_size,
+        topk=topk,
+        exc_block_size=min(step, n_local),
+        repr_topk=_set_or(config.repr_topk, min(4, block_size)),
+        max_cached_block=_set_or(config.max_cached_block, 2 * topk),
+        chunk_size=_set_or(config.chunk_size, DEFAULT_CHUNK_SIZE),
+    )
+    if sizes.topk > sizes.max_cached_block:
+        raise ConfigError(
+            f"topk is {sizes.topk} blocks for this model, but max_cached_block holds only {sizes.max_cached_block}. "
+            "Raise max_cached_block, or set a lower topk."
+        )
+    return sizes
+
+
+def _set_or(value: int | None, derived: int) -> int:
+    return derived if value is None else value

@@ -1,0 +1,1 @@
+"""All that knows transformers: the patch, the cache, model families and loading."""
