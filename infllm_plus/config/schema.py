@@ -1,7 +1,10 @@
 """The settings. docs/configuration.md gives the meaning, unit and default of each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
+
+from infllm_plus.config.limits import check_limits
+from infllm_plus.config.values import convert
 
 AttentionType = Literal["inf-llm-plus", "inf-llm", "stream-llm", "infinite-lm", "origin"]
 CacheStrategy = Literal["lru", "fifo", "lru-s"]
@@ -50,3 +53,10 @@ class Config:
     max_len: int | None = None
     truncation: Literal["suffix", "middle"] | None = None
     conv_type: Literal["mistral-inst", "vicuna", "qwen", "minicpm", "llama-3-inst"] | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            value = field.default if value is None else convert(field.name, value, field.type)
+            object.__setattr__(self, field.name, value)
+        check_limits(vars(self))
