@@ -1,0 +1,120 @@
+"""Bytes to text. An encoding is taken only on evidence; a doubtful file is refused, never guessed."""
+
+import codecs
+import re
+
+from charset_normalizer import from_bytes
+
+from infllm_plus.errors import InputError
+
+SAMPLE_BYTES = 1 << 16
+
+# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+    ("\ufeff".encode("gb18030"), "gb18030"),
+)
+_CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
+# What other code pages look like as Windows-1252: long runs of accents, or a symbol inside a word.
+_NOT_WESTERN = re.compile(r"[^\x00-\x7f\xa0–—…•]{4,}|(?<=[^\W\d])[¢£¤¥¦§¨¬¯±³¶¸¹¼½¾ƒ‚ˆ˜‰](?=[^\W\d])")
+_REMEDY = "Name the encoding, as in --encoding cp1252 or --encoding gb18030, or save it as UTF-8."
+
+
+def decode(data: bytes, name: str, encoding: str | None = None) -> str:
+    """The text of `data`, with no byte order mark and with every line ending as a line feed."""
+    marked = next((codec for mark, codec in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+    encoding = marked or encoding or _detect(data, name)
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise InputError(f"{encoding!r} is not a text encoding. Use a name such as utf-8, cp1252 or gb18030.") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not valid {encoding} at byte {error.start:,}. {_REMEDY}") from None
+    if _is_binary(text):
+        raise _binary_error(name)
+    # DOS editors end a file with Ctrl-Z.
+    return text.removeprefix("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+class BinaryFileError(InputError):
+    """The bytes are not text in any encoding."""
+
+
+def _detect(data: bytes, name: str) -> str:
+    if b"\0" in data:
+        return _unmarked_utf16(data, name)
+    if _decoded(data, "utf-8") is not None:
+        return "utf-8"
+    if _is_binary(data[:SAMPLE_BYTES].decode("latin-1")):
+        raise _binary_error(name)
+    if _is_mostly_utf8(data):
+        return "utf-8"  # so that the damaged byte is reported
+    western, chinese = _looks_western(data), _looks_chinese(data)
+    if western == chinese:
+        raise InputError(f"The encoding of {name} is ambiguous: it is not UTF-8, and has no byte order mark. {_REMEDY}")
+    return "cp1252" if western else "gb18030"
+
+
+def _unmarked_utf16(data: bytes, name: str) -> str:
+    """ASCII characters, line ends at least, put their zero byte on one side of each pair."""
+    sample = data[:SAMPLE_BYTES]
+    even, odd = sample[0::2].count(0), sample[1::2].count(0)
+    encoding = "utf-16-le" if odd > even else "utf-16-be"
+    text = _decoded(data, encoding)
+    if text is not None and not _is_binary(text) and even + odd:
+        if abs(odd - even) > len(sample) / 4:
+            return encoding
+        if "".join(text[:SAMPLE_BYTES].split()).isprintable():
+            raise InputError(
+                f"{name} holds zero bytes: it is a binary file, or UTF-16 with no byte order mark. "
+                "If it is text, pass --encoding utf-16-le or --encoding utf-16-be."
+            )
+    raise _binary_error(name)
+
+
+def _is_mostly_utf8(data: bytes) -> bool:
+    text = data.decode("utf-8", errors="replace")
+    damaged = text.count("\ufffd")
+    return _count_non_ascii(text) - damaged >= damaged
+
+
+def _looks_western(data: bytes) -> bool:
+    text = _decoded(data, "cp1252")
+    return text is not None and sum(map(len, _NOT_WESTERN.findall(text))) <= _count_non_ascii(text) / 20
+
+
+def _looks_chinese(data: bytes) -> bool:
+    """Korean, Japanese and Big5 text often decode as GB18030 too; a statistical detector tells them apart."""
+    text = _decoded(data, "gb18030")
+    start = re.search(r"[\u4e00-\u9fff]{2}", text or "")
+    if text is None or start is None:
+        return False
+    sample = re.sub(r"[\x00-\x7f]{2,}", " ", text[start.start() : start.start() + SAMPLE_BYTES])
+    best = from_bytes(
+        sample.encode("gb18030"), cp_isolation=["gb18030", "big5", "cp949", "euc_jp", "cp932", "cp1251"]
+    ).best()
+    return best is not None and best.encoding == "gb18030"
+
+
+def _decoded(data: bytes, encoding: str) -> str | None:
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        return None
+
+
+def _count_non_ascii(text: str) -> int:
+    return len(text) - len(text.encode("ascii", errors="ignore"))
+
+
+def _is_binary(text: str) -> bool:
+    sample = text[:SAMPLE_BYTES]
+    return "\0" in text or len(_CONTROL.findall(sample)) > len(sample) / 50
+
+
+def _binary_error(name: str) -> BinaryFileError:
+    return BinaryFileError(f"{name} is a binary file, not text. Export it as plain text or PDF, and pass that.")

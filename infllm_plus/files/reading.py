@@ -1,0 +1,116 @@
+"""Files, folders and standard input, read into one text that remembers where each part came from."""
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from infllm_plus.errors import InputError
+from infllm_plus.files import pdf
+from infllm_plus.files.encodings import BinaryFileError, decode
+
+MAX_FILE_BYTES = 256 << 20
+MAX_CHARACTERS = 64_000_000
+MAX_FILES = 10_000
+STANDARD_INPUT = "-"
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    """The text from character `start` up to the next source came from the file `name`, or from that page of it."""
+
+    start: int
+    name: str
+    page: int | None = None
+
+
+def read_text(path: PathLike, encoding: str | None = None) -> str:
+    """The text of one file: plain text in any usual encoding, or a PDF. `-` is standard input."""
+    return "".join(text for _, text in _read_pages(path, encoding))
+
+
+def read_files(paths: Iterable[PathLike], encoding: str | None = None) -> tuple[str, list[Source]]:
+    """Several files and folders as one text. With more than one file, each is headed by its name."""
+    files = [entry for path in paths for entry in _expand(path)]
+    parts: list[str] = []
+    sources: list[Source] = []
+    length = 0
+    for path, from_folder in files:
+        try:
+            pages = _read_pages(path, encoding)
+        except BinaryFileError:
+            if not from_folder:
+                raise
+            warnings.warn(f"Skipped {path}: it is a binary file.", stacklevel=2)
+            continue
+        if not any(text.strip() for _, text in pages):
+            if not from_folder:
+                raise InputError(f"{_name(path)} is empty. Pass a file that holds text.")
+            continue
+        heading = ("\n\n" if parts else "") + f"File: {_name(path)}\n\n" if len(files) > 1 else ""
+        for page, text in pages:
+            sources.append(Source(length, _name(path), page))
+            parts.append(heading + text)
+            length += len(parts[-1])
+            heading = ""
+        check_length(length)
+    if not parts:
+        raise InputError("There is no text file to read. Pass a file, or a folder that holds some.")
+    return "".join(parts), sources
+
+
+def check_length(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise InputError(f"The text is longer than the limit of {MAX_CHARACTERS:,} characters. Split it into parts.")
+
+
+def _expand(path: PathLike) -> Iterator[tuple[PathLike, bool]]:
+    """Each file under `path` in order of name, hidden ones left out, and whether it was found in a folder."""
+    if path == STANDARD_INPUT or not os.path.isdir(path):
+        yield path, False
+        return
+
+    def refuse(error: OSError) -> None:
+        raise InputError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
+
+    count = 0
+    for folder, subfolders, names in os.walk(path, onerror=refuse):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__pycache__")
+        for name in sorted(names):
+            if not name.startswith(".") and Path(folder, name).is_file():
+                count += 1
+                if count > MAX_FILES:
+                    raise InputError(f"{path} holds more than the limit of {MAX_FILES:,} files. Pass a subfolder.")
+                yield Path(folder, name), True
+
+
+def _read_pages(path: PathLike, encoding: str | None) -> list[tuple[int | None, str]]:
+    data, name = _read_bytes(path), _name(path)
+    if pdf.is_pdf(data):
+        return [(page, text + "\n\n") for page, text in enumerate(pdf.read_pages(data, name), start=1)]
+    return [(None, decode(data, name, encoding))]
+
+
+def _read_bytes(path: PathLike) -> bytes:
+    if path == STANDARD_INPUT:
+        return _read_within_limit(sys.stdin.buffer, _name(path))
+    try:
+        with open(path, "rb") as file:
+            return _read_within_limit(file, _name(path), known_size=os.fstat(file.fileno()).st_size)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def _read_within_limit(stream: BinaryIO, name: str, known_size: int = 0) -> bytes:
+    if known_size <= MAX_FILE_BYTES and len(data := stream.read(MAX_FILE_BYTES + 1)) <= MAX_FILE_BYTES:
+        return data
+    raise InputError(f"{name} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB. Split it, or leave it out.")
+
+
+def _name(path: PathLike) -> str:
+    return "standard input" if path == STANDARD_INPUT else os.fsencode(path).decode(errors="replace")
