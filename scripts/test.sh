@@ -1,0 +1,22 @@
+#!/usr/bin/env bash
+# Set up if need be, then run every check. Arguments go to pytest.
+# INFLLM_PLUS_TRANSFORMERS=5.17.0 (or latest) tests that release, in an environment of its own.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
+
+prepare_environment dev
+cd "$ROOT"
+
+failed=""
+check() {
+    echo "== $1"
+    "$PYTHON" "${@:2}" || failed="$failed, $1"
+}
+
+check "lint" -m ruff check .
+check "format" -m ruff format --check .
+check "types" -m mypy
+check "imports" -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+check "tests" -m pytest "$@"
+
+[ -z "$failed" ] || stop "these checks failed: ${failed#, }"
