@@ -1,0 +1,184 @@
+"""The five attention types for one row, written straight from their definitions: slow, and with no memory tiers.
+
+It shares nothing with the package but the reading of settings, so that it can judge the package.
+"""
+
+import torch
+
+from infllm_plus.config import derive_sizes, load_config
+from tests.naive_host import HostModel
+
+
+class NaiveModel:
+    """Keeps every query, key and value of every call.
+
+    `selections` holds `(position, blocks)` for each vote: the first token that sees the blocks, and their numbers in
+    ascending order. `votes` holds, for the same votes, every evicted block's vote. With `alibi_slopes`, one for each
+    query head, nothing is rotated.
+    """
+
+    def __init__(self, model, alibi_slopes=None, **settings):
+        self.config = load_config(**settings)
+        self.sizes = derive_sizes(self.config, model.config.max_position_embeddings)
+        self.host = HostModel(model, self.config.base, self.config.distance_scale, alibi_slopes)
+        layers = self.host.layers
+        self.global_layers = [layer for layer in layers if layer.window is None] or layers
+        if self.config.retrieval_layers is None:
+            self.voting_layers = self.global_layers[len(self.global_layers) // 2 :]
+        else:
+            self.voting_layers = list(dict.fromkeys(layers[index] for index in self.config.retrieval_layers))
+
+        self.seen = 0
+        self.selections, self.votes = [], []
+        self.held = None  # None: slide over the most recently evicted blocks.
+        self.clock_start = None  # None: no renewal is due.
+        self.prompt_votes = torch.zeros(0)
+        self.near_scores = {layer: [] for layer in layers}  # For each token, a sum for each query head.
+
+    @torch.no_grad()
+    def call(self, ids, read_only=False, score_from=None, question_tokens=None):
+        """Return the logits, [1, T, vocabulary], of the next `ids`, [1, T]."""
+        split = ids.shape[1] if score_from is None else score_from
+        logits = self._prompt(ids[:, :split], read_only, question_tokens) if split else []
+        logits += [self._decode(ids[:, column : column + 1]) for column in range(split, ids.shape[1])]
+        return torch.cat(logits, dim=1)
+
+    def _prompt(self, ids, read_only, question_tokens):
+        size, length = self.sizes.exc_block_size, ids.shape[1]
+        if self.config.type != "inf-llm-plus":
+            return [self._step(step) for step in ids.split(size, dim=1)]
+        if length == 1 and not read_only:
+            return [self._decode(ids)]
+        cuts = sorted(range(length - (question_tokens or size), 0, -size))
+        *steps, last = ids.tensor_split(cuts, dim=1)
+        return [self._read(step) for step in steps] + [self._read(last) if read_only else self._ask(last)]
+
+    def _step(self, ids):
+        logits = self.host.run(ids, self.seen, self._attend)
+        self.seen += ids.shape[1]
+        return logits
+
+    def _read(self, ids):
+        self.held = self.clock_start = None
+        return self._step(ids)
+
+    def _ask(self, ids):
+        self.prompt_votes = torch.zeros(0)
+        if self._must_choose():
+            self.host.run(ids, self.seen, self._attend)  # The second pass overwrites what this one stores.
+            self.prompt_votes = self._vote(self.seen, self.seen + ids.shape[1])
+            self._select(self.prompt_votes)
+        logits = self._step(ids)
+        self.clock_start = self.seen
+        return logits
+
+    def _decode(self, token):
+        interval = self.config.renew_every
+        if interval and self.clock_start is not None and self.seen == self.clock_start + interval:
+            self.clock_start = self.seen
+            if self._must_choose():
+                votes = self._vote(self.seen - self.config.renew_queries, self.seen)
+                for block, prompt_vote in enumerate(self.prompt_votes):
+                    votes[block] = max(votes[block], prompt_vote)
+                self._select(votes)
+        return self._step(token)
+
+    def _evicted(self):
+        """The tokens of each block that ends at or before `seen - n_local`."""
+        size = self.sizes.block_size
+        blocks = [list(range(start, start + size)) for start in range(self.sizes.n_init, self.seen, size)]
+        return [block for block in blocks if block[-1] + 1 <= self.seen - self.sizes.n_local]
+
+    def _must_choose(self):
+        return len(self._evicted()) > self.sizes.topk > 0
+
+    def _vote(self, start, end):
+        """Each evicted block's vote, from the queries of tokens `start` to `end`."""
+        total = 0
+        for layer in self.voting_layers:
+            queries = layer.rotate(layer.queries[:, start:end], self.sizes.n_local - 1)
+            logits = queries @ four_bit_copy(layer.rotate(layer.keys, 0)).mT * layer.scaling
+            block_logits = torch.stack([logits[..., block].amax(-1) for block in self._evicted()], dim=-1)
+            total = total + block_logits.softmax(-1).square().sum(0)
+        return total.amax(0)
+
+    def _select(self, votes):
+        taken = []
+        for best in sorted(range(len(votes)), key=lambda block: (-votes[block].item(), block)):
+            for block in (best, best - 1, best + 1):
+                if 0 <= block < len(votes) and block not in taken and len(taken) < self.sizes.topk:
+                    taken.append(block)
+        self.held = sorted(taken)
+        self.selections.append((self.seen, self.held))
+        self.votes.append(votes)
+
+    def _attend(self, layer):
+        keys = torch.arange(layer.keys.shape[1])
+        if self.config.type == "origin" or layer not in self.global_layers:
+            return self._attend_consecutively(layer, keys)
+        if self.config.type == "inf-llm-plus":
+            return self._attend_consecutively(layer, keys[~self._left_out(len(keys))])
+        return self._attend_near_and_far(layer, keys)
+
+    def _left_out(self, length):
+        evicted = self._evicted()
+        recent = range(max(0, len(evicted) - self.sizes.topk), len(evicted))
+        left_out = torch.zeros(length, dtype=torch.bool)
+        for number, block in enumerate(evicted):
+            left_out[block] = number not in (recent if self.held is None else self.held)
+        return left_out
+
+    def _attend_consecutively(self, layer, tokens):
+        places = torch.arange(len(tokens))
+        query_places = places[tokens >= self.seen]
+        logits = layer.logits(self.seen, query_places, tokens, places)
+        logits = logits.masked_fill(places > query_places[:, None], -torch.inf)
+        return layer.probabilities(logits) @ layer.values[:, tokens]
+
+    def _attend_near_and_far(self, layer, keys):
+        n_init, n_local = self.sizes.n_init, self.sizes.n_local
+        queries = keys[self.seen :]
+        distance = queries[:, None] - keys
+        is_near = (distance >= 0) & (distance < n_local)
+        # Only differences matter; small positions keep length-dependent RoPE tables from switching.
+        origin = max(0, self.seen - n_local)
+        near = layer.logits(self.seen, queries - origin, keys, (keys - origin).clamp(min=0))
+        if self.config.type == "stream-llm":
+            far = layer.logits(self.seen, n_local + n_init - 1, keys, keys.clamp(max=n_init))
+        else:
+            far = layer.logits(self.seen, n_local - 1, keys, 0)
+        kept = self._kept_by_inf_llm(layer) if self.config.type == "inf-llm" else keys < n_init
+        is_far = (distance >= n_local) & kept
+
+        probabilities = layer.probabilities(torch.where(is_near, near, torch.where(is_far, far, -torch.inf)))
+        scores = self.near_scores[layer] + [0] * len(queries)
+        received = (probabilities * is_near).sum(1).T
+        self.near_scores[layer] = [old + new for old, new in zip(scores, received, strict=True)]
+        return probabilities @ layer.values
+
+    def _kept_by_inf_llm(self, layer):
+        """[heads, 1, keys]: false for the tokens of evicted blocks that this step does not select."""
+        heads, length, _ = layer.keys.shape
+        kept = torch.ones(heads, 1, length, dtype=torch.bool)
+        evicted = self._evicted()
+        if len(evicted) <= self.sizes.topk:
+            return kept
+        keys, scores = layer.rotate(layer.keys, 0), torch.stack(self.near_scores[layer], dim=1)
+        query = layer.rotate(layer.queries[:, self.seen :], self.sizes.n_local - 1).mean(1)
+        match = torch.zeros(heads, len(evicted))
+        for head in range(heads):
+            for number, block in enumerate(evicted):
+                best = scores[head, block].topk(self.sizes.repr_topk).indices
+                match[head, number] = keys[head, block][best].mean(0) @ query[head]
+        for head in range(heads):
+            ranking = (match[head] if self.config.perhead else match.sum(0)).argsort(descending=True, stable=True)
+            for number in ranking[self.sizes.topk :]:
+                kept[head, 0, evicted[number]] = False
+        return kept
+
+
+def four_bit_copy(keys):
+    lowest = keys.amin(-1, keepdim=True)
+    scale = (keys.amax(-1, keepdim=True) - lowest) / 15
+    codes = torch.where(scale > 0, (keys - lowest) / scale, 0).round()
+    return lowest + codes * scale

@@ -1,0 +1,104 @@
+"""Runs a copy of a stock model with its attention handed to tests/naive.py, and its rotation held back.
+
+Rotation is the family's own rotary module and function. Length-dependent scalings (dynamic, longrope) are
+followed only while positions stay below their threshold.
+"""
+
+import copy
+import sys
+from unittest import mock
+
+import torch
+from transformers import AttentionInterface
+
+
+class HostModel:
+    def __init__(self, model, base, distance_scale, alibi_slopes):
+        self.model = copy.deepcopy(model).eval()
+        self.model.set_attn_implementation("naive")
+        self.distance_scale = distance_scale
+        self.alibi_slopes = None if alibi_slopes is None else torch.as_tensor(alibi_slopes).float().view(-1, 1, 1)
+
+        config = copy.deepcopy(model.config)
+        self.table_for_each_layer_type = "rope_theta" not in config.rope_parameters
+        if base is not None:
+            tables = config.rope_parameters.values() if self.table_for_each_layer_type else [config.rope_parameters]
+            for table in tables:
+                table["rope_theta"] = base
+        self.rotary = type(model.base_model.rotary_emb)(config)
+        self.family = sys.modules[type(model.base_model.layers[0]).__module__]
+        self.apply_rotation = self.family.apply_rotary_pos_emb
+
+        window = getattr(config, "sliding_window", None)
+        kinds = getattr(config, "layer_types", None)
+        kinds = kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
+        self.layers = [Layer(self, kind, window if kind == "sliding_attention" else None) for kind in kinds]
+
+    def run(self, ids, start, attend):
+        """Store `ids` as the tokens from `start` on. `attend(layer)` gives their outputs, [heads, tokens, width]."""
+        rotation_requests = []
+
+        def hold_back_rotation(query, key, *args, **kwargs):
+            rotation_requests.append(True)
+            return query, key
+
+        def attention(module, query, key, value, scaling, softcap=None, s_aux=None, **ignored):
+            layer = self.layers[module.layer_idx]
+            layer.rotates = bool(rotation_requests) and self.alibi_slopes is None
+            rotation_requests.clear()
+            layer.scaling, layer.softcap, layer.sinks = scaling, softcap, s_aux
+            layer.store(start, query[0].float(), key[0].float(), value[0].float())
+            return attend(layer).transpose(0, 1)[None].to(query.dtype).contiguous(), None
+
+        with mock.patch.object(self.family, "apply_rotary_pos_emb", hold_back_rotation):
+            return self.model(ids, use_cache=False, naive_attention=attention).logits
+
+
+class Layer:
+    """One layer's history, each [query heads, tokens, width] and without rotation, and its arithmetic."""
+
+    def __init__(self, host, kind, window):
+        self.host, self.kind, self.window = host, kind, window
+        self.queries = self.keys = self.values = None
+
+    def store(self, start, queries, keys, values):
+        def replace_from_start(old, new):
+            new = new.repeat_interleave(len(queries) // len(new), dim=0)
+            return new if old is None else torch.cat([old[:, :start], new], dim=1)
+
+        self.queries = replace_from_start(self.queries, queries)
+        self.keys = replace_from_start(self.keys, keys)
+        self.values = replace_from_start(self.values, values)
+
+    def rotate(self, vectors, places):
+        """`places` is one position for each vector, or one for all."""
+        if not self.rotates:
+            return vectors
+        positions = torch.as_tensor(places).expand(1, vectors.shape[1]) * self.host.distance_scale
+        kind = [self.kind] if self.host.table_for_each_layer_type else []
+        cos, sin = self.host.rotary(vectors, positions, *kind)
+        return self.host.apply_rotation(vectors[None], vectors[None], cos, sin)[0][0]
+
+    def logits(self, first_query, query_places, tokens, key_places):
+        """[heads, queries, keys], for the queries from `first_query` on and the keys of `tokens`, at those places."""
+        queries = self.rotate(self.queries[:, first_query:], query_places)
+        logits = queries @ self.rotate(self.keys[:, tokens], key_places).mT * self.scaling
+        if self.softcap:
+            logits = self.softcap * torch.tanh(logits / self.softcap)
+        distance = torch.as_tensor(query_places).view(-1, 1) - key_places
+        if self.host.alibi_slopes is not None:
+            logits = logits - self.host.alibi_slopes * distance
+        return logits if self.window is None else logits.masked_fill(distance >= self.window, -torch.inf)
+
+    def probabilities(self, logits):
+        if self.sinks is None:
+            return logits.softmax(-1)
+        sinks = self.sinks.float().view(-1, 1, 1).expand(-1, logits.shape[1], 1)
+        return torch.cat([logits, sinks], dim=-1).softmax(-1)[..., :-1]
+
+
+def _hand_over(module, query, key, value, attention_mask, naive_attention, **kwargs):
+    return naive_attention(module, query, key, value, **kwargs)
+
+
+AttentionInterface.register("naive", _hand_over)
