@@ -1,0 +1,142 @@
+"""YAML files as people save them, the shipped configs, and the page that documents the settings."""
+
+import dataclasses
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+import pytest
+
+from infllm_plus.config import Config, derive_sizes, load_config
+from infllm_plus.config.sources import shipped_configs
+from infllm_plus.errors import ConfigError
+
+ROOT = Path(__file__).parents[1]
+MANUAL = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+EXPERIMENT = """\
+# Modèle: the InfLLM authors' layout
+model:
+  type: stream-lm
+  path: models/模型
+  n_local: 4k
+  topk: 16
+  max_cached_block: ${model.topk}
+  fattn: yes
+  perhead: True
+  base: 1e6
+  distance_scale: 1.0
+
+max_len: 2147483647
+truncation: suffix
+chunk_size: 8_192
+conv_type: qwen"""
+ALIAS_CHAIN = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), *(("\ufeff", f"utf-{form}") for form in ["8", "16-le", "16-be", "32-le"])]
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, mark, encoding, newline):
+    path = tmp_path / "experiment.yaml"
+    path.write_bytes((mark + EXPERIMENT.replace("\n", newline)).encode(encoding))
+    assert load_config(path) == Config(
+        type="stream-llm",
+        path="models/模型",
+        n_local=4096,
+        topk=16,
+        max_cached_block=16,
+        fattn=True,
+        perhead=True,
+        base=1000000,
+        max_len=2**31 - 1,
+        truncation="suffix",
+        chunk_size=8192,
+        conv_type="qwen",
+    )
+
+
+BAD_FILES = [
+    (b"model:\n\ttopk: 8\n", "line 2 has a tab"),
+    (b"model:\n  topk: 8\n  topk: 9\n", "duplicate key 'topk' on lines 2 and 3"),
+    (b"topk: [8\nn_init: 4\n", "line 2 is not valid YAML"),
+    (b"topk: 8\n---\ntopk: 9\n", "single document"),
+    (b"topk:8\n", "a space after each colon"),
+    (b"- topk\n", "key: value"),
+    (b"? [a]\n: 1\n", "not a name"),
+    (b"# nothing\n", "holds no settings"),
+    (b"n_init: 064\n", "octal"),
+    (b"topk: !!int many\n", "not valid YAML"),
+    (b"topk: !!python/tuple [1]\n", "not valid YAML"),
+    (b"path: ${oc.env:HOME}\n", "never reads the environment"),
+    (b'path: "\\x24{oc.env:HOME}"\n', "never reads the environment"),
+    (b"path: ${HOME}\n", "path has no value"),
+    (b"topk: ${topk}\n", "topk has no value"),
+    (b"topk: 8\n# caf\xe9\n", "line 2 is in an unknown encoding"),
+    ("topk: 8\n".encode("utf-16-le"), "without a byte-order mark"),
+    (b"#" * 70_000, "limit of 64 KiB"),
+    (b"topk: " + b"[" * 30_000, "nested too deeply"),
+    (b"topk: &loop [*loop]\n", "expands to over"),
+    (ALIAS_CHAIN.encode(), "expands to over"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), BAD_FILES, ids=[message for _, message in BAD_FILES])
+def test_a_bad_file_is_refused_by_name_and_cause(tmp_path, content, message):
+    path = tmp_path / "mine.yaml"
+    path.write_bytes(content)
+    with pytest.raises(ConfigError, match=f"mine.yaml.*{message}"):
+        load_config(path)
+
+
+@pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("configs/*.yaml"))])
+def test_a_shipped_config_loads_by_name_fits_and_is_documented(name):
+    config = load_config(name)
+    assert config == load_config(ROOT / f"configs/{name}.yaml")
+    sizes = derive_sizes(config, trained_window=8192)
+    assert config.path and sizes.span <= 8192
+    split = f"{sizes.n_init} + {sizes.topk * sizes.block_size:,} + {sizes.n_local:,}"
+    [row] = [line for line in MANUAL.splitlines() if line.startswith(f"| `{name}` |")]
+    assert row.endswith(f"| {config.type} | {'all' if config.type == 'origin' else split} |")
+
+
+@pytest.mark.parametrize("name", ["smollm2", "smollm2-inf-llm", "smollm2-stream-llm", "smollm2-infinite-lm"])
+def test_the_cpu_configs_attend_to_the_same_number_of_tokens(name):
+    sizes = derive_sizes(load_config(name), trained_window=8192)
+    assert sizes.n_init + sizes.topk * sizes.block_size + sizes.n_local == 64 + 2048
+
+
+def test_the_manual_gives_every_key_with_its_default_and_choices():
+    tables = MANUAL.partition("\n## Settings\n")[2].partition("\n## ")[0]
+    rows = {key: cells for key, *cells in re.findall(r"^\| `(\w+)` \|(.*?)\|(.*?)\|(.*)\|$", tables, re.MULTILINE)}
+    assert set(rows) == {field.name for field in dataclasses.fields(Config)}
+    for field in dataclasses.fields(Config):
+        _, default, meaning = rows[field.name]
+        assert field.default is None or default.strip() == f"`{field.default}`".lower(), field.name
+        literals = [kind for kind in (field.type, *get_args(field.type)) if get_origin(kind) is Literal]
+        assert all(f"`{choice}`" in meaning for literal in literals for choice in get_args(literal)), field.name
+
+
+def test_a_wheel_carries_the_configs_and_loads_them_without_torch(tmp_path):
+    source, installed = tmp_path / "source", tmp_path / "installed"
+    for folder in ("infllm_plus", "configs"):
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    for file in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+        shutil.copy(ROOT / file, source)
+    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
+    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
+        wheel.extractall(installed)
+
+    assert {path.stem for path in installed.glob("infllm_plus/configs/*.yaml")} == set(shipped_configs())
+    assert (installed / "infllm_plus/py.typed").exists()
+    (installed / "infllm_plus/configs/smollm2.yaml").write_text("topk: 5")  # Tells this copy from the checkout's.
+    use = (
+        "import sys; from infllm_plus import load_config; load_config({'topk': 1}); "
+        "print('omegaconf' in sys.modules, load_config('smollm2').topk, 'torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", use], cwd=installed, text=True) == "False 5 False\n"

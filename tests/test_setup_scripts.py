@@ -1,0 +1,107 @@
+"""scripts/env.sh and scripts/test.sh, in a copy of the checkout whose Python only records how it is called."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from scripts import check_gpu
+
+ROOT = Path(__file__).parents[1]
+RECORDING_PYTHON = """#!/bin/sh
+echo "$*" >>"$LOG"
+case "$*" in *"$FAIL"*) exit 1 ;; esac
+"""
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="the scripts need bash")
+
+
+def write_program(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    root = tmp_path / "a checkout"
+    shutil.copytree(ROOT / "scripts", root / "scripts")
+    for file in ("pyproject.toml", "setup.py", "constraints.txt"):
+        shutil.copy(ROOT / file, root)
+    write_program(root / ".venv/bin/python", RECORDING_PYTHON)
+    write_program(root / "bin/nvidia-smi", '#!/bin/sh\necho "$CARDS"')
+    return root
+
+
+def run(checkout, command, **variables):
+    """Return the finished process, and what Python was asked to do."""
+    log = checkout / "log"
+    log.write_text("")
+    environment = {"PATH": f"{checkout}/bin:{os.environ['PATH']}", "LOG": str(log), "FAIL": "nothing fails"}
+    process = subprocess.run(
+        ["bash", "-euc", command], cwd=checkout, env=environment | variables, text=True, capture_output=True
+    )
+    return process, log.read_text()
+
+
+def installs(checkout, extras="", **variables):
+    _, calls = run(checkout, f"source scripts/env.sh; prepare_environment {extras}", **variables)
+    return [call for call in calls.splitlines() if "pip install" in call]
+
+
+def test_it_installs_again_only_when_something_changed(checkout):
+    counts = [len(installs(checkout, extras)) for extras in ("", "", "dev", "", "dev", "pdf")]
+    assert counts == [1, 0, 1, 0, 0, 1]
+    (checkout / "constraints.txt").write_text("tqdm==4.66.0\n")
+    assert [len(installs(checkout, "dev")) for _ in range(2)] == [1, 0]
+
+
+def test_a_failed_installation_stops_the_script_and_is_tried_again(checkout):
+    process, calls = run(checkout, "scripts/demo.sh", FAIL="pip install")
+    assert process.returncode == 1 and "installation failed" in process.stderr and "demo" not in calls.split()
+    assert len(installs(checkout)) == 1
+
+
+def test_torch_is_pinned_unless_the_user_has_one(checkout):
+    [fresh] = installs(checkout, FAIL=") torch")
+    assert f"--constraint {checkout}/constraints.txt" in fresh
+    own_torch, package = installs(checkout, INFLLM_PLUS_TORCH="torch==2.12.0 --no-index")
+    assert own_torch.endswith("torch==2.12.0 --no-index") and "without-torch" in package
+    assert "torch==" not in (checkout / ".venv/constraints-without-torch.txt").read_text()
+    assert installs(checkout, INFLLM_PLUS_TORCH="torch==2.12.0 --no-index") == installs(checkout) == []
+
+
+def test_nothing_is_installed_into_the_users_own_python(checkout):
+    process, calls = run(checkout, "scripts/demo.sh --file 'a b'", INFLLM_PLUS_PYTHON=".venv/bin/python")
+    assert process.returncode == 0 and "pip" not in calls and calls.endswith("-m infllm_plus demo --file a b\n")
+
+
+def test_another_transformers_gets_its_own_environment(checkout):
+    write_program(checkout / ".venv-transformers-5.17.0/bin/python", RECORDING_PYTHON)
+    [call] = installs(checkout, INFLLM_PLUS_TRANSFORMERS="5.17.0")
+    assert call.endswith("transformers==5.17.0") and not (checkout / ".venv/infllm-plus-installed").exists()
+
+
+@pytest.mark.parametrize("failing", ["ruff check", "ruff format", "mypy", "importlinter", "-m pytest"])
+def test_any_failed_check_fails_the_run_and_the_others_still_run(checkout, failing):
+    process, calls = run(checkout, "scripts/test.sh -k quick", FAIL=failing)
+    assert process.returncode == 1 and "checks failed" in process.stderr and calls.endswith("-m pytest -k quick\n")
+
+
+@pytest.mark.parametrize(("fail", "visible"), [("check_gpu", ""), ("nothing fails", "all")])
+def test_a_card_is_hidden_only_if_torch_cannot_use_it(checkout, fail, visible):
+    command = 'source scripts/env.sh; prepare_environment; echo "${CUDA_VISIBLE_DEVICES-all}"'
+    process, calls = run(checkout, command, CARDS="Tesla V100, 535.1", FAIL=fail)
+    assert "check_gpu.py Tesla V100, 535.1" in calls and process.stdout == f"{visible}\n"
+
+
+def test_the_card_check_names_the_cause_and_the_remedy(monkeypatch):
+    def refuse():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    monkeypatch.setattr(torch.cuda, "init", refuse)
+    with pytest.raises(SystemExit, match=r"(?s)Tesla V100.*too old.*INFLLM_PLUS_TORCH=.*cu126"):
+        check_gpu.main("Tesla V100, 535.1")
