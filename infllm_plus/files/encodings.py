@@ -19,9 +19,20 @@ _BYTE_ORDER_MARKS = (
     ("\ufeff".encode("gb18030"), "gb18030"),
 )
 _CONTROL = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
-# What other code pages look like as Windows-1252: long runs of accents, or a symbol inside a word.
-_NOT_WESTERN = re.compile(r"[^\x00-\x7f\xa0–—…•]{4,}|(?<=[^\W\d])[¢£¤¥¦§¨¬¯±³¶¸¹¼½¾ƒ‚ˆ˜‰](?=[^\W\d])")
+# What other code pages look like when read as Windows-1252.
+_NOT_WESTERN = re.compile(
+    r"[^\x00-\x7f\xa0–—…•]{4,}"  # a long run of accents
+    r"|(?<=[^\W\d])[¢£¤¥¦§¨¬¯±³¶¸¹¼½¾ƒ‚ˆ˜‰](?=[^\W\d])"  # a symbol inside a word
+    r"|(?<=[a-z])[À-ÖØ-Þ]"  # a capital after a small letter
+    r"|(?<![A-Za-z])[À-ÿ]{2,}(?![A-Za-z])"  # a word of accents alone
+    r"|[¡£][¡-¿]"  # the punctuation of GB18030
+)
+_WIDE_PUNCTUATION = re.compile("[“”‘’—…，。：；！？（）]")
 _REMEDY = "Name the encoding, as in --encoding cp1252 or --encoding gb18030, or save it as UTF-8."
+
+
+class BinaryFileError(InputError):
+    """The bytes are not text in any encoding."""
 
 
 def decode(data: bytes, name: str, encoding: str | None = None) -> str:
@@ -40,14 +51,14 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
     return text.removeprefix("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
-class BinaryFileError(InputError):
-    """The bytes are not text in any encoding."""
+def is_utf8(data: bytes) -> bool:
+    return b"\0" not in data and _decoded(data, "utf-8") is not None
 
 
 def _detect(data: bytes, name: str) -> str:
     if b"\0" in data:
         return _unmarked_utf16(data, name)
-    if _decoded(data, "utf-8") is not None:
+    if is_utf8(data):
         return "utf-8"
     if _is_binary(data[:SAMPLE_BYTES].decode("latin-1")):
         raise _binary_error(name)
@@ -62,17 +73,16 @@ def _detect(data: bytes, name: str) -> str:
 def _unmarked_utf16(data: bytes, name: str) -> str:
     """ASCII characters, line ends at least, put their zero byte on one side of each pair."""
     sample = data[:SAMPLE_BYTES]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    encoding = "utf-16-le" if odd > even else "utf-16-be"
-    text = _decoded(data, encoding)
-    if text is not None and not _is_binary(text) and even + odd:
-        if abs(odd - even) > len(sample) / 4:
-            return encoding
-        if "".join(text[:SAMPLE_BYTES].split()).isprintable():
-            raise InputError(
-                f"{name} holds zero bytes: it is a binary file, or UTF-16 with no byte order mark. "
-                "If it is text, pass --encoding utf-16-le or --encoding utf-16-be."
-            )
+    lean = (sample[1::2].count(0) - sample[0::2].count(0)) / len(sample)
+    texts = {encoding: _decoded(data, encoding) for encoding in ("utf-16-le", "utf-16-be")}
+    readable = {encoding: text for encoding, text in texts.items() if text is not None and not _is_binary(text)}
+    if abs(lean) > 1 / 4 and (encoding := "utf-16-le" if lean > 0 else "utf-16-be") in readable:
+        return encoding
+    if any("".join(text[:SAMPLE_BYTES].split()).isprintable() for text in readable.values()):
+        raise InputError(
+            f"{name} holds zero bytes: it is a binary file, or UTF-16 with no byte order mark. "
+            "If it is text, pass --encoding utf-16-le or --encoding utf-16-be."
+        )
     raise _binary_error(name)
 
 
@@ -90,9 +100,11 @@ def _looks_western(data: bytes) -> bool:
 def _looks_chinese(data: bytes) -> bool:
     """Korean, Japanese and Big5 text often decode as GB18030 too; a statistical detector tells them apart."""
     text = _decoded(data, "gb18030")
-    start = re.search(r"[\u4e00-\u9fff]{2}", text or "")
-    if text is None or start is None:
+    if text is None:
         return False
+    start = re.search(r"[\u4e00-\u9fff]{2}", text)
+    if start is None:  # English typed on a Chinese system
+        return len(_WIDE_PUNCTUATION.findall(text)) > _count_non_ascii(text) / 2
     sample = re.sub(r"[\x00-\x7f]{2,}", " ", text[start.start() : start.start() + SAMPLE_BYTES])
     best = from_bytes(
         sample.encode("gb18030"), cp_isolation=["gb18030", "big5", "cp949", "euc_jp", "cp932", "cp1251"]

@@ -1,6 +1,7 @@
 """Files, folders and standard input, read into one text that remembers where each part came from."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from typing import BinaryIO
 
 from infllm_plus.errors import InputError
 from infllm_plus.files import pdf
-from infllm_plus.files.encodings import BinaryFileError, decode
+from infllm_plus.files.encodings import BinaryFileError, decode, is_utf8
 
 MAX_FILE_BYTES = 256 << 20
 MAX_CHARACTERS = 64_000_000
@@ -42,7 +43,7 @@ def read_files(paths: Iterable[PathLike], encoding: str | None = None) -> tuple[
     length = 0
     for path, from_folder in files:
         try:
-            pages = _read_pages(path, encoding)
+            pages = _read_pages(path, encoding, among_others=len(files) > 1)
         except BinaryFileError:
             if not from_folder:
                 raise
@@ -58,15 +59,28 @@ def read_files(paths: Iterable[PathLike], encoding: str | None = None) -> tuple[
             parts.append(heading + text)
             length += len(parts[-1])
             heading = ""
-        check_length(length)
+        _check_length(length, "The text of these files")
     if not parts:
         raise InputError("There is no text file to read. Pass a file, or a folder that holds some.")
     return "".join(parts), sources
 
 
-def check_length(characters: int) -> None:
+def check_text(text: object, name: str) -> None:
+    """Refuse what no model can read. `name` starts the message, as in "The question"."""
+    if not isinstance(text, str):
+        raise InputError(
+            f"{name} must be a str, not {type(text).__name__}. For a file, use infllm_plus.files.read_text."
+        )
+    _check_length(len(text), name)
+    if not text.strip():
+        raise InputError(f"{name} is empty. Give some text.")
+    if re.search(r"[\0\ud800-\udfff]", text):
+        raise InputError(f"{name} holds binary data or wrongly decoded bytes. Decode it with its true encoding.")
+
+
+def _check_length(characters: int, name: str) -> None:
     if characters > MAX_CHARACTERS:
-        raise InputError(f"The text is longer than the limit of {MAX_CHARACTERS:,} characters. Split it into parts.")
+        raise InputError(f"{name} is longer than the limit of {MAX_CHARACTERS:,} characters. Split it into parts.")
 
 
 def _expand(path: PathLike) -> Iterator[tuple[PathLike, bool]]:
@@ -89,10 +103,12 @@ def _expand(path: PathLike) -> Iterator[tuple[PathLike, bool]]:
                 yield Path(folder, name), True
 
 
-def _read_pages(path: PathLike, encoding: str | None) -> list[tuple[int | None, str]]:
+def _read_pages(path: PathLike, encoding: str | None, among_others: bool = False) -> list[tuple[int | None, str]]:
     data, name = _read_bytes(path), _name(path)
     if pdf.is_pdf(data):
         return [(page, text + "\n\n") for page, text in enumerate(pdf.read_pages(data, name), start=1)]
+    if among_others and is_utf8(data):
+        encoding = None  # it was named for the files that are not UTF-8, and would garble this one
     return [(None, decode(data, name, encoding))]
 
 

@@ -1,0 +1,139 @@
+import io
+import random
+import sys
+
+import pytest
+
+from infllm_plus import InputError, MissingDependencyError
+from infllm_plus.files import Source, read_files, read_text, reading
+
+WESTERN = "“Déjà vu,” said the café’s owner — again.\nA ação custa 5 €; die Größe ist gleich.\n"
+CHINESE = "今天天气很好，我们一起去公园散步。\n他说：“这本书的第三章最有意思，大家都应该看一看。”\n"
+TYPOGRAPHIC = "“It’s late,” she said—and left.\n"
+
+
+def written(tmp_path, data, name="file.txt"):
+    path = tmp_path / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+    return path
+
+
+def pdf_of(pages, password=None):
+    pypdf = pytest.importorskip("pypdf")
+    from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
+
+    def dictionary(**entries):
+        return DictionaryObject({NameObject(f"/{key}"): value for key, value in entries.items()})
+
+    font = dictionary(Type=NameObject("/Font"), Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
+    writer = pypdf.PdfWriter()
+    for text in pages:
+        page, stream = writer.add_blank_page(600, 800), DecodedStreamObject()
+        stream.set_data(f"BT /F1 12 Tf 50 700 Td ({text}) Tj ET".encode())
+        page[NameObject("/Resources")] = dictionary(Font=dictionary(F1=font))
+        page.replace_contents(stream)
+    if password:
+        writer.encrypt(password)
+    writer.write(output := io.BytesIO())
+    return output.getvalue()
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [(text, encoding) for text in (WESTERN, CHINESE) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32")]
+    + [(WESTERN, "utf-16-le"), (WESTERN, "utf-16-be"), (WESTERN, "cp1252"), (CHINESE, "gb18030")]
+    + [(TYPOGRAPHIC, "cp1252"), (TYPOGRAPHIC, "gb18030")],
+)
+def test_usual_encodings_and_line_ends_read_alike(tmp_path, text, encoding, line_end):
+    assert read_text(written(tmp_path, text.replace("\n", line_end).encode(encoding))) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("Привет, как дела? Это русский текст.", "cp1251"),
+        ("これは日本語の文章です。今日は天気がいいですね。", "shift_jis"),
+        ("안녕하세요. 오늘 날씨가 참 좋습니다. 우리는 학교에 갑니다.", "euc_kr"),
+        ("Była mała, a potem urosła.", "cp1250"),
+        (TYPOGRAPHIC, "mac_roman"),
+        (CHINESE, "utf-16-le"),
+    ],
+)
+def test_other_encodings_are_refused_until_named(tmp_path, text, encoding):
+    path = written(tmp_path, text.encode(encoding))
+    with pytest.raises(InputError, match="--encoding"):
+        read_text(path)
+    assert read_text(path, encoding) == text
+
+
+def test_damaged_utf8_is_not_read_as_another_encoding(tmp_path):
+    data = "Un café très serré.".encode()
+    with pytest.raises(InputError, match=f"not valid utf-8 at byte {len(data)}"):
+        read_text(written(tmp_path, data + b"\xe9"))
+
+
+@pytest.mark.parametrize("encoding", [None, "latin-1"])
+def test_binary_files_are_refused(tmp_path, encoding):
+    for data in [bytes(64), b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", *(random.Random(n).randbytes(2000) for n in range(20))]:
+        with pytest.raises(InputError, match="binary"):
+            read_text(written(tmp_path, data), encoding)
+
+
+def test_a_wrong_path_or_encoding_is_named(tmp_path):
+    with pytest.raises(InputError, match="absent.txt"):
+        read_text(tmp_path / "absent.txt")
+    with pytest.raises(InputError, match="'klingon' is not a text encoding"):
+        read_text(written(tmp_path, b"text"), "klingon")
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_FILE_BYTES", 9), ("MAX_CHARACTERS", 19), ("MAX_FILES", 1)])
+def test_limits_are_enforced(tmp_path, monkeypatch, limit, value):
+    for name in "ab":
+        written(tmp_path, b"0123456789", name)
+    monkeypatch.setattr(reading, limit, value)
+    with pytest.raises(InputError, match="limit"):
+        read_files([tmp_path])
+
+
+def test_a_folder_is_read_in_order_without_hidden_or_binary_files(tmp_path):
+    written(tmp_path, WESTERN.encode("cp1252"), "sub/b.txt")
+    written(tmp_path, CHINESE.encode(), "a.md")
+    written(tmp_path, b"hidden", ".git/config")
+    written(tmp_path, b"", "empty.py")
+    written(tmp_path, bytes(32), "image.png")
+    with pytest.warns(UserWarning, match="image.png"):
+        text, (first, second) = read_files([tmp_path], "cp1252")
+    assert (first.name, second.name) == (str(tmp_path / "a.md"), str(tmp_path / "sub" / "b.txt"))
+    assert text[first.start : second.start] == f"File: {first.name}\n\n{CHINESE}"
+    assert text[second.start :] == f"\n\nFile: {second.name}\n\n{WESTERN}"
+
+
+def test_nothing_to_read_is_refused(tmp_path):
+    with pytest.raises(InputError, match="no text file"):
+        read_files([tmp_path])
+    with pytest.raises(InputError, match="file.txt is empty"):
+        read_files([written(tmp_path, b"\xef\xbb\xbf\r\n")])
+
+
+def test_standard_input_is_decoded_like_a_file(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(CHINESE.encode("utf-16"))))
+    assert read_files(["-"]) == (CHINESE, [Source(0, "standard input")])
+
+
+def test_a_pdf_keeps_its_page_numbers(tmp_path):
+    text, sources = read_files([written(tmp_path, pdf_of(["First page.", "", "Third page."]), "paper.pdf")])
+    assert [source.page for source in sources] == [1, 2, 3]
+    assert text[: sources[1].start].strip() == "First page."
+    assert text[sources[2].start :].strip() == "Third page."
+
+
+def test_unreadable_pdfs_name_the_cause(tmp_path, monkeypatch):
+    causes = {"no text layer": pdf_of([""]), "password": pdf_of(["x"], "secret"), "as a PDF": pdf_of(["x"])[:200]}
+    for cause, data in causes.items():
+        with pytest.raises(InputError, match=cause):
+            read_text(written(tmp_path, data))
+    monkeypatch.setitem(sys.modules, "pypdf", None)
+    with pytest.raises(MissingDependencyError, match=r"infllm-plus\[pdf\]"):
+        read_text(written(tmp_path, b"%PDF-1.7"))
