@@ -1,0 +1,72 @@
+"""The files of a checkpoint, in a folder or on the Hugging Face Hub."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import cached_file
+
+from infllm_plus.errors import ConfigError, UnsupportedModelError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def locate(path: str, setting: str) -> str:
+    """The folder or Hub id that the user means. What can only be a folder is never looked up on the Hub."""
+    path = os.path.expanduser(path)
+    if os.path.isfile(path):
+        raise ConfigError(f"`{setting}` names the file {path}. Name the folder that holds the checkpoint.")
+    if not os.path.isdir(path) and not _HUB_ID.fullmatch(path):
+        raise ConfigError(f"There is no folder {path}. Set `{setting}` to a folder or a Hugging Face model id.")
+    return path
+
+
+def find_file(path: str, name: str) -> Path | None:
+    try:
+        found = cached_file(
+            path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        )
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"{path} is not a folder, and the Hugging Face Hub did not supply it. Check the name and the connection; "
+            f"a gated model needs `hf auth login`. Cause: {error}"
+        ) from error
+    return None if found is None else Path(found)
+
+
+def read_json(path: str, name: str) -> dict[str, Any]:
+    """The file's content, or {} if it is absent. transformers would skip some damaged files without a word."""
+    file = find_file(path, name)
+    if file is None:
+        return {}
+    try:
+        content = json.loads(file.read_text(encoding="utf-8"))
+        if not isinstance(content, dict):
+            raise ValueError("it holds no object")
+    except (OSError, ValueError) as error:
+        raise UnsupportedModelError(
+            f"Cannot read {file}: {error}. It must be JSON, saved as UTF-8 with no byte order mark."
+        ) from error
+    return content
+
+
+def read_weights(path: str) -> dict[str, Tensor]:
+    """Every weight, memory-mapped. A .bin file goes through torch's weights-only loader, which runs no code."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        shards = sorted(set(read_json(path, f"{name}.index.json").get("weight_map", {}).values()))
+        if not shards and find_file(path, name) is None:
+            continue
+        weights = {}
+        for shard in shards or [name]:
+            file = find_file(path, shard)
+            if file is None:
+                raise FileNotFoundError(f"the shard {shard} is missing")
+            is_safetensors = shard.endswith(".safetensors")
+            weights.update(load_file(file) if is_safetensors else load_state_dict(str(file), weights_only=True))
+        return weights
+    raise FileNotFoundError("there is no model.safetensors or pytorch_model.bin, whole or in shards")
