@@ -1,0 +1,135 @@
+"""Ways to put many questions to one text. Each yields its replies as they come."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from benchmark.recall.reading import fork_point, read
+from benchmark.recall.texts import Probe, Span, Text
+from infllm_plus.config import Sizes
+from infllm_plus.errors import InputError
+from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.hf.patch import patch_of
+from infllm_plus.hf.prompts import stop_ids
+
+SUFFIX_HEAD = 128
+GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`selected` is the share of the question's statements that retrieval brought back, of those that it had to."""
+
+    probe: Probe
+    text: str
+    selected: float | None = None
+
+
+@dataclass(frozen=True)
+class Answerer:
+    model: Any
+    tokenizer: Any
+    conv_type: str | None
+    batch_size: int
+    fork_steps: int
+
+    def on_forks(self, text: Text, ids: list[int], probes: Sequence[Probe]) -> Iterator[Reply]:
+        """Read `ids` once with the patched model, and answer in batches."""
+        point = fork_point(self.model, len(ids), self.fork_steps)
+        cache, patch = read(self.model, ids[:point]), patch_of(self.model)
+        assert patch is not None
+        for batch in self._batches(probes):
+            fork = cache.fork()
+            fork.batch_repeat_interleave(len(batch))
+            with fork.trace() as trace:
+                replies = self._generate(ids[:point], ids[point:], batch, fork)
+            for row, (probe, reply) in enumerate(zip(batch, replies, strict=True)):
+                records = [record for record in trace if record.row == row]
+                selected = selected_share(records, text.token_spans[probe], len(ids) + len(probe.ids), patch.sizes)
+                yield Reply(probe, reply, selected)
+
+    def unpatched(self, ids: list[int], probes: Sequence[Probe]) -> Iterator[Reply]:
+        """One at a time: a stock cache is copied whole at every token, so a batch gains nothing on a CPU."""
+        cache = read(self.model, ids)
+        for probe in probes:
+            yield Reply(probe, self._generate(ids, [], [probe], copy.deepcopy(cache))[0])
+
+    def by_document(self, text: Text, probes: Sequence[Probe]) -> Iterator[Reply]:
+        from infllm_plus import Document
+
+        document = Document.read(self.model, self.tokenizer, text.body)
+        for probe in probes:
+            prefix = probe.question.answer_prefix
+            answer = document.ask(
+                probe.question.text, max_new_tokens=probe.max_new_tokens, answer_prefix=prefix, **GREEDY
+            )
+            passages = [(passage.start, passage.end) for passage in answer.passages]
+            yield Reply(probe, answer.text.removeprefix(prefix), covered_share(text.character_spans[probe], passages))
+
+    def _batches(self, probes: Sequence[Probe]) -> Iterator[list[Probe]]:
+        for _, group in groupby(probes, key=lambda probe: probe.max_new_tokens):
+            alike = list(group)
+            for start in range(0, len(alike), self.batch_size):
+                yield alike[start : start + self.batch_size]
+
+    def _generate(self, cached: list[int], rest: list[int], batch: list[Probe], cache: Any) -> list[str]:
+        stops = stop_ids(self.model, self.tokenizer, self.conv_type)
+        pad = stops[0] if stops else 0
+        ids = torch.full((len(batch), len(cached) + len(rest) + max(len(probe.ids) for probe in batch)), pad)
+        mask = torch.zeros_like(ids)
+        ids[:, : len(cached)], mask[:, : len(cached)] = torch.tensor(cached), 1
+        for row, probe in enumerate(batch):
+            tail = [*rest, *probe.ids]
+            ids[row, -len(tail) :], mask[row, -len(tail) :] = torch.tensor(tail), 1
+        output = self.model.generate(
+            ids.to(self.model.device),
+            attention_mask=mask.to(self.model.device),
+            max_new_tokens=batch[0].max_new_tokens,
+            eos_token_id=stops or None,
+            pad_token_id=pad,
+            **GREEDY,
+            **{CACHE_ARGUMENT: cache},
+        )
+        return self.tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
+
+
+def truncate(text: Text, limit: int, how: str) -> list[int]:
+    """Cut the text so that any of its questions, with the answer, fits `limit`. One cut serves them all."""
+    keep = limit - text.question_room
+    if keep <= text.opening_tokens:
+        raise InputError(f"A question and its answer leave no room for the text in {limit} tokens. Raise max_len.")
+    if len(text.ids) <= keep:
+        return text.ids
+    head = min(keep, limit // 2, SUFFIX_HEAD if how == "suffix" else limit)
+    return text.ids[:head] + text.ids[len(text.ids) - (keep - head) :]
+
+
+def selected_share(records: Sequence[Any], spans: Sequence[Span], prompt_tokens: int, sizes: Sizes) -> float | None:
+    """By the prompt's last selection, averaged over the layers where each selects for itself."""
+    records = [record for record in records if record.position < prompt_tokens]
+    if not records:
+        return None
+    position = max(record.position for record in records)
+    evicted_end = sizes.block_start(sizes.evicted_blocks(position))
+    evicted = [(max(start, sizes.n_init), min(end, evicted_end)) for start, end in spans]
+    evicted = [(start, end) for start, end in evicted if start < end]
+    if not evicted:
+        return None
+    return fmean(covered_share(evicted, record.ranges) for record in records if record.position == position)
+
+
+def covered_share(spans: Sequence[Span], ranges: Sequence[Span]) -> float:
+    """The share of `spans` that lie wholly within the union of `ranges`."""
+
+    def is_covered(start: int, end: int) -> bool:
+        for low, high in sorted(ranges):
+            if low <= start < high:
+                start = high
+        return start >= end
+
+    return fmean(is_covered(*span) for span in spans)

@@ -1,0 +1,130 @@
+"""Build a text of a given length that holds the facts of many questions, and the prompts that ask for them."""
+
+import random
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from benchmark.recall.tasks import TASKS, Question
+from infllm_plus.errors import InputError
+from infllm_plus.facts import PlantedText, plant
+from infllm_plus.hf.prompts import chat_frame, encode_text, leading_ids
+
+INSTRUCTION = "Read the text, then answer the question about it.\n\n"
+SPARE_TOKENS_PER_ANSWER = 4
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A question as the model gets it: `ids` follow the text. `depths` has one entry for each statement."""
+
+    task: str
+    index: int
+    question: Question
+    depths: tuple[float, ...]
+    ids: tuple[int, ...]
+    max_new_tokens: int
+
+
+@dataclass(frozen=True)
+class Text:
+    """`ids` are the prompt's opening and then `body`. The spans are those of each probe's statements."""
+
+    body: str
+    ids: list[int]
+    opening_tokens: int
+    character_spans: dict[Probe, list[Span]]
+    token_spans: dict[Probe, list[Span]]
+
+    @property
+    def question_room(self) -> int:
+        return question_room(list(self.token_spans))
+
+
+def question_room(probes: Sequence[Probe]) -> int:
+    return max(len(probe.ids) + probe.max_new_tokens for probe in probes)
+
+
+class TextBuilder:
+    def __init__(self, tokenizer: Any, conv_type: str | None, haystack: str, seed: int) -> None:
+        self.tokenizer, self.haystack, self.seed = tokenizer, haystack, seed
+        self.haystack_ids, self._haystack_ends = self._tokenize(haystack)
+        if frame := chat_frame(tokenizer, conv_type):
+            opening, self._closing = (tokenizer.encode(part, add_special_tokens=False) for part in frame)
+            self._answer_cue = ""
+        else:
+            opening, self._closing, self._answer_cue = leading_ids(tokenizer), [], "\nAnswer: "
+        self._opening = opening + encode_text(tokenizer, INSTRUCTION)
+
+    def probes(self, task: str, indices: range) -> list[Probe]:
+        """The questions of one text. They and their depths are the same at every length and for every method."""
+        rng = random.Random(f"{self.seed} {task} {indices.start}")
+        count = len(indices)
+        questions = TASKS[task](count, rng)
+        # One fact in each of `count` equal stretches, so that no depth is left out by chance.
+        rounds = [
+            [(n + rng.random()) / count for n in rng.sample(range(count), count)] for _ in questions[0].statements
+        ]
+        depths = [tuple(sorted(row)) for row in zip(*rounds, strict=True)]
+        limit = max(self._answer_limit(question) for question in questions)
+        return [
+            Probe(task, index, question, depth, self._question_ids(question), limit)
+            for index, question, depth in zip(indices, questions, depths, strict=True)
+        ]
+
+    def long_text(self, probes: Sequence[Probe], length: int) -> Text:
+        """The text, its longest question and that question's answer come to just under `length` tokens."""
+        room = length - question_room(probes)
+        needed = len(self.short_text(probes, 0).ids)
+        filler = room - needed
+        while filler > 0:
+            text = self.short_text(probes, filler)
+            if len(text.ids) <= room:
+                return text
+            filler -= len(text.ids) - room
+        raise InputError(
+            f"The facts and a question take {needed + length - room} tokens, which leaves no haystack in {length}. "
+            "Raise --lengths or lower --questions_per_text."
+        )
+
+    def short_text(self, probes: Sequence[Probe], filler: int) -> Text:
+        """The facts amid the haystack's first `filler` tokens."""
+        self.require_haystack(filler)
+        statements = [statement for probe in probes for statement in probe.question.statements]
+        haystack = self.haystack[: self._haystack_ends[filler - 1]] if filler else ""
+        return self._locate(probes, plant(haystack, statements, depths=[d for probe in probes for d in probe.depths]))
+
+    def require_haystack(self, tokens: int) -> None:
+        if tokens > len(self.haystack_ids):
+            raise InputError(
+                f"The haystack has {len(self.haystack_ids)} tokens, and {tokens} are needed. "
+                "Give a longer text with --haystack, or lower --lengths."
+            )
+
+    def _locate(self, probes: Sequence[Probe], planted: PlantedText) -> Text:
+        ids, ends = self._tokenize(planted.text)
+        shift, spans = len(self._opening), iter(planted.spans)
+        characters = {probe: [next(spans) for _ in probe.depths] for probe in probes}
+        tokens = {
+            probe: [(shift + bisect_right(ends, start), shift + bisect_left(ends, end) + 1) for start, end in own]
+            for probe, own in characters.items()
+        }
+        return Text(planted.text, self._opening + ids, shift, characters, tokens)
+
+    def _tokenize(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids, and the character at which each token ends."""
+        encoded = self.tokenizer(
+            text, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True, verbose=False
+        )
+        if "offset_mapping" not in encoded:
+            raise InputError("This tokenizer gives no character offsets. Set tokenizer_path to a fast tokenizer.")
+        return encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
+
+    def _question_ids(self, question: Question) -> tuple[int, ...]:
+        asked = encode_text(self.tokenizer, f"\n\nQuestion: {question.text}")
+        return (*asked, *self._closing, *encode_text(self.tokenizer, self._answer_cue + question.answer_prefix))
+
+    def _answer_limit(self, question: Question) -> int:
+        return sum(len(encode_text(self.tokenizer, f" {a}")) + SPARE_TOKENS_PER_ANSWER for a in question.answers)

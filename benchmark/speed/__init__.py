@@ -1,0 +1,1 @@
+"""Reading speed, decoding latency and peak memory, measured side by side."""

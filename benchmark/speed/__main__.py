@@ -1,0 +1,103 @@
+"""Time reading and decoding, and measure peak memory, side by side. See docs/recall-and-speed.md."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from benchmark.command import run_command
+from benchmark.setups import (
+    DEFAULT_CONFIG,
+    TYPES,
+    add_common_options,
+    at_least,
+    build_setups,
+    names_from,
+    read_haystack,
+)
+from benchmark.speed.contenders import FLOOR, NO_CONTEXT, OFFLOADED, UNPATCHED, Contender, Measurement, Workload
+from benchmark.speed.dtypes import at_best_dtypes, at_dtype, candidate_dtypes, run_trial
+from benchmark.speed.race import race
+from benchmark.speed.shapes import SHAPES
+from infllm_plus.errors import InputError
+
+FORMAT_VERSION = 1
+BASELINES = (FLOOR, UNPATCHED, OFFLOADED, NO_CONTEXT)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = parse_options(argv)
+    contenders, folder = _contenders(options), options.output_dir_path
+    haystack = "" if options.shape else read_haystack(options.haystack)
+    workload = Workload(
+        max(options.lengths),
+        options.new_tokens,
+        options.repeats,
+        haystack,
+        options.shape,
+        options.threads,
+        options.seed,
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    from benchmark.speed.report import draw, tables  # Imports matplotlib, which --help should not wait for.
+
+    contenders, trial = _choose_dtypes(contenders, options.dtypes, workload)
+    if trial:
+        print(f"The trial of dtypes:\n\n{tables(trial)}\n", flush=True)
+    results: list[Measurement] = []
+    together = options.side_by_side or len(contenders)
+    for length in options.lengths:
+        for first in range(0, len(contenders), together):
+            results += race(contenders[first : first + together], replace(workload, length=length))
+        stored = {
+            "format_version": FORMAT_VERSION,
+            "options": vars(options),
+            "dtype_trial": list(map(asdict, trial)),
+            "results": list(map(asdict, results)),
+        }
+        (folder / "speed.json").write_text(json.dumps(stored, default=str) + "\n", encoding="utf-8")
+        (folder / "speed.md").write_text(tables(results) + "\n", encoding="utf-8")
+        draw(results, folder / "speed.png")
+        print(tables([result for result in results if result.length == length]), end="\n\n", flush=True)
+    print(f"Results and plots are in {folder}")
+    return int(any(result.error for result in results))
+
+
+def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmark.speed", description=__doc__)
+    add_common_options(parser, output="results/speed", lengths="4k,16k")
+    add, names = parser.add_argument, ("config", *TYPES, *BASELINES)
+    add("--contenders", type=names_from(names), help=f"some of: {', '.join(names)} (default: config and the baselines)")
+    add("--shape", choices=SHAPES, type=str.lower, help="random weights of this shape, in place of a checkpoint")
+    add("--new_tokens", type=at_least(1), default=64, help="tokens to decode after reading (default: 64)")
+    add("--repeats", type=at_least(1), default=1, help="report the median of this many runs (default: 1)")
+    add("--dtypes", type=names_from(("float32", "bfloat16", "float16")), help="those to try for the unpatched model")
+    add("--side_by_side", type=at_least(1), help="contenders loaded at once, each with its own weights (default: all)")
+    return parser.parse_intermixed_args(argv)
+
+
+def _contenders(options: argparse.Namespace) -> list[Contender]:
+    import torch
+
+    usable = [name for name in BASELINES if name != OFFLOADED or torch.cuda.is_available()]
+    names = options.contenders or ["config", *usable]
+    if OFFLOADED in names and OFFLOADED not in usable:
+        raise InputError("transformers' offloaded cache needs CUDA. Remove `offloaded` from --contenders.")
+    setups = build_setups(options, names, BASELINES, None if options.shape else DEFAULT_CONFIG)
+    return [Contender(replace(setup, method="stream-llm") if setup.method == FLOOR else setup) for setup in setups]
+
+
+def _choose_dtypes(
+    contenders: list[Contender], dtypes: list[str] | None, workload: Workload
+) -> tuple[list[Contender], list[Measurement]]:
+    stock = [contender for contender in contenders if contender.setup.method in (UNPATCHED, OFFLOADED)]
+    ours = [contender for contender in contenders if contender not in stock]
+    dtypes = dtypes or candidate_dtypes()
+    if not stock or len(dtypes) == 1:
+        return ours + [at_dtype(contender, dtypes[0]) for contender in stock], []
+    trial = run_trial(stock[0], dtypes, workload)
+    return ours + [best for contender in stock for best in at_best_dtypes(contender, trial)], list(trial.values())
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,51 @@
+"""What to time, and what came of it. Nothing here imports torch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmark.setups import Setup
+
+FLOOR = "floor"
+UNPATCHED = "unpatched"
+OFFLOADED = "offloaded"
+NO_CONTEXT = "no-context"
+
+
+@dataclass(frozen=True)
+class Contender:
+    """With `decode_only`, the unpatched model's cache is filled with noise instead of being read."""
+
+    setup: Setup
+    decode_only: bool = False
+
+
+@dataclass(frozen=True)
+class Workload:
+    length: int
+    new_tokens: int
+    repeats: int
+    haystack: str
+    shape: str | None
+    threads: int | None
+    seed: int
+
+
+@dataclass
+class Timing:
+    """One entry for each turn of one repeat. CPU time is that of all the process's threads."""
+
+    wall_seconds: list[float] = field(default_factory=list)
+    cpu_seconds: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Measurement:
+    """`reading` and `decoding` have one entry for each repeat. `details` holds the config, dtype and memory."""
+
+    label: str
+    method: str
+    length: int
+    reading: list[Timing] = field(default_factory=list)
+    decoding: list[Timing] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None

@@ -1,0 +1,33 @@
+"""This process's peak memory, as the operating system and torch's allocator count it."""
+
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+_STATUS = Path("/proc/self/status")
+
+
+def reset_peaks() -> None:
+    """Forget the peaks of loading. Where the system refuses, the host's peak includes them."""
+    with suppress(OSError):
+        _STATUS.with_name("clear_refs").write_text("5")
+    for device in range(torch.cuda.device_count()):
+        if torch.cuda.max_memory_allocated(device):
+            torch.cuda.reset_peak_memory_stats(device)
+
+
+def memory_figures() -> dict[str, int | None]:
+    """Weights included. The device's figure is that of the fullest GPU, and None without one."""
+    gpus = [torch.cuda.max_memory_allocated(device) for device in range(torch.cuda.device_count())]
+    return {"peak_host_bytes": _peak_resident_bytes(), "peak_device_bytes": max(gpus, default=None)}
+
+
+def _peak_resident_bytes() -> int:
+    # On Linux, getrusage would count the parent's peak too.
+    for line in _STATUS.read_text().splitlines() if _STATUS.exists() else []:
+        if line.startswith("VmHWM:"):
+            return int(line.split()[1]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,142 @@
+"""One contender's model and cache. It lives in a process of its own, so its peak memory is its own."""
+
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
+
+from benchmark.provenance import describe_environment
+from benchmark.setups import TYPES
+from benchmark.speed.contenders import NO_CONTEXT, OFFLOADED, Contender, Workload
+from benchmark.speed.memory import memory_figures, reset_peaks
+from benchmark.speed.shapes import SHAPES
+from infllm_plus.config import Config
+from infllm_plus.errors import InputError
+from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
+from infllm_plus.hf.loading import load_model
+from infllm_plus.hf.loading.placement import choose_dtype
+from infllm_plus.hf.patch import patch_model, patch_of, unpatch_model
+from infllm_plus.hf.prompts import encode_text
+
+CPU_WARM_UP_TOKENS = 256
+WARM_UP_NEW_TOKENS = 3
+NO_CONTEXT_ROW = 64
+
+
+class Runner:
+    def __init__(self, contender: Contender, workload: Workload) -> None:
+        if workload.threads:
+            torch.set_num_threads(workload.threads)
+        torch.manual_seed(workload.seed)
+        self.contender, self.method = contender, contender.setup.method
+        self.model, self.ids = _load(contender.setup.config, workload)
+        loaded = patch_of(self.model)
+        assert loaded is not None
+        self.sizes = loaded.sizes
+        if self.method in TYPES:
+            patch = patch_of(patch_model(self.model, contender.setup.patch_config(loaded.trained_window)))
+            assert patch is not None
+            self.config, self.sizes = patch.config, patch.sizes
+        else:
+            self.config = loaded.config
+            unpatch_model(self.model)
+        self.cached: dict[str, Any] = {}
+        self.chunks: list[torch.Tensor] = []
+        self._warm_up()
+
+    def begin(self, length: int | None = None) -> int:
+        """Start a new sequence, and return the number of turns that reading it takes."""
+        ids = self.ids[:, :length]
+        self.cached, self.token = {}, ids[:, -1:]
+        gc.collect()
+        if self.method in TYPES:
+            self.cached = {CACHE_ARGUMENT: MemoryCache(self.model)}
+        elif self.method != NO_CONTEXT:
+            self.cached = {CACHE_ARGUMENT: DynamicCache(config=self.model.config, offloading=self.method == OFFLOADED)}
+        if self.contender.decode_only:
+            self.chunks = []
+            self._fill_with_noise(ids.shape[1])
+        elif self.method in (*TYPES, NO_CONTEXT):
+            # Cut back from the end, as the default type cuts one long call.
+            size = max(1, self.sizes.chunk_size // self.sizes.exc_block_size) * self.sizes.exc_block_size
+            self.chunks = [ids[:, max(0, end - size) : end] for end in range(ids.shape[1], 0, -size)]
+        else:
+            self.chunks = [ids]  # In one call the stock model needs no mask, and is at its fastest.
+        return len(self.chunks)
+
+    def read(self) -> tuple[float, float]:
+        chunk = self.chunks.pop()
+        if self.method == NO_CONTEXT:
+            return _timed(lambda: self._read_in_short_rows(chunk))
+        options = {"read_only": True} if self.chunks else {}
+        return _timed(lambda: self._forward(chunk, **options))
+
+    def decode(self) -> tuple[float, float]:
+        return _timed(lambda: self._forward(self.token))
+
+    def details(self) -> dict[str, Any]:
+        details = {"dtype": str(self.model.dtype).removeprefix("torch."), "config": asdict(self.config)}
+        if self.method in TYPES:
+            details |= {"sizes": asdict(self.sizes), "cache": asdict(self.cached[CACHE_ARGUMENT].stats())}
+        return details | memory_figures() | describe_environment()
+
+    def _forward(self, ids: torch.Tensor, **options: Any) -> None:
+        logits = self.model(ids, logits_to_keep=1, use_cache=bool(self.cached), **self.cached, **options).logits
+        self.token = logits[-1:, -1:].argmax(-1)
+
+    def _read_in_short_rows(self, chunk: torch.Tensor) -> None:
+        """The same matrix products as reading, with next to no attention."""
+        ragged = chunk.shape[1] % NO_CONTEXT_ROW
+        for rows in (chunk[:, :ragged], chunk[:, ragged:].reshape(-1, NO_CONTEXT_ROW)):
+            if rows.numel():
+                self._forward(rows)
+
+    def _fill_with_noise(self, length: int) -> None:
+        """Dense attention takes the same time whatever its keys are."""
+        sample = DynamicCache(config=self.model.config)
+        with torch.no_grad():
+            self.model(self.token, **{CACHE_ARGUMENT: sample})
+        for index, layer in enumerate(sample.layers):
+            keys, values = (torch.randn_like(x.expand(-1, -1, length, -1)) for x in (layer.keys, layer.values))
+            self.cached[CACHE_ARGUMENT].update(keys, values, index)
+
+    def _warm_up(self) -> None:
+        # A GPU compiles kernels on first use, so it reads far enough to evict and vote.
+        for _ in range(self.begin(2 * self.sizes.span if torch.cuda.is_available() else CPU_WARM_UP_TOKENS)):
+            self.read()
+        for _ in range(WARM_UP_NEW_TOKENS):
+            self.decode()
+        self.cached = {}
+        gc.collect()
+        reset_peaks()
+
+
+def _load(config: Config, workload: Workload) -> tuple[Any, torch.Tensor]:
+    """A patched model, and the tokens to read. A haystack that is too short is repeated."""
+    if workload.shape is None:
+        model, tokenizer = load_model(config)
+        ids = encode_text(tokenizer, workload.haystack)
+        if not ids:
+            raise InputError("The haystack is empty. Give a text file with --haystack, or leave the option out.")
+        return model, torch.tensor([(ids * -(-workload.length // len(ids)))[: workload.length]], device=model.device)
+    hf_config = LlamaConfig(**SHAPES[workload.shape])
+    # Drawn first, so that they do not depend on the weights' dtype.
+    random_ids = torch.randint(hf_config.vocab_size, (1, workload.length))
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForCausalLM.from_config(hf_config, dtype=choose_dtype(config, hf_config)).eval()
+    return patch_model(model, config), random_ids.to(model.device)
+
+
+@torch.no_grad()
+def _timed(work: Callable[[], None]) -> tuple[float, float]:
+    """Wall and CPU seconds, until every GPU in use has finished."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    work()
+    for device in range(torch.cuda.device_count()):
+        if torch.cuda.memory_allocated(device):
+            torch.cuda.synchronize(device)
+    return time.perf_counter() - wall, time.process_time() - cpu
