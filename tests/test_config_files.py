@@ -60,6 +60,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, mark, encoding, ne
     )
 
 
+def test_no_break_spaces_from_a_web_page_are_spaces(tmp_path):
+    path = tmp_path / "pasted.yaml"
+    path.write_text("model:\n\xa0\xa0topk:\xa08\n  path: a\xa0b\n", encoding="utf-8")
+    assert load_config(path) == Config(topk=8, path="a\xa0b")
+
+
 BAD_FILES = [
     (b"model:\n\ttopk: 8\n", "line 2 has a tab"),
     (b"model:\n  topk: 8\n  topk: 9\n", "duplicate key 'topk' on lines 2 and 3"),

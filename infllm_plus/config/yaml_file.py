@@ -69,7 +69,9 @@ def _read_text(path: Path) -> str:
         raise ConfigError(f"line {line} is in an unknown encoding. Save the file as UTF-8.") from None
     if "\0" in text:
         raise ConfigError("the file is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
-    return re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"\r\n?", "\n", text)
+    # Text copied from a web page has no-break spaces before keys and values, which YAML takes for letters.
+    return re.sub(r"(?m)(^|:)[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _check_nesting(text: str) -> None:
