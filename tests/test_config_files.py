@@ -34,6 +34,7 @@ max_len: 2147483647
 truncation: suffix
 chunk_size: 8_192
 conv_type: qwen"""
+TRAINED_WINDOWS = {"mpt-7b": 2048, "baichuan-7b": 4096, "internlm2.5-7b-1m": 262144}  # The rest: 8,192 or more.
 ALIAS_CHAIN = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
 
@@ -103,10 +104,11 @@ def test_a_bad_file_is_refused_by_name_and_cause(tmp_path, content, message):
 def test_a_shipped_config_loads_by_name_fits_and_is_documented(name):
     config = load_config(name)
     assert config == load_config(ROOT / f"configs/{name}.yaml")
-    sizes = derive_sizes(config, trained_window=8192)
-    assert config.path and sizes.span <= 8192
+    window = TRAINED_WINDOWS.get(name, 8192)
+    sizes = derive_sizes(config, window)
+    assert config.path and sizes.span <= window
     split = f"{sizes.n_init} + {sizes.topk * sizes.block_size:,} + {sizes.n_local:,}"
-    [row] = [line for line in MANUAL.splitlines() if line.startswith(f"| `{name}` |")]
+    row = next((line for line in MANUAL.splitlines() if line.startswith(f"| `{name}` |")), "not in the manual")
     assert row.endswith(f"| {config.type} | {'all' if config.type == 'origin' else split} |")
 
 
