@@ -1,0 +1,70 @@
+"""Answer the rows of LongBench and InfiniteBench tasks. Run the same command again to resume."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmark.command import run_command
+from benchmark.prediction.job import prepare_job
+from benchmark.prediction.shards import find_shard
+from benchmark.run_folder import RunFolder
+from benchmark.suites.recipes import PROTOCOLS
+from benchmark.suites.tasks import GROUPS, parse_tasks
+from infllm_plus.config import load_config, parse_overrides
+
+# The options that change a row's answer, or what the selected rows stand for. A run cannot resume under others.
+_FIXED_OPTIONS = ("protocol", "seed", "max_prompt_tokens", "max_new_tokens", "gold_logprob")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_intermixed_args(argv)
+    config = load_config(args.config_path, **parse_overrides(args.overrides))
+    shard = find_shard(args.rank, args.world_size, config.tensor_parallel)
+    jobs = [prepare_job(task, args.data_dir, args.protocol, args.max_new_tokens) for task in parse_tasks(args.datasets)]
+    settings = {"config": json.loads(json.dumps(asdict(config)))} | {name: vars(args)[name] for name in _FIXED_OPTIONS}
+    folder = RunFolder(args.output_dir_path, settings, {job.task.name: job.describe() for job in jobs})
+
+    # Only now: torch takes seconds to import, and bad input need not wait for it.
+    from benchmark.prediction.runner import Runner
+
+    failed = Runner(config, args, folder, shard).run(jobs)
+    if failed:
+        print(
+            f"error: {len(failed)} row(s) failed, the first with {failed[0]['error']}\n"
+            "They count as 0. Pass --retry_failed to run them again.",
+            file=sys.stderr,
+        )
+    return 1 if failed else 0
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmark.pred", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--config_path", required=True, help="a YAML file, or the name of a shipped config")
+    add("--output_dir_path", required=True, type=Path)
+    add("--datasets", required=True, help=f"tasks or groups ({', '.join(GROUPS)}), separated by commas")
+    add("--data_dir", type=Path, help="a local data folder (default: download into benchmark/data)")
+    add("--limit", type=_positive, help="take only the first N rows of each task")
+    add("--max_prompt_tokens", type=_positive, help="take only rows whose whole prompt is at most this long")
+    add("--max_new_tokens", type=_positive, help="lower each task's answer limit to this")
+    add("--protocol", choices=PROTOCOLS, default="official", help="whose prompts and answer limits to use")
+    add("--gold_logprob", action="store_true", help="also record the gold answer's mean log-probability")
+    add("--seed", type=int, default=0, help="for tasks that sample; each row derives its own from it")
+    add("--retry_failed", action="store_true", help="run the rows that failed earlier again")
+    add("--rank", type=int, help="this launch's number, from 0")
+    add("--world_size", type=_positive, help="how many launches share the rows")
+    add("overrides", nargs="*", metavar="key=value", help="settings that override the config")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= sys.maxsize:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,111 @@
+"""Put one row to the model."""
+
+from typing import Any
+
+import torch
+from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
+from infllm_plus.hf.patch import patch_of
+
+from benchmark.json_files import Row, digest
+from benchmark.suites.examples import Example
+from benchmark.suites.recipes import Recipe
+from benchmark.suites.tasks import Task
+from infllm_plus.errors import InputError
+from infllm_plus.hf.prompts import encode_chat, encode_text, leading_ids, stop_ids
+
+SUFFIX_MODE_HEAD = 128
+
+
+class Answerer:
+    def __init__(self, model: Any, tokenizer: Any, seed: int, score_gold: bool) -> None:
+        patch = patch_of(model)
+        assert patch is not None
+        self.model, self.tokenizer, self.seed, self.score_gold = model, tokenizer, seed, score_gold
+        self.config, self.sizes = patch.config, patch.sizes
+        self.max_len = self.config.max_len or (patch.trained_window if self.config.type == "origin" else None)
+        self.stop_ids = stop_ids(model, tokenizer, self.config.conv_type)
+
+    def encode(self, recipe: Recipe, example: Example) -> list[int]:
+        prompt = recipe.fill(example.fields)
+        if recipe.chat:
+            return encode_chat(self.tokenizer, prompt, self.config.conv_type)
+        return leading_ids(self.tokenizer) + encode_text(self.tokenizer, prompt)
+
+    @torch.no_grad()
+    def answer(self, task: Task, recipe: Recipe, example: Example) -> Row:
+        whole = self.encode(recipe, example)
+        ids = truncate(whole, self.max_len, recipe.max_new_tokens, self.config.truncation)
+        row: Row = {"prompt_tokens": len(ids), "truncated_tokens": len(whole) - len(ids)}
+        cache = MemoryCache(self.model)
+        if self.score_gold:
+            if shared := ids[: self._fork_point(len(ids))]:
+                self.model(self._tensor(shared), read_only=True, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
+            gold = self._gold_ids(task, example, ids)[: recipe.max_new_tokens]
+            if gold:
+                row["gold_logprob"] = self._mean_logprob(cache.fork(), ids[len(shared) :], gold)
+        torch.manual_seed(int(digest([self.seed, task.name, example.index])[:15], 16))
+        return {"pred": self._generate(recipe, ids, cache), **row}
+
+    def _generate(self, recipe: Recipe, ids: list[int], cache: MemoryCache) -> str:
+        stops = self.stop_ids + (encode_text(self.tokenizer, "\n")[-1:] if recipe.stop_at_newline else [])
+        sampling = {"temperature": recipe.temperature, "top_k": 0, "top_p": 1.0} if recipe.temperature else {}
+        prompt = self._tensor(ids)
+        output = self.model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=recipe.max_new_tokens,
+            min_new_tokens=recipe.min_new_tokens or None,
+            do_sample=bool(sampling),
+            num_beams=1,
+            repetition_penalty=1.0,
+            eos_token_id=stops or None,
+            pad_token_id=stops[0] if stops else 0,
+            **sampling,
+            **{CACHE_ARGUMENT: cache},
+        )
+        reply = [token for token in output[0, len(ids) :].tolist() if token not in self.stop_ids]
+        return self.tokenizer.decode(reply, skip_special_tokens=True)
+
+    def _fork_point(self, length: int) -> int:
+        """A step's edge near the prompt's end, so that reading in two calls gives what one call would."""
+        step = self.sizes.exc_block_size
+        steps_end_at = length if self.config.type == "inf-llm-plus" else length - length % step
+        return max(0, steps_end_at - 2 * step)
+
+    def _gold_ids(self, task: Task, example: Example, prompt: list[int]) -> list[int]:
+        answers = example.label["answers"]
+        if task.metric == "stated_letter":
+            gold = f"The correct answer is ({answers[0]})"
+        elif task.metric == "number_prefix":
+            gold = str(answers)
+        else:
+            gold = str(answers[1 if task.metric.endswith("_choice") else 0])
+        follows_space = self.tokenizer.decode(prompt[-4:])[-1:].isspace()
+        return encode_text(self.tokenizer, gold if follows_space else f" {gold}")
+
+    def _mean_logprob(self, cache: MemoryCache, prompt_end: list[int], gold: list[int]) -> float:
+        output = self.model(
+            self._tensor(prompt_end + gold),
+            score_from=len(prompt_end),
+            logits_to_keep=len(gold) + 1,
+            **{CACHE_ARGUMENT: cache},
+        )
+        logits = output.logits[0, :-1].float()
+        return -torch.nn.functional.cross_entropy(logits, torch.tensor(gold, device=logits.device)).item()
+
+    def _tensor(self, ids: list[int]) -> torch.Tensor:
+        return torch.tensor([ids], device=self.model.device)
+
+
+def truncate(ids: list[int], max_len: int | None, max_new_tokens: int, mode: str | None) -> list[int]:
+    """Cut the prompt so that it and the longest answer fit `max_len`."""
+    if max_len is None or len(ids) + max_new_tokens <= max_len:
+        return ids
+    room = max_len - max_new_tokens
+    head = SUFFIX_MODE_HEAD if mode == "suffix" else room // 2
+    if room <= max(head, 1):
+        raise InputError(
+            f"A length of {max_len} tokens leaves no room for the prompt beside an answer of {max_new_tokens}. "
+            "Raise max_len, or lower --max_new_tokens."
+        )
+    return ids[:head] + ids[head - room :]

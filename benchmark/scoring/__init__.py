@@ -1,0 +1,1 @@
+"""Scoring predictions as the official programs do, and reporting the scores."""
