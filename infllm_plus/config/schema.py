@@ -47,6 +47,7 @@ class Config:
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
     quantization: Literal["4bit", "8bit"] | None = None
     trust_remote_code: bool = False
+    allow_unlisted: bool = False
     device_map: str | None = None
     tensor_parallel: int = 1
 

@@ -1,0 +1,166 @@
+"""From a forward call's inputs to the work for each distinct row. Padding is dropped here, and never computed."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from infllm_plus.errors import CacheError, InputError
+from infllm_plus.hf.cache import MemoryCache, Padding
+from infllm_plus.methods.row import Row
+from infllm_plus.methods.step import Call
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller of the whole model asked for."""
+
+    mask: Tensor | None
+    last_columns: int = 0  # Hidden states are needed for these only; 0 means all.
+    read_only: bool = False
+    score_from: int | None = None
+
+
+@dataclass
+class Job:
+    """Rows of the batch that have the same past and the same new tokens, and are computed once."""
+
+    numbers: list[int]
+    row: Row
+    inputs: Tensor  # Without padding.
+    columns: Tensor | None  # Where each token stood, if there was padding.
+    padding: Padding
+
+    def tokens_before(self, column: int) -> int:
+        if self.columns is None:
+            return max(0, min(column, len(self.inputs)))
+        return int((self.columns < column).sum())
+
+
+def make_jobs(cache: MemoryCache, inputs: Tensor, request: Request, position_ids: Tensor | None) -> list[Job]:
+    """Check the call, and leave the cache as it was. Each job gets a row of its own."""
+    batch, width = inputs.shape[:2]
+    past, generation = cache._columns, cache._generation
+    _check_request(request, width)
+    rows, paddings = _rows_for(cache, batch)
+    is_decoding = generation is not None and past >= generation.prompt_end
+    # Reading a mask would make a GPU wait at every token, and generated tokens are never padding.
+    mask = None if is_decoding else _new_columns(request.mask, batch, width, past, paddings)
+    if generation is None and position_ids is not None:
+        _check_positions(position_ids.cpu(), mask, rows, past, width)
+
+    jobs: list[Job] = []
+    by_row: dict[Row, list[Job]] = {}
+    for number, (row, padding) in enumerate(zip(rows, paddings, strict=True)):
+        columns, tokens = None, inputs[number]
+        if mask is not None and not mask[number].all():
+            columns = mask[number].nonzero()[:, 0]
+            tokens, padding = tokens[columns.to(tokens.device)], padding + _runs(~mask[number], past)
+        if generation is not None and not len(tokens):
+            raise InputError(f"Row {number} of the prompt is empty: its mask hides every new token. Give it some text.")
+        siblings = by_row.setdefault(row, [])
+        twin = next((job for job in siblings if job.padding == padding and torch.equal(job.inputs, tokens)), None)
+        if twin is not None:
+            twin.numbers.append(number)
+        else:
+            siblings.append(Job([number], row.fork() if siblings else row, tokens, columns, padding))
+            jobs.append(siblings[-1])
+    return jobs
+
+
+def make_call(cache: MemoryCache, job: Job, request: Request) -> Call:
+    count, generation, undo_from = len(job.inputs), cache._generation, cache._undo_from
+    prompt = count
+    if generation is not None:
+        prompt = job.tokens_before(generation.prompt_end - cache._columns)
+    elif request.score_from is not None:
+        prompt = job.tokens_before(request.score_from)
+    if prompt == 1 and not request.read_only:
+        prompt = 0
+    if undo_from is not None:
+        undo_from = max(undo_from, generation.prompt_end if generation else 0) - sum(map(len, job.padding))
+    return Call(
+        prompt,
+        count - prompt,
+        cache._tally,
+        request.read_only,
+        generation.question_tokens if generation else None,
+        undo_from,
+        partial(cache._report, job.numbers) if cache._traces else None,
+    )
+
+
+def commit(cache: MemoryCache, jobs: list[Job], width: int) -> None:
+    by_number = {number: job for job in jobs for number in job.numbers}
+    cache._rows = [by_number[number].row for number in range(len(by_number))]
+    cache._padding = [by_number[number].padding for number in range(len(by_number))]
+    cache._columns += width
+
+
+def _check_request(request: Request, width: int) -> None:
+    if request.score_from is None:
+        return
+    if request.read_only:
+        raise InputError("read_only and score_from exclude each other. Read in one call, and score in the next.")
+    if not isinstance(request.score_from, int) or not 0 <= request.score_from <= width:
+        raise InputError(
+            f"score_from is {request.score_from!r}. Give a column of this call's input, from 0 to {width}."
+        )
+
+
+def _rows_for(cache: MemoryCache, batch: int) -> tuple[list[Row], list[Padding]]:
+    if not cache._columns:
+        return [Row(cache._setup)] * batch, [()] * batch
+    held = len(cache._rows)
+    # generate() repeats its inputs for beams and for several returned sequences, but not the cache.
+    if batch != held and (cache._generation is None or not held or batch % held):
+        raise CacheError(
+            f"The cache holds {held} rows, and the input has {batch}. "
+            "Pass as many, or call cache.batch_repeat_interleave() or batch_select_indices() first."
+        )
+    sources = [number * held // batch for number in range(batch)]
+    return [cache._rows[source] for source in sources], [cache._padding[source] for source in sources]
+
+
+def _new_columns(mask: Tensor | None, batch: int, width: int, past: int, paddings: list[Padding]) -> Tensor | None:
+    if mask is None:
+        return None
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        kind = f"{mask.ndim}D" if isinstance(mask, Tensor) else type(mask).__name__
+        raise InputError(
+            f"A patched model cannot use a {kind} attention mask. Pass the 2D one: 1 for a token, 0 for padding."
+        )
+    if mask.shape not in ((batch, past + width), (batch, width)):
+        raise InputError(
+            f"The attention mask is {tuple(mask.shape)}. Pass one of {(batch, past + width)}: "
+            f"{past} columns for the cache and {width} for the input."
+        )
+    mask = mask.cpu().bool()
+    if past and mask.shape[1] > width:
+        expected = torch.ones(batch, past, dtype=torch.bool)
+        for number, padding in enumerate(paddings):
+            for run in padding:
+                expected[number, run.start : run.stop] = False
+        if not torch.equal(mask[:, :past], expected):
+            raise InputError(
+                "The attention mask differs from the one with which the cached tokens were read, and they cannot be "
+                "hidden or shown afterwards. Pass that mask again, extended for the new tokens."
+            )
+    return mask[:, -width:]
+
+
+def _check_positions(given: Tensor, mask: Tensor | None, rows: list[Row], past: int, width: int) -> None:
+    mask = torch.ones(len(rows), width, dtype=torch.bool) if mask is None else mask
+    by_token = torch.tensor([row.length for row in rows])[:, None] + mask.cumsum(1) - 1
+    by_column = torch.arange(past, past + width)
+    if given.shape[-1] != width or not any(((given == usual) | ~mask).all() for usual in (by_token, by_column)):
+        raise InputError(
+            "A patched model numbers its tokens itself, and cannot follow these position_ids. "
+            "Leave them out, and put separate texts in separate rows."
+        )
+
+
+def _runs(flags: Tensor, offset: int) -> Padding:
+    edges = (torch.nn.functional.pad(flags.int(), (1, 1)).diff().nonzero()[:, 0] + offset).tolist()
+    return tuple(range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True))

@@ -1,0 +1,134 @@
+"""Stock `generate()`, given a `MemoryCache` that knows where the prompt ends."""
+
+from typing import Any
+
+from torch import nn
+from transformers import GenerationMixin, MaxLengthCriteria
+
+from infllm_plus.errors import InputError
+from infllm_plus.hf.cache import Generation, MemoryCache, own_cache
+from infllm_plus.hf.forward import rename_cache_argument
+from infllm_plus.hf.installed import Patch, decoder_of
+from infllm_plus.hf.overrides import Overrides, Replacement
+from infllm_plus.hf.seam import CACHE_ARGUMENT
+
+# These only name the ordinary growing cache, and come as defaults with some checkpoints.
+_ORDINARY_CACHES = (None, "dynamic", "dynamic_full", "hybrid")
+_CANNOT_HONOUR = {
+    "token_healing": "it changes the prompt after its end has been noted",
+    "assistant_early_exit": "it drafts with part of the layers, and a step goes through all of them",
+}
+
+
+def patch_generation(model: nn.Module, patch: Patch, overrides: Overrides) -> None:
+    overrides.install(_Generate(model, patch))
+    overrides.install(_PrepareCache(model))
+    overrides.install(_StoppingCriteria(model))
+    overrides.install(_GenerateBatch(model))
+    if model.config.model_type == "phi3":
+        overrides.install(_KeepCache(model))
+
+
+class _Generate(Replacement):
+    method = "generate"
+
+    def __init__(self, module: nn.Module, patch: Patch) -> None:
+        super().__init__(module)
+        self._patch = patch
+
+    def __call__(self, *args: Any, question_tokens: int | None = None, **kwargs: Any) -> Any:
+        kwargs = self.by_name(args, kwargs)
+        rename_cache_argument(kwargs)
+        self._check_options(kwargs, question_tokens)
+        cache = own_cache(kwargs.get(CACHE_ARGUMENT), self._patch, decoder_of(self.module))
+        prompt_end = _prompt_end(kwargs, cache)
+        if getattr(kwargs.get("generation_config"), "is_assistant", False) and cache.get_seq_length():
+            prompt_end = cache.get_seq_length()  # What an assistant has yet to see was generated.
+
+        cache._generation = Generation(prompt_end, question_tokens)
+        try:
+            return self.stock(**{**kwargs, CACHE_ARGUMENT: cache})
+        finally:
+            cache._generation = cache._undo_from = None
+
+    def _check_options(self, kwargs: dict[str, Any], question_tokens: int | None) -> None:
+        def option(name: str) -> Any:
+            return kwargs.get(name, getattr(kwargs.get("generation_config"), name, None))
+
+        if (kind := option("cache_implementation")) not in _ORDINARY_CACHES:
+            raise InputError(
+                f"A patched model keeps its own cache, and cannot use cache_implementation={kind!r}. Leave it out."
+            )
+        for name, reason in _CANNOT_HONOUR.items():
+            if option(name):
+                raise InputError(f"A patched model cannot honour {name}: {reason}. Leave it out.")
+        most = self._patch.sizes.n_local
+        if question_tokens is not None and not (isinstance(question_tokens, int) and 0 < question_tokens <= most):
+            raise InputError(
+                f"question_tokens is {question_tokens!r}, but a question must have 1 to {most} tokens (n_local). "
+                "Shorten it, or raise n_local."
+            )
+
+
+def _prompt_end(kwargs: dict[str, Any], cache: MemoryCache) -> int:
+    given = [kwargs[name] for name in ("inputs_embeds", "inputs", "input_ids") if kwargs.get(name) is not None]
+    if not given:
+        return cache.get_seq_length() + 1  # generate() starts from the BOS token.
+    mask = kwargs.get("attention_mask")
+    if any(getattr(tensor, "ndim", 0) < 2 for tensor in given):
+        raise InputError("The prompt must be a tensor of [rows, tokens]. Tokenize with return_tensors='pt'.")
+    if not given[0].numel():
+        raise InputError("The prompt is empty. Pass at least one token.")
+    if mask is not None and mask.ndim != 2:
+        raise InputError(f"generate() cannot use a {mask.ndim}D attention mask. Pass the tokenizer's 2D one.")
+    end = (given[0] if mask is None else mask).shape[1]
+    if end <= cache.get_seq_length():
+        raise InputError(
+            f"The cache already holds {cache.get_seq_length()} tokens, and the prompt has {end}. "
+            "Pass the whole sequence, with at least one new token after those in the cache."
+        )
+    return end
+
+
+class _PrepareCache(Replacement):
+    """The first place where the generation options are all merged, in a copy that is ours to change."""
+
+    method = "_prepare_cache_for_generation"
+
+    def __call__(self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        generation_config.cache_implementation = None
+        # Neither changes the output. The prompt is read in chunks anyway, and the cache is what bounds the memory.
+        generation_config.prefill_chunk_size = None
+        generation_config.use_cache = True
+        if generation_config.is_assistant:
+            model_kwargs[CACHE_ARGUMENT].activate_past_recording()
+        return self.stock(generation_config, model_kwargs, *args, **kwargs)
+
+
+class _StoppingCriteria(Replacement):
+    """Drops the warning that the trained length has been passed."""
+
+    method = "_get_stopping_criteria"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        criteria = self.stock(*args, **kwargs)
+        for criterion in criteria:
+            if isinstance(criterion, MaxLengthCriteria):
+                criterion.max_position_embeddings = None
+        return criteria
+
+
+class _GenerateBatch(Replacement):
+    method = "generate_batch"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise InputError("Continuous batching keeps a cache of its own. Call generate() with a padded batch instead.")
+
+
+class _KeepCache(Replacement):
+    """Phi-3 throws its cache away where its rotation changes. The patch rotates the keys again instead."""
+
+    method = "prepare_inputs_for_generation"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return GenerationMixin.prepare_inputs_for_generation(self.module, *args, **kwargs)

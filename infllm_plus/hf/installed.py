@@ -1,0 +1,54 @@
+"""The record that a patched model carries."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from infllm_plus.config import Config, Sizes
+from infllm_plus.errors import UnsupportedModelError
+from infllm_plus.hf.overrides import Overrides
+from infllm_plus.hf.parallel import Ranks
+from infllm_plus.methods.setup import Setup
+
+ATTRIBUTE = "_infllm_plus"
+
+
+@dataclass(eq=False)
+class Patch:
+    setup: Setup
+    trained_window: int
+    slopes: Tensor | None
+    ranks: Ranks
+    overrides: Overrides
+    model_identity: object  # Caches remember it. It survives patching again; a copy of the model gets its own.
+
+    @property
+    def config(self) -> Config:
+        return self.setup.config
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.setup.sizes
+
+
+def patch_of(model: nn.Module) -> Patch | None:
+    return vars(unwrap(model)).get(ATTRIBUTE)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The transformers model inside wrappers such as PEFT's or torch.compile's."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    for module in modules:
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise UnsupportedModelError(
+        f"Expected a transformers model, but got {type(model).__name__}. Pass what from_pretrained() returns "
+        "(for a pipeline, its .model), or load one by name with load_model(path=...)."
+    )
+
+
+def decoder_of(model: nn.Module) -> nn.Module:
+    """The stack of text layers, without the language-model head."""
+    base = unwrap(model).base_model
+    return getattr(base, "language_model", base)

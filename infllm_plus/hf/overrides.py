@@ -1,0 +1,50 @@
+"""Attributes that the patch sets on one model's own objects, and how to take them off again."""
+
+from collections.abc import Callable
+from inspect import Signature, signature
+from typing import Any
+
+from torch import nn
+
+
+class Replacement:
+    """Stands in for a method of `module`. Unlike a closure, it follows its module through `copy.deepcopy`."""
+
+    method = "forward"
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self._inner = vars(module).get(self.method)  # accelerate, for one, may have been here first.
+
+    @property
+    def stock(self) -> Callable[..., Any]:
+        return self._inner or getattr(type(self.module), self.method).__get__(self.module)
+
+    @property
+    def __signature__(self) -> Signature:
+        return signature(self.stock)  # generate() reads it to learn what the model accepts.
+
+    def by_name(self, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.__signature__.parameters, args, strict=False), **kwargs) if args else kwargs
+
+
+class Overrides:
+    def __init__(self) -> None:
+        self._made: list[tuple[nn.Module, str, Any, Any]] = []
+
+    def set(self, module: nn.Module, name: str, value: Any) -> None:
+        self._made.append((module, name, value, vars(module).get(name)))
+        vars(module)[name] = value
+
+    def install(self, replacement: Replacement) -> None:
+        self.set(replacement.module, replacement.method, replacement)
+
+    def undo(self) -> None:
+        while self._made:
+            module, name, value, previous = self._made.pop()
+            if vars(module).get("_old_forward") is value:  # accelerate has since wrapped ours.
+                vars(module)["_old_forward"] = value.stock
+            elif previous is None:
+                vars(module).pop(name, None)
+            else:
+                vars(module)[name] = previous

@@ -1,0 +1,27 @@
+"""The ranks that share one model's heads under transformers' tensor parallelism."""
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+class Ranks:
+    def __init__(self, model: nn.Module) -> None:
+        mesh = getattr(model, "_device_mesh", None)
+        self._group = None
+        if mesh is not None and (getattr(model, "_tp_size", None) or 1) > 1:
+            self._group = mesh.get_group("tp" if mesh.ndim > 1 else None)
+
+    def sum(self, part: Tensor) -> Tensor:
+        """The same total on every rank, so that all make the same selection."""
+        if self._group is not None:
+            part = part.contiguous()
+            dist.all_reduce(part, group=self._group)
+        return part
+
+    def own_heads(self, for_all_heads: Tensor, count: int) -> Tensor:
+        if len(for_all_heads) == count:
+            return for_all_heads
+        return for_all_heads.split(count)[dist.get_rank(self._group)]
+
+    def __deepcopy__(self, memo: dict) -> "Ranks":
+        return self

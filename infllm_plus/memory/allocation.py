@@ -1,0 +1,45 @@
+"""Allocating memory, and accounting for it. On a CPU the tiers are separate tensors, counted as on a GPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
+    """Uninitialised memory that stays writable if the caller later leaves inference mode."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device=device, pin_memory=pinned)
+
+
+@dataclass(frozen=True)
+class Host:
+    """How host memory is allocated and written."""
+
+    pinned: bool
+    asynchronous: bool
+
+    def allocate(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return allocate(shape, like.dtype, torch.device("cpu"), pinned=self.pinned and like.is_cuda)
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        # Copies in both directions queue on one stream, so a fetch cannot overtake the offload of its block.
+        target.copy_(source, non_blocking=self.asynchronous and (source.is_cuda or target.is_cuda))
+
+
+class Held(NamedTuple):
+    """One allocation, for the statistics."""
+
+    tensor: Tensor
+    on_device: bool
+    is_index: bool = False
+
+
+@dataclass
+class Tally:
+    """Blocks that a selection found in the device block cache, and blocks that had to be copied there."""
+
+    hits: int = 0
+    misses: int = 0

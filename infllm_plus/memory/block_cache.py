@@ -1,0 +1,42 @@
+"""The device block cache: one pool of slots, filled from the host store on a miss."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from infllm_plus.config import Config
+from infllm_plus.memory.allocation import Held, Host, Tally, allocate
+from infllm_plus.memory.slabs import Slabs
+from infllm_plus.memory.slots import SlotTable
+
+
+class BlockCache:
+    """Caches the KV heads `heads` of a store whose blocks are [2, KV heads, block size, features]."""
+
+    def __init__(self, slots: int, config: Config, host: Host, heads: slice = slice(None)) -> None:
+        self.table = SlotTable(slots, config.cache_strategy, config.score_decay)
+        self._slot_count = slots
+        self._host = host
+        self._heads = heads
+        self._pool: Tensor | None = None  # [2, KV heads, slots, block size, features]
+
+    def reserve(self, store: Slabs, device: torch.device) -> Tensor:
+        if self._pool is None:
+            block = store[0][:, self._heads]
+            self._pool = allocate((*block.shape[:2], self._slot_count, *block.shape[2:]), block.dtype, device)
+        return self._pool
+
+    def fetch(self, store: Slabs, blocks: Sequence[int], device: torch.device, tally: Tally) -> Tensor:
+        """The keys and values of `blocks`, end to end: [2, KV heads, tokens, features]."""
+        pool = self.reserve(store, device)
+        slots, missing = self.table.place(blocks)
+        for block in missing:
+            self._host.copy(pool[:, :, self.table.slot_of(block)], store[block][:, self._heads])
+        tally.misses += len(missing)
+        tally.hits += len(blocks) - len(missing)
+        return pool.index_select(2, torch.tensor(slots, dtype=torch.long, device=device)).flatten(2, 3)
+
+    def held(self) -> Iterator[Held]:
+        if self._pool is not None:
+            yield Held(self._pool, on_device=True)

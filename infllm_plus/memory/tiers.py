@@ -1,0 +1,102 @@
+"""One layer's unrotated keys and its values: initial and recent tokens on the device, older blocks on the host."""
+
+from collections.abc import Iterator, Mapping
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from infllm_plus.config import Sizes
+from infllm_plus.memory.allocation import Held, Host
+from infllm_plus.memory.buffer import TokenBuffer
+from infllm_plus.memory.slabs import Slabs
+
+
+class Tiers:
+    """`keys` and `values` hold every token until the first eviction, which moves the initial ones to `initial`.
+
+    `values` keeps `lead` more positions before the window, which the owner may overwrite.
+    """
+
+    def __init__(self, sizes: Sizes, host: Host, lead: int = 0) -> None:
+        self._sizes = sizes
+        self._lead = lead
+        self.keys = TokenBuffer(window_tokens(sizes))
+        self.values = TokenBuffer(window_tokens(sizes) + lead)
+        self.initial: Tensor | None = None  # [2, KV heads, n_init, features]
+        self.store = Slabs(host)  # Entries are [2, KV heads, block size, features].
+
+    def append(self, keys: Tensor, values: Tensor) -> None:
+        self.keys.append(keys)
+        self.values.append(values)
+
+    def evict(self) -> Tensor | None:
+        """Move the blocks that are due to the host. Returns their keys, [blocks, KV heads, block size, features]."""
+        stored, due = len(self.store), self._sizes.evicted_blocks(self.keys.end)
+        if due == stored:
+            return None
+        if self.initial is None:
+            self.initial = self._between(0, self._sizes.n_init)
+        first, stop = self._sizes.block_start(stored), self._sizes.block_start(due)
+        blocks = self._between(first, stop).unflatten(2, (due - stored, -1)).movedim(2, 0)
+        self.store.extend(blocks)
+        self.keys.drop_before(stop)
+        self.values.drop_before(stop - self._lead)
+        return blocks[:, 0]
+
+    def crop(self, length: int) -> bool:
+        """Go back to `length` tokens. Returns whether blocks came back into the window."""
+        kept = self._sizes.evicted_blocks(length)
+        if kept == len(self.store):
+            self.keys.truncate(length)
+            self.values.truncate(length)
+            return False
+        assert self.initial is not None
+        reaching = -(-(length - self._sizes.n_init) // self._sizes.block_size)
+        parts = [self.store[block].to(self.initial.device) for block in range(kept, min(reaching, len(self.store)))]
+        parts.append(self._between(self.keys.start, self.keys.end))
+        if kept == 0:
+            parts, self.initial = [self.initial, *parts], None
+        self.store.truncate(kept)
+        self._refill(torch.cat(parts, 2)[:, :, : length - self._window_start()])
+        return True
+
+    def fork(self) -> "Tiers":
+        twin = copy(self)
+        twin.keys, twin.values, twin.store = self.keys.fork(), self.values.fork(), self.store.fork()
+        return twin
+
+    def export(self) -> dict[str, Tensor]:
+        tensors = {"window": self._between(self.keys.start, self.keys.end)}
+        if self.initial is not None:
+            tensors["initial"] = self.initial
+        return tensors | {f"blocks.{number}": piece for number, piece in enumerate(self.store.pieces())}
+
+    def restore(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+        for number in range(sum(name.startswith("blocks.") for name in tensors)):
+            self.store.adopt(tensors[f"blocks.{number}"])
+        if len(self.store):
+            self.initial = tensors["initial"].to(device, copy=True)
+        self._refill(tensors["window"].to(device))
+
+    def held(self) -> Iterator[Held]:
+        if self.initial is not None:
+            yield Held(self.initial, on_device=True)
+        for part in (self.keys, self.values, self.store):
+            yield from part.held()
+
+    def _between(self, first: int, stop: int) -> Tensor:
+        return torch.stack([self.keys.view(first, stop), self.values.view(first, stop)])
+
+    def _window_start(self) -> int:
+        return self._sizes.block_start(len(self.store)) if len(self.store) else 0
+
+    def _refill(self, window: Tensor) -> None:
+        first = self._window_start()
+        self.keys.refill(window[0], first)
+        self.values.refill(window[1], first, start=max(0, first - self._lead))
+
+
+def window_tokens(sizes: Sizes) -> int:
+    """The most tokens that wait on the device to be evicted."""
+    return sizes.n_init + sizes.n_local + sizes.block_size + sizes.exc_block_size

@@ -1,0 +1,80 @@
+"""The model's own attention: `origin`, and layers that have a sliding window of their own."""
+
+from collections.abc import Iterator, Mapping
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from infllm_plus.memory.allocation import Held
+from infllm_plus.memory.buffer import TokenBuffer
+from infllm_plus.methods.setup import LayerSetup, Setup
+from infllm_plus.methods.step import Step
+from infllm_plus.ops.partial import Band, Partial, Scoring, with_sinks
+from infllm_plus.rope import Rope
+
+# Tokens kept behind a window, so that a short crop works although nothing is stored.
+CROP_MARGIN = 64
+
+
+class DenseLayer:
+    def __init__(self, setup: Setup, layer: LayerSetup, window: int | None) -> None:
+        self._setup = setup
+        self._layer = layer
+        self._window = window
+        self._kept = None if window is None else window + min(window, CROP_MARGIN)
+        most_tokens = None if self._kept is None else self._kept + setup.longest_step
+        self._keys = TokenBuffer(most_tokens)  # Rotated to their true positions.
+        self._values = TokenBuffer(most_tokens)
+
+    def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        near = self.attend_near(step, self._layer.rope_for(step.reach), queries, keys, values, scoring)
+        return with_sinks(near, scoring).output
+
+    def attend_near(
+        self, step: Step, rope: Rope, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
+    ) -> Partial:
+        self._keys.append(step.rotate(rope, keys, step.start))
+        self._values.append(values)
+        first = 0 if self._window is None else max(0, step.start - self._window + 1)
+        near = self._setup.backend(queries).attend(
+            step.rotate(rope, queries, step.start),
+            self._keys.view(first),
+            self._values.view(first),
+            Band(step.start - first, self._window),
+            scoring,
+        )
+        if step.is_trial:
+            self.crop(step.start)
+        elif self._kept is not None:
+            settled = step.stop if step.call.undo_from is None else min(step.stop, step.call.undo_from)
+            self._keys.drop_before(settled - self._kept)
+            self._values.drop_before(settled - self._kept)
+        return near
+
+    def crop_obstacle(self, length: int) -> str | None:
+        if self._window is None or self._keys.start <= max(0, length - self._window + 1):
+            return None
+        spare = self._keys.end - (self._keys.start + self._window - 1)
+        return f"layer {self._layer.number} stores nothing behind its window, and can take back only {spare} tokens"
+
+    def crop(self, length: int) -> None:
+        self._keys.truncate(length)
+        self._values.truncate(length)
+
+    def fork(self) -> "DenseLayer":
+        twin = copy(self)
+        twin._keys, twin._values = self._keys.fork(), self._values.fork()
+        return twin
+
+    def export(self) -> dict[str, Tensor]:
+        return {"rotated_keys": self._keys.view(), "values": self._values.view()}
+
+    def restore(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None:
+        first = length - tensors["values"].shape[1]
+        self._keys.refill(tensors["rotated_keys"].to(device), first)
+        self._values.refill(tensors["values"].to(device), first)
+
+    def held(self) -> Iterator[Held]:
+        yield from self._keys.held()
+        yield from self._values.held()

@@ -1,0 +1,173 @@
+"""`inf-llm` (Xiao et al. 2024): at every step, each layer selects blocks by their representative keys."""
+
+from collections.abc import Iterator, Mapping
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from infllm_plus.memory.allocation import Held
+from infllm_plus.memory.block_cache import BlockCache
+from infllm_plus.memory.buffer import TokenBuffer
+from infllm_plus.memory.slabs import Slabs
+from infllm_plus.memory.tiers import Tiers, window_tokens
+from infllm_plus.methods.far import attend_at_distance
+from infllm_plus.methods.setup import LayerSetup, Setup
+from infllm_plus.methods.step import Step
+from infllm_plus.ops.partial import Band, Partial, Scoring, merge, with_sinks
+from infllm_plus.ops.reference import received_mass
+
+_BLOCKS_IN_A_TILE = 256
+
+
+class InfLLMLayer:
+    def __init__(self, setup: Setup, layer: LayerSetup) -> None:
+        self._setup = setup
+        self._layer = layer
+        self._tiers = Tiers(setup.sizes, setup.host)
+        self._scores = TokenBuffer(window_tokens(setup.sizes))  # [heads, tokens, 1]
+        self._representatives = Slabs(setup.index_host, is_index=True)  # Entries are [heads, features].
+        self._caches: list[BlockCache] = []
+        self._scores_before: dict[int, tuple[int, Tensor]] = {}  # For each draft token, so that it can be undone.
+
+    def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        sizes, tiers, backend = self._setup.sizes, self._tiers, self._setup.backend(queries)
+        rope, distance = self._layer.rope_for(sizes.n_local), sizes.n_local - 1
+        self._remember_scores(step)
+        tiers.append(keys, values)
+        self._scores.append(queries.new_zeros(queries.shape[0], step.count, 1, dtype=torch.float32))
+
+        first = max(0, step.start - distance)
+        near_queries = step.rotate(rope, queries, step.start)
+        near_keys = step.rotate(rope, tiers.keys.view(first), first)
+        near_band = Band(step.start - first, sizes.n_local)
+        result = backend.attend(near_queries, near_keys, tiers.values.view(first), near_band, scoring)
+
+        selection = None
+        if step.stop > sizes.n_local:
+            far_queries = step.rotate_against_unrotated(rope, queries, distance)
+            groups = [self._far_on_device(step)]
+            if sizes.topk and len(tiers.store):
+                selection = self._select(step, far_queries)
+                block_keys, block_values = self._fetch(step, selection, keys.device)
+                groups.append((block_keys, block_values, Band(block_keys.shape[1])))
+            far = (attend_at_distance(backend, far_queries, *group, scoring, distance) for group in groups)
+            result = merge(result, *far)
+        result = with_sinks(result, scoring)
+
+        self._scores.view(first).add_(received_mass(near_queries, near_keys, near_band, scoring, result.lse)[..., None])
+        if selection is not None and self._setup.config.cache_strategy == "lru-s":
+            self._credit(selection, far_queries, block_keys, scoring, result)
+        self._evict()
+        return result.output
+
+    def _far_on_device(self, step: Step) -> tuple[Tensor, Tensor, Band]:
+        """The initial tokens, and those that have left the window but are not yet evicted."""
+        tiers, n_local = self._tiers, self._setup.sizes.n_local
+        keys, values = tiers.keys.view(stop=step.stop - n_local), tiers.values.view(stop=step.stop - n_local)
+        if tiers.initial is not None:
+            keys, values = torch.cat([tiers.initial[0], keys], 1), torch.cat([tiers.initial[1], values], 1)
+        return keys, values, Band(keys.shape[1] + n_local - step.count, nearest=n_local)
+
+    def _select(self, step: Step, far_queries: Tensor) -> list[list[int]]:
+        """The blocks for each query head under `perhead`, and otherwise one list for all."""
+        mean_query = far_queries.float().mean(1)
+        pieces = self._representatives.pieces(_BLOCKS_IN_A_TILE)
+        similarity = torch.cat([(piece.to(mean_query.device) * mean_query).sum(-1) for piece in pieces]).T
+        if not self._setup.config.perhead:
+            similarity = self._setup.sum_over_ranks(similarity.sum(0, keepdim=True))
+        best = similarity.sort(descending=True, stable=True).indices[:, : self._setup.sizes.topk].sort().values
+        selection = best.tolist()
+        if step.call.report:
+            for blocks, scores in zip(selection, similarity.gather(1, best).tolist(), strict=True):
+                step.call.report(step.start, self._layer.number, blocks, scores)
+        return selection
+
+    def _fetch(self, step: Step, selection: list[list[int]], device: torch.device) -> Tensor:
+        fetched = [
+            cache.fetch(self._tiers.store, blocks, device, step.call.tally)
+            for cache, blocks in zip(self._caches_for(len(selection)), selection, strict=True)
+        ]
+        return fetched[0] if len(fetched) == 1 else torch.cat(fetched, 1)
+
+    def _caches_for(self, selectors: int) -> list[BlockCache]:
+        """A cache for each selector. Under `perhead`, the heads that share a KV head share its cache."""
+        if not self._caches:
+            setup, kv_heads = self._setup, self._tiers.store[0].shape[1]
+            parts = [slice(head, head + 1) for head in range(kv_heads)] if setup.config.perhead else [slice(None)]
+            self._caches = [BlockCache(setup.sizes.max_cached_block, setup.config, setup.host, part) for part in parts]
+        return [self._caches[selector * len(self._caches) // selectors] for selector in range(selectors)]
+
+    def _credit(
+        self, selection: list[list[int]], queries: Tensor, keys: Tensor, scoring: Scoring, whole: Partial
+    ) -> None:
+        lse = whole.lse
+        if scoring.slopes is not None:
+            lse = lse + scoring.slopes[:, None] * (self._setup.sizes.n_local - 1)
+        mass = received_mass(queries, keys, Band(keys.shape[1]), scoring._replace(slopes=None), lse)
+        masses = mass.view(len(selection), -1, len(selection[0]), self._setup.sizes.block_size).sum((1, 3)).tolist()
+        by_cache: dict[BlockCache, tuple[list[int], list[float]]] = {cache: ([], []) for cache in self._caches}
+        for cache, blocks, block_masses in zip(self._caches_for(len(selection)), selection, masses, strict=True):
+            by_cache[cache][0].extend(blocks)
+            by_cache[cache][1].extend(block_masses)
+        for cache, credits in by_cache.items():
+            cache.table.credit(*credits)
+
+    def _evict(self) -> None:
+        keys = self._tiers.evict()
+        if keys is None:
+            return
+        blocks, kv_heads, block_size, features = keys.shape
+        stop = self._tiers.keys.start
+        scores = self._scores.view(stop - blocks * block_size, stop).view(-1, blocks, block_size).transpose(0, 1)
+        best = scores.topk(self._setup.sizes.repr_topk).indices.reshape(blocks, kv_heads, -1, 1)
+        chosen = keys.gather(2, best.expand(-1, -1, -1, features)).view(blocks, scores.shape[1], -1, features)
+        self._representatives.extend(chosen.float().mean(2).to(keys.dtype))
+        self._scores.drop_before(stop)
+        for cache in self._caches_for(scores.shape[1]):
+            cache.reserve(self._tiers.store, keys.device)
+
+    def _remember_scores(self, step: Step) -> None:
+        undo_from = step.call.undo_from
+        if undo_from is None or step.start < undo_from:
+            self._scores_before = {}
+        elif step.start:
+            kept = {position: saved for position, saved in self._scores_before.items() if position >= undo_from}
+            self._scores_before = kept | {step.start: (self._scores.start, self._scores.view().clone())}
+
+    def crop_obstacle(self, length: int) -> str | None:
+        if length in self._scores_before:
+            return None
+        return "inf-llm has added those tokens' attention to its scores, and cannot take it back"
+
+    def crop(self, length: int) -> None:
+        first, scores = self._scores_before[length]
+        self._scores_before = {position: saved for position, saved in self._scores_before.items() if position < length}
+        self._scores.refill(scores, first)
+        self._tiers.crop(length)
+        self._representatives.truncate(len(self._tiers.store))
+        for cache in self._caches:
+            cache.table.forget_from(len(self._tiers.store))
+
+    def fork(self) -> "InfLLMLayer":
+        twin = copy(self)
+        twin._tiers, twin._scores, twin._caches = self._tiers.fork(), self._scores.fork(), []
+        twin._representatives = self._representatives.fork()
+        return twin
+
+    def export(self) -> dict[str, Tensor]:
+        tensors = self._tiers.export() | {"scores": self._scores.view()}
+        if len(self._representatives):
+            tensors["representatives"] = torch.cat(list(self._representatives.pieces()))
+        return tensors
+
+    def restore(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None:
+        self._tiers.restore(tensors, device)
+        self._scores.refill(tensors["scores"].to(device), self._tiers.keys.start)
+        if len(self._tiers.store):
+            self._representatives.extend(tensors["representatives"].to(device))
+
+    def held(self) -> Iterator[Held]:
+        for part in (self._tiers, self._scores, self._representatives, *self._caches):
+            yield from part.held()
+        yield from (Held(scores, on_device=True) for _, scores in self._scores_before.values())

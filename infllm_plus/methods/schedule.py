@@ -1,0 +1,142 @@
+"""Cutting a row's call into steps and chunks, with the votes between them."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from infllm_plus.memory.index import TokenIndex
+from infllm_plus.methods.history import Term
+from infllm_plus.methods.inf_llm_plus import SpanLayer
+from infllm_plus.methods.row import Row
+from infllm_plus.methods.step import Call, Choice, Step
+from infllm_plus.methods.vote import choose_blocks, count_votes
+
+# Among steps, `None` says that all before it must have gone through the model before the schedule can go on.
+_Steps = Iterator[Step | None]
+
+
+def chunks(row: Row, call: Call) -> Iterator[list[Step]]:
+    """Yields what goes through the model at once. The caller must run each chunk before it asks for the next."""
+    start, chunk_size = row.length, row.setup.sizes.chunk_size
+    schedule = _voting_schedule if row.setup.config.type == "inf-llm-plus" else _plain_schedule
+    chunk: list[Step] = []
+    for step in schedule(row, call, start):
+        if chunk and (step is None or step.stop - chunk[0].start > chunk_size):
+            yield chunk
+            chunk = []
+        if step is not None:
+            chunk.append(step)
+    if chunk:
+        yield chunk
+    row.length = start + call.prompt + call.decoded
+
+
+def _plain_schedule(row: Row, call: Call, start: int) -> _Steps:
+    prompt_end, longest = start + call.prompt, row.setup.longest_step
+    yield from _reading_steps(row, call, [*range(start, prompt_end, longest), prompt_end], prompt_end)
+    position, end = prompt_end, prompt_end + call.decoded
+    while position < end:
+        # inf-llm selects anew for every decoded token.
+        stop = position + 1 if row.setup.config.type == "inf-llm" else min(end, position + longest)
+        step = _decoding_step(row, call, position, stop)
+        yield step
+        position = step.stop
+
+
+def _voting_schedule(row: Row, call: Call, start: int) -> _Steps:
+    if call.prompt:
+        yield from _prompt_steps(row, call, start, start + call.prompt)
+    sizes, config, history = row.setup.sizes, row.setup.config, row.history
+    position, end = start + call.prompt, start + call.prompt + call.decoded
+    while position < end:
+        if position == history.current.renew_at:
+            yield None
+            _renew(row, call, position)
+        # Decoded tokens attend together as long as each sees what it would see alone.
+        next_eviction = sizes.block_start(sizes.evicted_blocks(position) + 1) + sizes.n_local
+        stop, is_voting = min(end, next_eviction, position + sizes.exc_block_size), False
+        if (renew_at := history.current.renew_at) is not None:
+            first_voter = renew_at - config.renew_queries
+            stop = min(stop, first_voter if position < first_voter else renew_at)
+            is_voting = position >= first_voter and _must_choose(row, renew_at)
+        step = _decoding_step(row, call, position, stop)
+        step.choice = history.current.choice
+        step.ballots = history.collect(position) if is_voting else None
+        yield step
+        position = step.stop
+
+
+def _prompt_steps(row: Row, call: Call, start: int, end: int) -> _Steps:
+    sizes, history = row.setup.sizes, row.history
+    last = end if call.read_only else max(start, end - (call.question_tokens or sizes.exc_block_size))
+    edges = [start, *reversed(range(last, start, -sizes.exc_block_size))]
+    if last > start:
+        history.begin(Term(start))
+    if call.read_only:
+        yield from _reading_steps(row, call, edges, end)
+        return
+    if not _must_choose(row, last):
+        yield from _reading_steps(row, call, [*edges, end], end)
+        history.begin(Term(last, renew_at=_renewal_after(row, end)))
+        return
+
+    yield from _reading_steps(row, call, edges, end)
+    trial = Step(call, last, end - last, end, history.current.choice, ballots={}, is_trial=True)
+    yield None
+    yield trial
+    yield None
+    assert trial.ballots is not None
+    votes = count_votes(row.setup, [(trial.ballots[number], index) for number, index in _indexes(row)])
+    history.begin(Term(last, _choose(row, call, last, votes), votes, _renewal_after(row, end)))
+    yield Step(call, last, end - last, end, history.current.choice)
+
+
+def _renew(row: Row, call: Call, position: int) -> None:
+    history, choice = row.history, None
+    floor = history.current.prompt_votes
+    if _must_choose(row, position):
+        voters = [(history.waiting_ballot(number, index.device), index) for number, index in _indexes(row)]
+        votes = count_votes(row.setup, voters)
+        if floor is not None:
+            votes[: len(floor)].clamp_(min=floor)
+        choice = _choose(row, call, position, votes)
+    history.begin(Term(position, choice, floor, _renewal_after(row, position)))
+
+
+def _reading_steps(row: Row, call: Call, edges: list[int], reach: int) -> Iterator[Step]:
+    sizes, start = row.setup.sizes, edges[0]
+    for stop, following in zip(edges[1:], [*edges[2:], None], strict=False):
+        # Inside the window the cuts change nothing, and one large step is faster.
+        if following is None or following > sizes.n_local or following - start > sizes.chunk_size:
+            yield Step(call, start, stop - start, reach)
+            start = stop
+
+
+def _decoding_step(row: Row, call: Call, start: int, stop: int) -> Step:
+    threshold = row.setup.rope_changes_after
+    still_changing = row.setup.config.type == "origin" or start < row.setup.sizes.span
+    if threshold is not None and stop > threshold and still_changing:
+        stop = start + 1  # Each token has a rotation of its own there.
+    return Step(call, start, stop - start, reach=stop)
+
+
+def _choose(row: Row, call: Call, position: int, votes: torch.Tensor) -> Choice:
+    choice = choose_blocks(votes, row.setup.sizes.topk)
+    if call.report:
+        call.report(position, None, *choice)
+    return choice
+
+
+def _must_choose(row: Row, position: int) -> bool:
+    sizes = row.setup.sizes
+    return 0 < sizes.topk < sizes.evicted_blocks(position)
+
+
+def _renewal_after(row: Row, position: int) -> int | None:
+    return position + row.setup.config.renew_every if row.setup.config.renew_every else None
+
+
+def _indexes(row: Row) -> Iterable[tuple[int, TokenIndex]]:
+    for number, layer in enumerate(row.layers):
+        if isinstance(layer, SpanLayer) and layer.index is not None:
+            yield number, layer.index

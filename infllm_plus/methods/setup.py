@@ -1,0 +1,48 @@
+"""What the methods need to know of a patched model. It never changes, so caches and their forks share it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from infllm_plus.config import Config, Sizes
+from infllm_plus.memory.allocation import Host
+from infllm_plus.ops.backends import Backend, choose_backend
+from infllm_plus.rope import Rope
+
+
+@dataclass(frozen=True)
+class LayerSetup:
+    number: int
+    rope_for: Callable[[int], Rope]  # Dynamic and longrope scalings depend on how many positions are in use.
+    window: int | None  # The layer's own sliding window.
+    retrieves: bool
+    votes: bool
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    sizes: Sizes
+    layers: tuple[LayerSetup, ...]
+    rope_changes_after: int | None
+    sum_over_ranks: Callable[[Tensor], Tensor]  # Under tensor parallelism each rank has only some of the heads.
+
+    @property
+    def host(self) -> Host:
+        return Host(self.config.pin_memory, self.config.async_global_stream)
+
+    @property
+    def index_host(self) -> Host | None:
+        return self.host if self.config.faiss else None
+
+    @property
+    def longest_step(self) -> int:
+        """Steps cannot change what `origin` computes, so it takes a whole chunk as one."""
+        return self.sizes.chunk_size if self.config.type == "origin" else self.sizes.exc_block_size
+
+    def backend(self, like: Tensor) -> Backend:
+        return choose_backend(self.config.backend, like.device, like.dtype, like.shape[-1])
+
+    def __deepcopy__(self, memo: dict) -> "Setup":
+        return self

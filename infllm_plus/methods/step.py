@@ -1,0 +1,93 @@
+"""A step, and what every kind of layer does with one."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from infllm_plus.memory.allocation import Held, Tally
+from infllm_plus.ops.partial import Scoring
+from infllm_plus.rope import Rope, Table
+
+
+class Choice(NamedTuple):
+    """Selected blocks in their original order, and the score of each."""
+
+    blocks: tuple[int, ...]
+    scores: tuple[float, ...]
+
+
+class Ballot(NamedTuple):
+    """One layer's voting queries, rotated to meet unrotated keys, and the scale of their products."""
+
+    queries: Tensor
+    scale: float
+
+
+@dataclass(frozen=True)
+class Call:
+    """One row's part in a forward call: `prompt` tokens, then `decoded` ones."""
+
+    prompt: int
+    decoded: int
+    tally: Tally
+    read_only: bool = False
+    question_tokens: int | None = None
+    undo_from: int | None = None  # Draft tokens start here, and a crop may take them back.
+    report: Callable[[int, int | None, Sequence[int], Sequence[float]], None] | None = None
+
+
+@dataclass
+class Step:
+    """The `count` queries from position `start`, which attend together. All layers share this object."""
+
+    call: Call
+    start: int
+    count: int
+    reach: int  # Positions that the unpatched model would have in use.
+    choice: Choice | None = None  # With none, the most recently evicted blocks.
+    ballots: dict[int, Ballot] | None = None  # Where the voting layers leave their queries.
+    is_trial: bool = False  # It leaves no trace in the cache.
+    _tables: dict[tuple, Table] = field(default_factory=dict)
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.count
+
+    def rotate(self, rope: Rope, states: Tensor, first: int) -> Tensor:
+        """Rotate to consecutive positions from `first`."""
+        return self._rotate(rope, states, rope.table, first, states.shape[1])
+
+    def rotate_all_to(self, rope: Rope, queries: Tensor, position: int) -> Tensor:
+        return self._rotate(rope, queries, rope.table, position, 1)
+
+    def rotate_against_unrotated(self, rope: Rope, queries: Tensor, distance: int) -> Tensor:
+        return self._rotate(rope, queries, rope.table_against_unrotated, distance)
+
+    def _rotate(self, rope: Rope, states: Tensor, make_table: Callable[..., Table], *where: int) -> Tensor:
+        key = (rope, states.device, *where)
+        if key not in self._tables:
+            self._tables[key] = make_table(*where, states.device)
+        return rope.rotate(states, self._tables[key])
+
+
+class Layer(Protocol):
+    """One row's memory in one layer."""
+
+    def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """Take in the step's unrotated states, and return its attention output."""
+
+    def crop_obstacle(self, length: int) -> str | None:
+        """Why the layer cannot go back to `length` tokens, if it cannot."""
+
+    def crop(self, length: int) -> None: ...
+
+    def fork(self) -> "Layer": ...
+
+    def export(self) -> dict[str, Tensor]: ...
+
+    def restore(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None: ...
+
+    def held(self) -> Iterator[Held]: ...

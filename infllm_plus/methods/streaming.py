@@ -1,0 +1,86 @@
+"""`stream-llm` (Xiao et al. 2023) and `infinite-lm` (Han et al. 2023): a window and the initial tokens, no more."""
+
+from collections.abc import Iterator, Mapping
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from infllm_plus.memory.allocation import Held
+from infllm_plus.memory.buffer import TokenBuffer
+from infllm_plus.methods.dense import DenseLayer
+from infllm_plus.methods.far import attend_at_distance
+from infllm_plus.methods.setup import LayerSetup, Setup
+from infllm_plus.methods.step import Step
+from infllm_plus.ops.partial import Band, Partial, Scoring, merge, with_sinks
+from infllm_plus.rope import Rope
+
+
+class StreamingLayer:
+    def __init__(self, setup: Setup, layer: LayerSetup) -> None:
+        self._setup = setup
+        self._rope_for = layer.rope_for
+        self._keeps_order = setup.config.type == "stream-llm"
+        self._window = DenseLayer(setup, layer, setup.sizes.n_local)
+        self._initial_keys = TokenBuffer(setup.sizes.n_init)
+        self._initial_values = TokenBuffer(setup.sizes.n_init)
+
+    def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        sizes = self._setup.sizes
+        rope = self._rope_for(sizes.n_init + sizes.n_local)
+        if step.start < sizes.n_init:
+            initial = keys[:, : sizes.n_init - step.start]
+            self._initial_keys.append(step.rotate(rope, initial, step.start) if self._keeps_order else initial)
+            self._initial_values.append(values[:, : initial.shape[1]])
+        result = self._window.attend_near(step, rope, queries, keys, values, scoring)
+        if sizes.n_init and step.stop > sizes.n_local:
+            result = merge(result, self._attend_initial(step, rope, queries, scoring))
+        return with_sinks(result, scoring).output
+
+    def _attend_initial(self, step: Step, rope: Rope, queries: Tensor, scoring: Scoring) -> Partial:
+        sizes, backend = self._setup.sizes, self._setup.backend(queries)
+        keys, values = self._initial_keys.view(), self._initial_values.view()
+        band = Band(step.start, nearest=sizes.n_local)
+        if not self._keeps_order:
+            queries = step.rotate_against_unrotated(rope, queries, sizes.n_local - 1)
+            return attend_at_distance(backend, queries, keys, values, band, scoring, sizes.n_local - 1)
+
+        position = sizes.n_local + sizes.n_init - 1
+        if scoring.slopes is None:
+            return backend.attend(step.rotate_all_to(rope, queries, position), keys, values, band, scoring)
+        # ALiBi measures from the band's positions. Keep those small, then move each query back to `position`.
+        band = band._replace(offset=min(step.start, position))
+        output, lse = backend.attend(queries, keys, values, band, scoring)
+        excess = torch.arange(step.count, device=lse.device) + (band.offset - position)
+        return Partial(output, lse + scoring.slopes[:, None] * excess)
+
+    def crop_obstacle(self, length: int) -> str | None:
+        return self._window.crop_obstacle(length)
+
+    def crop(self, length: int) -> None:
+        self._window.crop(length)
+        for buffer in (self._initial_keys, self._initial_values):
+            buffer.truncate(min(length, buffer.end))
+
+    def fork(self) -> "StreamingLayer":
+        twin = copy(self)
+        twin._window = self._window.fork()
+        twin._initial_keys, twin._initial_values = self._initial_keys.fork(), self._initial_values.fork()
+        return twin
+
+    def export(self) -> dict[str, Tensor]:
+        tensors = self._window.export()
+        if self._initial_keys.end:
+            tensors["initial"] = torch.stack([self._initial_keys.view(), self._initial_values.view()])
+        return tensors
+
+    def restore(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None:
+        self._window.restore(tensors, length, device)
+        if self._setup.sizes.n_init:
+            keys, values = tensors["initial"].to(device)
+            self._initial_keys.append(keys)
+            self._initial_values.append(values)
+
+    def held(self) -> Iterator[Held]:
+        for part in (self._window, self._initial_keys, self._initial_values):
+            yield from part.held()

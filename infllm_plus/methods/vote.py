@@ -1,0 +1,32 @@
+"""The vote: from the queries of several layers to one selection of blocks."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from infllm_plus.memory.index import TokenIndex
+from infllm_plus.methods.setup import Setup
+from infllm_plus.methods.step import Ballot, Choice
+
+
+def count_votes(setup: Setup, voters: Iterable[tuple[Ballot, TokenIndex]]) -> Tensor:
+    """Each evicted block's vote, on the CPU."""
+    support: Tensor | None = None  # [blocks, queries]
+    for (queries, scale), index in voters:
+        for logits in index.block_logits(queries, setup.backend(queries)):
+            # Squaring lets a head that is sure outweigh many that are not.
+            share = logits.mul_(scale).softmax(0).square_().sum(1)
+            support = share if support is None else support.add_(share.to(support.device))
+    assert support is not None
+    # The maximum, since in a sum the document's last lines would drown the question.
+    return setup.sum_over_ranks(support).amax(1).cpu()
+
+
+def choose_blocks(votes: Tensor, topk: int) -> Choice:
+    """In order of vote, the earlier on a tie, take a block and then its neighbours, up to `topk`."""
+    taken: dict[int, None] = {}
+    for best in torch.sort(votes, descending=True, stable=True).indices[:topk].tolist():
+        taken.update(dict.fromkeys(block for block in (best, best - 1, best + 1) if 0 <= block < len(votes)))
+    blocks = sorted(list(taken)[:topk])
+    return Choice(tuple(blocks), tuple(votes[blocks].tolist()))

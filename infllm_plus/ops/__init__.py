@@ -1,0 +1,1 @@
+"""Stateless tensor functions. Queries are [heads, queries, features]; keys and values [KV heads, keys, features]."""

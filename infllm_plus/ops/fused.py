@@ -1,0 +1,96 @@
+"""Attention through torch's fused kernels: no score matrix and no repeated KV heads.
+
+A band is cut into the keys that every query sees, which need no mask, and its narrow edges.
+"""
+
+import torch
+from torch import Tensor
+
+from infllm_plus.ops import reference
+from infllm_plus.ops.partial import Band, Partial, Scoring, merge, nothing_seen
+
+_aten = torch.ops.aten
+_BIAS_ALIGNMENT = 16
+
+
+def attend(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: Scoring) -> Partial:
+    if scoring.softcap is not None or scoring.slopes is not None:
+        # torch has no fused soft cap, and its kernels would round an ALiBi bias to 16 bits.
+        return reference.attend(queries, keys, values, band, scoring)
+    count, total = queries.shape[1], keys.shape[1]
+    seen, shared = band.seen_by_any(count, total), band.seen_by_all(count, total)
+    if not seen:
+        return nothing_seen(queries)  # The CPU kernel kills the process when it is given no keys.
+    if queries.stride(-1) != 1 or keys.stride(-1) != 1 or values.stride(-1) != 1:
+        queries, keys, values = queries.contiguous(), keys.contiguous(), values.contiguous()
+    if len(shared) == total:
+        return _unmasked(queries, keys, values, scoring.scale)
+
+    cuts = [seen.start, seen.stop]
+    if shared and len(shared) < len(seen):
+        # The last shared key goes to the near edge, which makes that a square causal tile.
+        cuts[1:1] = [shared.start, shared.stop - 1 if shared.stop < seen.stop else shared.stop]
+    return merge(
+        *(
+            _piece(queries, keys[:, first:stop], values[:, first:stop], band.shifted(-first), scoring.scale)
+            for first, stop in zip(cuts, cuts[1:], strict=False)
+            if first < stop
+        )
+    )
+
+
+def _piece(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scale: float) -> Partial:
+    count, total = queries.shape[1], keys.shape[1]
+    shared = band.seen_by_all(count, total)
+    if len(shared) == total:
+        return _unmasked(queries, keys, values, scale)
+    # Only a square: the CPU aligns a causal mask to the top left, and CUDA to the bottom right.
+    if count == total and shared == range(1) and (queries.is_cpu or _has_cuda_flash(queries)):
+        return _flash(queries, keys, values, scale, causal=True)
+
+    hidden = band.hidden(count, total, queries.device)
+    bias = queries.new_zeros(count, total).masked_fill_(hidden, -torch.inf)
+    output, lse = _folded(queries, keys, values, scale, bias.repeat(queries.shape[0] // keys.shape[0], 1))
+    blind = hidden.all(-1)  # The kernels give such a query a log-sum-exp of 0.
+    return Partial(output.masked_fill(blind[:, None], 0), lse.masked_fill(blind, -torch.inf))
+
+
+def _unmasked(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Partial:
+    return _folded(queries, keys, values, scale, None)
+
+
+def _folded(queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor | None) -> Partial:
+    """Treat the heads that share a KV head as one long run of queries, so that its keys are read once."""
+    grouped = queries.reshape(keys.shape[0], -1, queries.shape[-1])
+    if queries.is_cpu or (bias is None and _has_cuda_flash(queries)):
+        output, lse = _flash(grouped, keys, values, scale, bias=bias)
+    else:
+        output, lse = _memory_efficient(grouped, keys, values, scale, bias)
+    return Partial(output.reshape(queries.shape), lse.reshape(queries.shape[:2]))
+
+
+def _flash(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool = False, bias: Tensor | None = None
+) -> Partial:
+    batch = queries[None], keys[None], values[None]
+    if queries.is_cpu:
+        result = _aten._scaled_dot_product_flash_attention_for_cpu(*batch, 0.0, causal, attn_mask=bias, scale=scale)
+    else:
+        result = _aten._scaled_dot_product_flash_attention(*batch, 0.0, causal, scale=scale)
+    return Partial(result[0][0], result[1][0].float())
+
+
+def _memory_efficient(queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor | None) -> Partial:
+    heads, count, total = queries.shape[0], queries.shape[1], keys.shape[1]
+    if bias is not None:
+        aligned = torch.nn.functional.pad(bias, (0, -total % _BIAS_ALIGNMENT))
+        bias = aligned[:, :total].expand(1, heads, count, total)
+    result = _aten._scaled_dot_product_efficient_attention(
+        queries[None], keys[None], values[None], bias, True, scale=scale
+    )
+    return Partial(result[0][0], result[1][0, :, :count])  # The log-sum-exp comes padded.
+
+
+def _has_cuda_flash(queries: Tensor) -> bool:
+    sixteen_bits = queries.dtype in (torch.float16, torch.bfloat16)
+    return sixteen_bits and torch.cuda.get_device_capability(queries.device) >= (8, 0)

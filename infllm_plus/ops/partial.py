@@ -1,0 +1,72 @@
+"""What an attention op takes and gives, and how the results for several groups of keys combine."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Band(NamedTuple):
+    """Which keys a query sees. Query `i` stands at key index `offset + i`, and sees `nearest <= distance < window`."""
+
+    offset: int
+    window: int | None = None
+    nearest: int = 0
+
+    def seen_by_any(self, queries: int, keys: int) -> range:
+        first = 0 if self.window is None else max(0, self.offset - self.window + 1)
+        return range(first, min(keys, self.offset + queries - self.nearest))
+
+    def seen_by_all(self, queries: int, keys: int) -> range:
+        first = 0 if self.window is None else max(0, self.offset + queries - self.window)
+        return range(first, min(keys, self.offset + 1 - self.nearest))
+
+    def shifted(self, by: int) -> "Band":
+        return Band(self.offset + by, self.window, self.nearest)
+
+    def distances(self, queries: int, keys: int, device: torch.device) -> Tensor:
+        positions = torch.arange(self.offset, self.offset + queries, device=device)
+        return positions[:, None] - torch.arange(keys, device=device)
+
+    def hidden(self, queries: int, keys: int, device: torch.device) -> Tensor:
+        distances = self.distances(queries, keys, device)
+        too_near = distances < self.nearest
+        return too_near if self.window is None else too_near | (distances >= self.window)
+
+
+class Scoring(NamedTuple):
+    """How a layer turns dot products into logits. `slopes` (ALiBi) and `sinks` hold one value for each query head."""
+
+    scale: float
+    softcap: float | None = None
+    slopes: Tensor | None = None
+    sinks: Tensor | None = None
+
+
+class Partial(NamedTuple):
+    """Attention over one group of keys. A query that sees none has output 0 and log-sum-exp minus infinity."""
+
+    output: Tensor
+    lse: Tensor
+
+
+def nothing_seen(queries: Tensor) -> Partial:
+    return Partial(torch.zeros_like(queries), queries.new_full(queries.shape[:2], -torch.inf, dtype=torch.float32))
+
+
+def merge(first: Partial, *others: Partial) -> Partial:
+    """The result of one softmax over all the groups."""
+    output, lse = first
+    for other in others:
+        share = torch.sigmoid(other.lse - lse).nan_to_num_(0.0)
+        output = torch.lerp(output.float(), other.output.float(), share[..., None])
+        lse = torch.logaddexp(lse, other.lse)
+    return Partial(output, lse)
+
+
+def with_sinks(partial: Partial, scoring: Scoring) -> Partial:
+    """Add the sinks, which take probability and give no value. Call it once, after all merging."""
+    if scoring.sinks is None:
+        return partial
+    sinks = scoring.sinks.float()[:, None]
+    return Partial(partial.output * torch.sigmoid(partial.lse - sinks)[..., None], torch.logaddexp(partial.lse, sinks))

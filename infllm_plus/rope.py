@@ -1,0 +1,57 @@
+"""A model's own rotation, applied at positions of our choosing."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+# Up to here angles are rounded to float32, as the model rounds them. Further on that would blur nearby positions.
+_FLOAT32_POSITIONS = 1 << 14
+
+Table = tuple[Tensor, Tensor]
+
+
+@dataclass(eq=False)
+class Rope:
+    """Rotates the first `2 * len(frequencies)` features of a head. With no frequencies it does nothing."""
+
+    frequencies: Tensor
+    magnitude: float = 1.0
+    interleaved: bool = False
+    _placed: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
+
+    def table(self, start: int, count: int, device: torch.device) -> Table:
+        """Cosines and signed sines for `count` positions, each [count, rotated features]."""
+        worker = torch.device("cpu") if device.type == "mps" else device  # Apple GPUs have no float64.
+        if worker not in self._placed:
+            self._placed[worker] = self.frequencies.to(worker, torch.float64)
+        positions = torch.arange(start, start + count, dtype=torch.float64, device=worker)[:, None]
+        angles = positions * self._placed[worker]
+        if start < _FLOAT32_POSITIONS:
+            angles = torch.where(positions < _FLOAT32_POSITIONS, angles.float().double(), angles)
+        cos, sin = ((part * self.magnitude).float().to(device) for part in (angles.cos(), angles.sin()))
+        axis = -1 if self.interleaved else -2
+        return torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
+
+    def table_against_unrotated(self, distance: int, device: torch.device) -> Table:
+        """For queries that meet unrotated keys: it carries the magnitude that the keys would have had."""
+        cos, sin = self.table(distance, 1, device)
+        return cos * self.magnitude, sin * self.magnitude
+
+    def rotate(self, states: Tensor, table: Table) -> Tensor:
+        """Rotate `states` [heads, tokens, features] in float32, and return them in their own dtype."""
+        cos, sin = table
+        width = cos.shape[-1]
+        if width == 0:
+            return states
+        whole = width == states.shape[-1]
+        turning = states if whole else states[..., :width]
+        if self.interleaved:
+            partners = turning.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        else:
+            partners = turning.roll(width // 2, -1)
+        turned = (turning * cos).addcmul_(partners, sin).to(states.dtype)
+        return turned if whole else torch.cat([turned, states[..., width:]], -1)
+
+
+NO_ROTATION = Rope(torch.empty(0))

@@ -1,0 +1,16 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+# The test models are too small to gain from threads.
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = os.environ.get("INFLLM_PLUS_TEST_DATA")
+    if not folder:
+        pytest.skip("set INFLLM_PLUS_TEST_DATA to a folder of benchmark rows and books to run this test")
+    return Path(folder)

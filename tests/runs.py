@@ -1,0 +1,28 @@
+"""Driving a patched model in the tests."""
+
+import torch
+
+from infllm_plus import MemoryCache, patch_model
+from infllm_plus.hf.cache import CACHE_ARGUMENT
+from tests.tiny import TINY, tiny_model
+
+
+def patched(kind="inf-llm-plus", family="llama", **settings):
+    return patch_model(tiny_model(family), {**TINY, "type": kind, **settings})
+
+
+def feed(model, cache, ids, **options):
+    return model(ids, **{CACHE_ARGUMENT: cache}, **options).logits
+
+
+def in_calls(model, ids, calls, cache=None):
+    cache = MemoryCache(model) if cache is None else cache
+    return torch.cat([feed(model, cache, part) for part in ids.split(calls, 1)], 1)
+
+
+def naive_in_calls(naive, ids, calls):
+    return torch.cat([naive.call(part) for part in ids.split(calls, 1)], 1)
+
+
+def assert_close(got, expected, tolerance=1e-4):
+    torch.testing.assert_close(got, expected, atol=tolerance, rtol=0)
