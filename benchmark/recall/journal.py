@@ -4,25 +4,24 @@ import json
 from pathlib import Path
 from typing import Any
 
+from benchmark.json_files import encode_row, field, read_rows, replacing
 from infllm_plus.errors import InputError
 
 FORMAT_VERSION = 1
 Record = dict[str, Any]
 
-_FIELDS = {
-    "run": {"format_version", "settings", "methods"},
-    "reply": {"method", "task", "length", "index", "depth", "score", "selected"},
-    "losses": {"method", "task", "length", "index", "losses", "continuation"},
+_KEY_FIELDS = {"method": str, "task": str, "length": int | None, "index": int}
+_FIELDS: dict[str, dict[str, Any]] = {
+    "run": {"format_version": int, "settings": dict, "methods": dict},
+    "reply": {**_KEY_FIELDS, "depth": int | float, "score": int | float, "selected": int | float | None},
+    "losses": {**_KEY_FIELDS, "losses": list, "ending": str, "continuation": str},
 }
 
 
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "recall.jsonl"
-        data = self.path.read_bytes() if self.path.exists() else b""
-        self._whole_bytes = data.rfind(b"\n") + 1  # What follows was torn by a kill.
-        lines = data[: self._whole_bytes].splitlines()
-        records = [self._parse(line, number) for number, line in enumerate(lines, 1) if line.strip()]
+        records = self._read()
         self._runs = [record for record in records if record["kind"] == "run"]
         self._results = {_key(record): record for record in records if record["kind"] != "run"}
 
@@ -40,20 +39,15 @@ class Journal:
                 self._require_same(run["methods"][label], methods[label], f" for {label}")
 
     def begin(self, settings: Record, methods: dict[str, Record], **provenance: Any) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("a+b") as file:
-            file.seek(self._whole_bytes)
-            file.truncate(self._whole_bytes + file.read().rfind(b"\n") + 1)
         run = {"kind": "run", "format_version": FORMAT_VERSION, "settings": settings, "methods": methods}
-        self._append(run | provenance)
+        records = [*self._read(), run | provenance]
+        with replacing(self.path) as file:  # Drops a line that a kill tore.
+            file.writelines(map(encode_row, records))
 
     def add(self, **record: Any) -> None:
-        self._append(record)
-        self._results[_key(record)] = record
-
-    def _append(self, record: Record) -> None:
         with self.path.open("ab") as file:
-            file.write(json.dumps(record).encode() + b"\n")
+            file.write(encode_row(record))
+        self._results[_key(record)] = record
 
     def _require_same(self, stored: Record, wanted: Record, whose: str) -> None:
         for key, value in json.loads(json.dumps(wanted)).items():
@@ -63,21 +57,20 @@ class Journal:
                     "Use the same setting, or another --output_dir_path."
                 )
 
-    def _parse(self, line: bytes, number: int) -> Record:
-        try:
-            record = json.loads(line)
-            version = record.get("format_version", FORMAT_VERSION)
-            is_whole = version != FORMAT_VERSION or record.keys() >= _FIELDS[record["kind"]]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            is_whole = False
-        if not is_whole:
-            raise InputError(f"{self.path}, line {number}, is not a result. Delete the line, and it will be redone.")
-        if version != FORMAT_VERSION:
-            raise InputError(
-                f"{self.path} has format version {version}, and this release reads {FORMAT_VERSION}. "
-                "Upgrade, or use another --output_dir_path."
-            )
-        return record
+    def _read(self) -> list[Record]:
+        records = []
+        for place, record in read_rows(self.path, drop_torn_end=True) if self.path.exists() else ():
+            if (version := record.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+                raise InputError(
+                    f"{self.path} has format version {version}, and this release reads {FORMAT_VERSION}. "
+                    "Upgrade, or use another --output_dir_path."
+                )
+            if (kind := field(record, place, ["kind"])) not in _FIELDS:
+                raise InputError(f"{place}: {kind!r} is no kind of result. Remove the line.")
+            for name, expected in _FIELDS[kind].items():
+                field(record, place, [name], expected)
+            records.append(record)
+        return records
 
 
 def _key(record: Record) -> tuple[str, str, int | None, int]:

@@ -1,11 +1,11 @@
 """Time reading and decoding, and measure peak memory, side by side. See docs/recall-and-speed.md."""
 
 import argparse
-import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 from benchmark.command import run_command
+from benchmark.json_files import write_json
 from benchmark.setups import (
     DEFAULT_CONFIG,
     TYPES,
@@ -51,11 +51,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             results += race(contenders[first : first + together], replace(workload, length=length))
         stored = {
             "format_version": FORMAT_VERSION,
-            "options": vars(options),
+            "options": vars(options) | {"output_dir_path": str(folder)},
             "dtype_trial": list(map(asdict, trial)),
             "results": list(map(asdict, results)),
         }
-        (folder / "speed.json").write_text(json.dumps(stored, default=str) + "\n", encoding="utf-8")
+        write_json(folder / "speed.json", stored)
         (folder / "speed.md").write_text(tables(results) + "\n", encoding="utf-8")
         draw(results, folder / "speed.png")
         print(tables([result for result in results if result.length == length]), end="\n\n", flush=True)

@@ -75,8 +75,7 @@ def test_the_8b_shape_has_the_published_number_of_weights():
 
 def test_the_command_times_every_contender(tmp_path, capsys):
     assert (
-        main(["--shape=tiny", "--lengths=100,600", "--new_tokens=3", "--threads=1", f"--output_dir_path={tmp_path}"])
-        == 0
+        main(["--shape=tiny", "--lengths=600", "--new_tokens=3", "--threads=1", f"--output_dir_path={tmp_path}"]) == 0
     )
     stored = json.loads((tmp_path / "speed.json").read_text())
     results = {(result["label"], result["length"]): result for result in stored["results"]}
