@@ -1,0 +1,54 @@
+"""The `infllm-plus` command. Each subcommand imports torch only once it runs, so `--help` answers at once."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from infllm_plus import __version__
+from infllm_plus.cli import ask, demo
+from infllm_plus.errors import InfLLMError
+
+__all__ = ["main"]
+
+_COMMANDS = {"demo": demo, "ask": ask}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a narrow console must not lose an answer
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _COMMANDS[arguments.command].run(arguments)
+            sys.stdout.flush()
+    except InfLLMError as error:
+        print(f"infllm-plus: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\ninfllm-plus: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone; Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="infllm-plus", description="Training-free long context for Hugging Face models, in bounded device memory."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(commands.add_parser(name, help=command.SUMMARY, description=command.SUMMARY))
+    return parser
+
+
+def _show_warning(message: Warning | str, *_where: object, **_more: object) -> None:
+    print(f"infllm-plus: warning: {message}", file=sys.stderr)

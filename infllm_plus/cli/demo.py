@@ -1,0 +1,82 @@
+"""`infllm-plus demo`: plant facts in a text longer than the model's window, and ask for them."""
+
+import argparse
+import time
+from typing import TYPE_CHECKING, Any
+
+from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from, positive_integer
+from infllm_plus.cli.terminal import excerpt
+from infllm_plus.facts import Fact, PlantedText, default_haystack, generate_facts, plant
+from infllm_plus.files import check_text, read_text
+
+if TYPE_CHECKING:
+    from infllm_plus.document import Document
+
+SUMMARY = "Plant facts in a long text, read it once, and ask for them."
+ANSWER_TOKENS = 12
+# More than any tokenizer's average, so that a huge file need not be tokenized to take its start.
+CHARACTERS_PER_TOKEN = 16
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser)
+    parser.add_argument("--file", help="the text to plant facts in (default: Python's language reference)")
+    parser.add_argument(
+        "--tokens", type=positive_integer, metavar="N", help="how much of it to use (default: twice the trained window)"
+    )
+    parser.add_argument("--facts", type=positive_integer, default=6, metavar="N", help="default: 6")
+    parser.add_argument("--seed", type=int, default=0, help="chooses the facts and their places (default: 0)")
+    add_encoding_option(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = config_from(arguments)
+    facts = generate_facts(arguments.facts, arguments.seed)
+    haystack = default_haystack() if arguments.file is None else read_text(arguments.file, arguments.encoding)
+    name = arguments.file or "Python's language reference"
+    check_text(haystack, name)
+
+    from infllm_plus import Document, load_model
+    from infllm_plus.hf.patch import patch_of
+
+    print(f"Loading {config.path}", flush=True)
+    model, tokenizer = load_model(config)
+    patch: Any = patch_of(model)
+    wanted = arguments.tokens or 2 * patch.trained_window
+    haystack, taken = _first_tokens(tokenizer, haystack, wanted)
+    if taken < wanted:
+        print(f"{name} has only {taken:,} of the {wanted:,} tokens wanted; --file takes a longer text.")
+    planted = plant(haystack, [fact.statement for fact in facts], seed=arguments.seed)
+    print(f"Planted {len(facts)} facts at random places in {taken:,} tokens of {name}.")
+    print(f"The model was trained on {patch.trained_window:,} tokens.", flush=True)
+
+    started = time.perf_counter()
+    document = Document.read(model, tokenizer, planted.text)
+    print(f"Read {document.tokens:,} tokens in {time.perf_counter() - started:.0f} s.", flush=True)
+    _quiz(document, facts, planted)
+    stats = document.stats()
+    print(f"Device memory: {stats.device_bytes:,} bytes, without the weights.")
+    print(f"Host memory:   {stats.host_bytes:,} bytes.")
+    print(f"Of these, the index takes {stats.index_bytes:,} bytes.")
+
+
+def _quiz(document: "Document", facts: list[Fact], planted: PlantedText) -> None:
+    right = 0
+    for fact, (start, end) in zip(facts, planted.spans, strict=True):
+        answer = document.ask(fact.question, ANSWER_TOKENS, fact.answer_prefix)
+        recalled = fact.answer in answer.text
+        right += recalled
+        ranks = [rank for rank, p in enumerate(answer.passages, start=1) if p.start < end and start < p.end]
+        found = f"passage {ranks[0]} of {len(answer.passages)}" if ranks else "in no passage"
+        print(f"\n{fact.question}  (planted {start / len(planted.text):.0%} in; {found})")
+        print(f"  true:  {fact.answer}")
+        print(f"  model: {excerpt(answer.text, 60)}  [{'right' if recalled else 'wrong'}]", flush=True)
+    print(f"\nRecalled {right} of {len(facts)}.")
+
+
+def _first_tokens(tokenizer: Any, text: str, count: int) -> tuple[str, int]:
+    """The start of `text` that holds `count` tokens, or all of it, and its length in tokens."""
+    from infllm_plus.hf.prompts import encode_text
+
+    ids = encode_text(tokenizer, text[: count * CHARACTERS_PER_TOKEN])[:count]
+    return tokenizer.decode(ids), len(ids)

@@ -1,0 +1,34 @@
+"""Options that several commands share."""
+
+import argparse
+from typing import Any
+
+from infllm_plus.config import Config, ConfigSource, load_config, parse_overrides
+
+DEFAULT_CONFIG = "smollm2"
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="a Hugging Face name or a folder; without --config, sizes are derived from it")
+    parser.add_argument("--config", help=f"a YAML file, or a shipped config's name (with no --model: {DEFAULT_CONFIG})")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting; may be repeated"
+    )
+
+
+def add_encoding_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", help="for files with no byte order mark, such as cp1252 (default: detected)")
+
+
+def config_from(arguments: argparse.Namespace, default: ConfigSource = None) -> Config:
+    """`default` stands in for a missing --config."""
+    overrides: dict[str, Any] = parse_overrides(arguments.set)
+    if arguments.model:
+        overrides["path"] = arguments.model
+    return load_config(arguments.config or default or (None if "path" in overrides else DEFAULT_CONFIG), **overrides)
+
+
+def positive_integer(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)

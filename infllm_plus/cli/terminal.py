@@ -1,0 +1,18 @@
+"""Text on its way to a terminal."""
+
+import re
+import textwrap
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+WIDTH = 100
+
+
+def printable(text: str) -> str:
+    """Control characters from a document or a model are shown, not obeyed."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def excerpt(text: str, characters: int, indent: str = "") -> str:
+    flat = " ".join(text.split())
+    shown = flat if len(flat) <= characters else flat[:characters] + " [...]"
+    return textwrap.fill(printable(shown), WIDTH, initial_indent=indent, subsequent_indent=indent)

@@ -1,0 +1,92 @@
+"""What a saved document must share with the model, tokenizer and settings that load it."""
+
+from typing import Any
+
+import torch
+import xxhash
+
+from infllm_plus.document.storage import json_digest
+from infllm_plus.errors import CacheError
+from infllm_plus.hf.installed import Patch
+
+SAMPLES_PER_WEIGHT = 1024
+# Named one by one, since a whole config changes with each release of transformers.
+_ARCHITECTURE_KEYS = (
+    "model_type",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "max_position_embeddings",
+    "rope_parameters",
+    "sliding_window",
+    "layer_types",
+    "rms_norm_eps",
+    "hidden_act",
+)
+_TOKENIZER_PROBE = " Naïve DON'T  12345,\n\tｆｉ 三国 x_y()"
+
+
+def _stored_settings(patch: Patch) -> dict[str, Any]:
+    """The settings that change what is stored. Those of the index, the vote and the device cache do not."""
+    config, sizes = patch.config, patch.sizes
+    settings = {name: getattr(config, name) for name in ("type", "base", "distance_scale", "conv_type")}
+    if config.type != "origin":
+        settings |= {key: getattr(sizes, key) for key in ("n_init", "n_local", "block_size", "topk", "exc_block_size")}
+    if config.type == "inf-llm":
+        settings |= {"repr_topk": sizes.repr_topk, "perhead": config.perhead}
+    return settings
+
+
+def describe(model: Any, tokenizer: Any, patch: Patch) -> dict[str, Any]:
+    return {
+        "settings": _stored_settings(patch) | {"dtype": str(model.dtype).removeprefix("torch.")},
+        "model": {"name": model.name_or_path, "config": _config_digest(model), "weights": _weights_digest(model)},
+        "tokenizer": {"name": tokenizer.name_or_path, "digest": _tokenizer_digest(tokenizer)},
+    }
+
+
+def config_of(saved: dict[str, Any]) -> dict[str, Any]:
+    """Settings under which a saved document loads again."""
+    paths = {"path": saved["model"]["name"], "tokenizer_path": saved["tokenizer"]["name"]}
+    return {key: value for key, value in (saved["settings"] | paths).items() if value not in (None, "")}
+
+
+def check_same(saved: dict[str, Any], current: dict[str, Any], folder: str) -> None:
+    """Names are for messages only: a moved checkpoint is the same model, and one retrained in place is not."""
+    then, now = saved["settings"], current["settings"]
+    # Another dtype rounds the weights, so they tell nothing until that is put right.
+    parts = ["config", "weights"] if then["dtype"] == now["dtype"] else ["config"]
+    if differing := [part for part in parts if saved["model"][part] != current["model"][part]]:
+        raise CacheError(
+            f"{folder} was read by another model, {saved['model']['name'] or 'which had no name'}: this one differs "
+            f"in its {' and '.join(differing)}. Load that model, or read the document again."
+        )
+    if saved["tokenizer"]["digest"] != current["tokenizer"]["digest"]:
+        raise CacheError(
+            f"{folder} was read with another tokenizer or chat template, that of "
+            f"{saved['tokenizer']['name'] or 'an unnamed model'}. Load that tokenizer, or read the document again."
+        )
+    if changed := [f"{key}={value} (now {now.get(key)})" for key, value in then.items() if value != now.get(key)]:
+        raise CacheError(
+            f"{folder} was read with other settings: {', '.join(changed)}. Use those, or read the document again."
+        )
+
+
+def _config_digest(model: Any) -> str:
+    return json_digest({key: getattr(model.config, key, None) for key in _ARCHITECTURE_KEYS})
+
+
+def _weights_digest(model: Any) -> str:
+    """Evenly spaced values of every weight: enough to tell a fine-tuned model from its base, at any model size."""
+    digest = xxhash.xxh3_128()
+    for name, weight in sorted(model.named_parameters()):
+        digest.update(f"{name}{tuple(weight.shape)}".encode())
+        if not weight.is_meta:  # offloaded weights hold no values here
+            values = weight.data.reshape(-1)
+            stride = values.numel() // SAMPLES_PER_WEIGHT | 1  # odd, so as not to walk down one column
+            digest.update(values[::stride].to("cpu", torch.float32).numpy().astype("<f4").tobytes())
+    return digest.hexdigest()
+
+
+def _tokenizer_digest(tokenizer: Any) -> str:
+    return json_digest([tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.encode(_TOKENIZER_PROBE)])

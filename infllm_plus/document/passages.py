@@ -1,0 +1,136 @@
+"""From the blocks that the model selected to readable spans of the original text."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from infllm_plus.config import Sizes
+from infllm_plus.files import Source
+from infllm_plus.hf.cache import Selection
+
+# A cut moves outwards by at most this many characters, to the best kind of boundary within reach.
+REACH = 240
+_BOUNDARIES = (
+    re.compile(r"""[.!?]["'”’)\]]*\s+|[。！？]["”’」』）]*\s*|\n\s*\n"""),
+    re.compile(r"\n"),
+    re.compile(r"\s+|[，、；]"),
+)
+
+
+@dataclass(frozen=True)
+class Passage:
+    """`text` is the document's text from character `start` to `end`.
+
+    A passage that is not `selected` was in view anyway, as the document's opening and end are; its score is 0.
+    """
+
+    start: int
+    end: int
+    text: str
+    score: float
+    selected: bool = True
+    source: str | None = None
+    page: int | None = None
+
+    @property
+    def place(self) -> str:
+        """Where the passage lies, in words."""
+        page = None if self.page is None else f"page {self.page}"
+        return ", ".join(filter(None, [self.source, page, f"characters {self.start:,} to {self.end:,}"]))
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    score: float = 0.0
+    selected: bool = False
+
+
+def attended_tokens(trace: Sequence[Selection], sizes: Sizes, question_start: int) -> list[Span]:
+    """The token ranges that the question and its answer could attend to."""
+    evicted = sizes.evicted_blocks(question_start)
+    if evicted <= sizes.topk:
+        return [Span(0, question_start)]
+    selected = [Span(*block, score, True) for block, score in _block_scores(trace, sizes, question_start).items()]
+    return [*selected, Span(0, sizes.n_init), Span(sizes.block_start(evicted), question_start)]
+
+
+def cut_passages(text: str, spans: Sequence[Span], sources: Sequence[Source] = ()) -> list[Passage]:
+    """Disjoint passages that cover the character `spans`, best first. None crosses a file or a page."""
+    spans = [span for span in spans if span.start < span.end]
+    widened = [span._replace(start=_cut_before(text, span.start), end=_cut_after(text, span.end)) for span in spans]
+    selected = _merge([span for span in widened if span.selected])
+    in_view = [part for span in _merge([s for s in widened if not s.selected]) for part in _outside(span, selected)]
+    source_starts = [source.start for source in sources]
+    passages = []
+    for span in selected + in_view:
+        first, last = bisect_right(source_starts, span.start), bisect_left(source_starts, span.end)
+        for index, (start, end) in enumerate(pairwise([span.start, *source_starts[first:last], span.end]), first - 1):
+            if text[start:end].strip():
+                name, page = (sources[index].name, sources[index].page) if index >= 0 else (None, None)
+                passages.append(Passage(start, end, text[start:end], span.score, span.selected, name, page))
+    return sorted(passages, key=lambda passage: (not passage.selected, -passage.score, passage.start))
+
+
+def _block_scores(trace: Sequence[Selection], sizes: Sizes, question_start: int) -> dict[tuple[int, int], float]:
+    records = [record for record in trace if record.position >= question_start]
+    if any(record.layer is not None for record in records):
+        # Each layer chose for itself, by scores that do not compare across layers: count the choices.
+        counts = Counter((start, end) for record in records for start, end in set(record.ranges))
+        return {block: count / len(records) for block, count in counts.most_common(sizes.topk)}
+    best: dict[tuple[int, int], float] = {}
+    for record in records:
+        for (start, end), score in zip(record.ranges, record.scores, strict=True):
+            best[start, end] = max(score, best.get((start, end), 0.0))
+    return best
+
+
+def _cut_before(text: str, position: int) -> int:
+    lowest = max(0, position - REACH)
+    for boundary in _BOUNDARIES:
+        cuts = [m.end() for m in boundary.finditer(text, lowest, position + REACH) if m.start() < position]
+        if cuts and not text[position : cuts[-1]].strip():
+            return cuts[-1]
+        if cuts := [cut for cut in cuts if cut <= position]:
+            return cuts[-1]
+        if lowest == 0:
+            return 0
+    return position
+
+
+def _cut_after(text: str, position: int) -> int:
+    if position >= len(text):
+        return len(text)
+    for boundary in _BOUNDARIES:
+        for match in boundary.finditer(text, max(0, position - REACH), position + REACH):
+            if match.end() >= position:
+                return match.end()
+        if position + REACH >= len(text):
+            return len(text)
+    return position
+
+
+def _merge(spans: Sequence[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for span in sorted(spans):
+        if merged and span.start <= merged[-1].end:
+            merged[-1] = merged[-1]._replace(end=max(merged[-1].end, span.end), score=max(merged[-1].score, span.score))
+        else:
+            merged.append(span)
+    return merged
+
+
+def _outside(span: Span, taken: Sequence[Span]) -> Iterator[Span]:
+    """The parts of `span` that lie in none of `taken`, which is sorted and disjoint."""
+    start = span.start
+    for other in taken:
+        if start < other.end and other.start < span.end:
+            if start < other.start:
+                yield span._replace(start=start, end=other.start)
+            start = other.end
+    if start < span.end:
+        yield span._replace(start=start)

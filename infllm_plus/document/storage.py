@@ -1,0 +1,151 @@
+"""A saved document on disk: a JSON manifest, and the safetensors file that it names.
+
+A save writes new files beside the old ones and then renames its manifest into place. That rename is the only step
+that changes what a reader sees, so a save that fails anywhere leaves the previous one whole.
+"""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from infllm_plus.errors import CacheError, InputError
+
+FORMAT_VERSION = 1
+MANIFEST = "infllm-document.json"
+_OWN_FILE = re.compile(r"infllm-[0-9a-f]{32}\.(safetensors|tmp)")
+_BUFFER_BYTES = 1 << 22
+
+
+def is_saved(folder: Path) -> bool:
+    return os.path.isfile(folder / MANIFEST)
+
+
+def check_destination(folder: Path) -> None:
+    """Ours to write in: a new or empty folder, an earlier save, or the remains of one that was killed."""
+    try:
+        foreign = not is_saved(folder) and any(not _OWN_FILE.fullmatch(entry.name) for entry in folder.iterdir())
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise InputError(f"Cannot save in {folder}: {error.strerror}. Name a new or empty folder.") from None
+    if foreign:
+        raise InputError(f"{folder} holds other files and is not a saved document. Name a new or empty folder.")
+
+
+def save(folder: Path, tensors: dict[str, torch.Tensor], content: dict[str, Any]) -> None:
+    """`tensors` are contiguous and on the CPU, so they are written from where they lie."""
+    check_destination(folder)
+    stem = f"infllm-{uuid.uuid4().hex}"
+    data, drafts = folder / f"{stem}.safetensors", folder / f"{stem}.tmp"
+    try:
+        drafts.mkdir(parents=True)
+        earlier = [entry for entry in folder.iterdir() if _OWN_FILE.fullmatch(entry.name) and entry != drafts]
+        _write_both(drafts / data.name, tensors, content)
+        os.replace(drafts / data.name, data)
+        os.replace(drafts / MANIFEST, folder / MANIFEST)
+    except (OSError, SafetensorError) as error:
+        raise CacheError(
+            f"Could not save in {folder} ({error}). Any earlier save there is intact. "
+            "Free some space, or name another folder."
+        ) from error
+    finally:
+        # While the new manifest is still a draft, nothing refers to the new tensors.
+        _remove([drafts, data] if os.path.exists(drafts / MANIFEST) else [drafts])
+    # The rename must be durable before the old files go. Windows and some network file systems cannot flush a folder.
+    with suppress(OSError):
+        _flush(folder, os.O_RDONLY)
+    _remove(earlier)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """The content given to `save`, checked."""
+    if not is_saved(folder):
+        raise InputError(f"{folder} is not a saved document: it has no {MANIFEST}. Name a folder written by save.")
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise CacheError(
+                f"{folder} has the newer format version {manifest['format_version']}; this release reads version "
+                f"{FORMAT_VERSION}. Upgrade infllm-plus, or read the document again."
+            )
+        if manifest["format_version"] != FORMAT_VERSION or manifest["xxh3_128"] != json_digest(manifest["content"]):
+            raise _damaged(folder / MANIFEST, "was altered: its checksum or version is wrong")
+    except CacheError:
+        raise
+    except OSError as error:
+        raise _damaged(folder / MANIFEST, f"cannot be read ({error.strerror})") from None
+    except (ValueError, KeyError, TypeError):
+        raise _damaged(folder / MANIFEST, "is truncated or altered") from None
+    return manifest["content"]
+
+
+def map_tensors(folder: Path, content: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Check the tensor file against the manifest's `content`, and map it into memory."""
+    expected = content["tensors"]
+    path = folder / Path(expected["file"]).name
+    try:
+        if (size := path.stat().st_size) != expected["bytes"]:
+            fault = "is truncated" if size < expected["bytes"] else "was altered"
+            raise _damaged(path, f"{fault}: it has {size:,} bytes, not {expected['bytes']:,}")
+        if _file_digest(path) != expected["xxh3_128"]:
+            raise _damaged(path, "was altered: its checksum is wrong")
+    except OSError as error:
+        raise _damaged(path, f"is missing or cannot be read ({error.strerror})") from None
+    return load_file(path)
+
+
+def json_digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def _write_both(data: Path, tensors: dict[str, torch.Tensor], content: dict[str, Any]) -> None:
+    """Write the tensors to `data` and their manifest beside it, through to the disk."""
+    save_file(tensors, data)
+    entry = {"file": data.name, "bytes": data.stat().st_size, "xxh3_128": _file_digest(data)}
+    content = {"tensors": entry, **content}
+    manifest = {"format_version": FORMAT_VERSION, "xxh3_128": json_digest(content), "content": content}
+    (data.parent / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="ascii")
+    with suppress(OSError):  # safetensors makes its file private, whatever the umask
+        shutil.copymode(data.parent / MANIFEST, data)
+    for path in (data, data.parent / MANIFEST):
+        _flush(path, os.O_RDWR)
+
+
+def _file_digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while piece := file.read(_BUFFER_BYTES):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def _flush(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):  # Windows keeps a file that is still mapped; the next save removes it
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+
+def _damaged(path: Path, fault: str) -> CacheError:
+    return CacheError(f"The saved document's file {path} {fault}. Restore it from a copy, or read the document again.")

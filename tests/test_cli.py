@@ -1,0 +1,107 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+
+from infllm_plus import Document, __version__, load_model
+from infllm_plus.cli import main
+from infllm_plus.cli.terminal import printable
+from infllm_plus.facts import generate_facts
+from tests.test_document import SIZES, TEXT
+from tests.tiny import save_tiny_checkpoint
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    save_tiny_checkpoint(folder, max_position_embeddings=256)
+    return str(folder)
+
+
+@pytest.fixture
+def model_options(checkpoint):
+    return ["--model", checkpoint, *(f"--set={key}={value}" for key, value in SIZES.items())]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_with_a_book(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "book.txt").write_text(TEXT, encoding="utf-16", newline="\r\n")
+
+
+def answers(capsys, *arguments):
+    assert main(["ask", *arguments, "--json", "--max-new-tokens", "6"]) == 0
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+
+@pytest.mark.parametrize(("option", "shown"), [("--help", "demo"), ("--version", __version__)])
+def test_help_and_version_do_not_import_torch(option, shown):
+    command = [sys.executable, "-X", "importtime", "-m", "infllm_plus", option]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert shown in result.stdout
+    assert "infllm_plus.cli" in result.stderr and "torch" not in result.stderr
+
+
+def test_a_file_standard_input_and_a_saved_document_give_the_librarys_answer(
+    checkpoint, model_options, capsys, monkeypatch
+):
+    document = Document.read(*load_model(path=checkpoint, **SIZES), TEXT)
+    expected = [document.ask(question, 6) for question in ("Who?", "谁?")]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXT.encode())))
+    for source, arguments in [
+        ("book.txt", ["book.txt", "--save", "saved", *model_options]),
+        ("standard input", model_options),
+        ("book.txt", ["saved"]),
+    ]:
+        records = answers(capsys, *arguments, "-q", "Who?", "-q", "谁?")
+        for record, answer in zip(records, expected, strict=True):
+            assert (record["question"], record["answer"]) == (answer.question, answer.text)
+            passages = [(p["start"], p["text"], p["source"]) for p in record["passages"]]
+            assert passages == [(p.start, p.text, source) for p in answer.passages]
+
+
+def test_plain_output_shows_the_answer_and_its_passages(model_options, capsys):
+    arguments = ["book.txt", "-q", "Who?", "--answer-prefix", "It is", "--max-new-tokens", "2", "--passages", "1"]
+    assert main(["ask", *arguments, *model_options]) == 0
+    output = capsys.readouterr().out
+    assert output.startswith("It is") and "[1] book.txt, characters" in output and "[2]" not in output
+
+
+def test_control_characters_do_not_reach_the_terminal():
+    assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["ask", "book.txt"], "nothing to do"),
+        (["ask", "book.txt", "-q", " "], "question is empty"),
+        (["ask", "absent.txt", "-q", "Who?"], "Cannot read absent.txt"),
+        (["ask", "empty.txt", "-q", "Who?"], "empty.txt is empty"),
+        (["ask", "image.png", "-q", "Who?"], "binary file"),
+        (["ask", "book.txt", "--save", "."], "holds other files"),
+        (["ask", "book.txt", "-q", "Who?", "--set", "top_k=2"], "topk"),
+        (["ask", "book.txt", "saved", "-q", "Who?"], "Pass it alone"),
+        (["ask", "saved", "-q", "Who?"], "truncated"),
+        (["demo", "--file", "empty.txt"], "empty.txt is empty"),
+        (["demo", "--facts", "9999"], "distinct facts"),
+    ],
+)
+def test_bad_input_is_refused_in_one_line_before_the_model_loads(tmp_path, capsys, arguments, cause):
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "image.png").write_bytes(bytes(20))
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "saved" / "infllm-document.json").write_text('{"format_version": 1, "con')
+    assert main([*arguments, "--model", "./no-model-here"]) == 1
+    output, (error,) = (captured := capsys.readouterr()).out, captured.err.splitlines()
+    assert not output and cause in error
+
+
+def test_the_demo_prints_true_answers_and_scores_the_models(model_options, capsys):
+    assert main(["demo", *model_options, "--set=n_local=160", "--tokens", "400", "--facts", "2", "--seed", "3"]) == 0
+    output = capsys.readouterr().out
+    assert all(fact.question in output and f"true:  {fact.answer}" in output for fact in generate_facts(2, seed=3))
+    assert "400 tokens" in output and "Device memory" in output and "Host memory" in output
+    assert "Recalled 0 of 2" in output  # the weights are random

@@ -1,0 +1,150 @@
+import errno
+import json
+import os
+import shutil
+
+import pytest
+import torch
+
+from infllm_plus import CacheError, Document, InputError, patch_model
+from infllm_plus.document import storage
+from tests.test_document import SIZES, TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
+from tests.tiny import TYPES, tiny_tokenizer
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("document") / "saved"
+    read(patched_model()).save(folder)
+    return folder
+
+
+@pytest.fixture
+def saved(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "saved")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def assert_same_answers(first, second):
+    expected = scores_of(lambda **options: first.ask("Who?", 6, **options))
+    torch.testing.assert_close(
+        scores_of(lambda **options: second.ask("Who?", 6, **options)), expected, atol=1e-5, rtol=0
+    )
+    assert [p.text for p in first.ask("Who?", 1).passages] == [p.text for p in second.ask("Who?", 1).passages]
+
+
+@pytest.mark.parametrize(("kind", "text"), [*((kind, TEXT) for kind in TYPES), ("inf-llm-plus", "x")], ids=range(6))
+def test_a_loaded_document_answers_like_the_original(tmp_path, kind, text):
+    document = read(patched_model(type=kind), text)
+    document.save(tmp_path)
+    assert_same_answers(document, Document.load(tmp_path, patched_model(type=kind), TOKENIZER))
+
+
+def test_the_index_and_device_cache_may_be_retuned(saved):
+    model = patched_model(retrieval_layers=[0], max_cached_block=4, cache_strategy="fifo", backend="reference")
+    assert_same_answers(read(model), Document.load(saved, model, TOKENIZER))
+
+
+def test_a_loaded_document_can_replace_its_own_files(saved):
+    model = patched_model()
+    document = Document.load(saved, model, TOKENIZER)
+    document.save(saved)
+    assert sorted(path.suffix for path in saved.iterdir()) == [".json", ".safetensors"]
+    assert_same_answers(document, Document.load(saved, model, TOKENIZER))
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux's list of mappings")
+def test_loading_maps_the_file(saved):
+    document = Document.load(saved, patched_model(), TOKENIZER)
+    with open("/proc/self/maps") as mappings:
+        assert str(next(saved.glob("*.safetensors"))) in mappings.read()
+    assert document.text == TEXT
+
+
+@pytest.mark.parametrize("pattern", ["*.json", "*.safetensors"])
+@pytest.mark.parametrize("fault", ["truncated", "altered"])
+def test_damage_is_refused_by_name(saved, pattern, fault):
+    path = next(saved.glob(pattern))
+    data = bytearray(path.read_bytes())
+    data[data.index(b"whale") if path.suffix == ".json" else -100] ^= 1
+    path.write_bytes(data if fault == "altered" else path.read_bytes()[:-50])
+    with pytest.raises(CacheError, match=f"{path.name}.*{fault}"):
+        Document.load(saved, patched_model(), TOKENIZER)
+
+
+def test_missing_files_are_refused(saved):
+    next(saved.glob("*.safetensors")).unlink()
+    with pytest.raises(CacheError, match="missing"):
+        Document.load(saved, patched_model(), TOKENIZER)
+    with pytest.raises(InputError, match="not a saved document"):
+        Document.load(saved / "absent", patched_model(), TOKENIZER)
+
+
+def test_a_newer_format_is_refused(saved):
+    (saved / storage.MANIFEST).write_text(json.dumps({"format_version": storage.FORMAT_VERSION + 1}))
+    with pytest.raises(CacheError, match="newer format"):
+        Document.load(saved, patched_model(), TOKENIZER)
+
+
+def test_another_model_or_tokenizer_is_refused(saved):
+    with pytest.raises(CacheError, match="another model.*weights"):
+        Document.load(saved, patch_model(plain_model(seed=1), **SIZES), TOKENIZER)
+    with pytest.raises(CacheError, match="another model.*config"):
+        Document.load(saved, patch_model(plain_model(rms_norm_eps=0.1), **SIZES), TOKENIZER)
+    with pytest.raises(CacheError, match="dtype=float32"):
+        Document.load(saved, patch_model(plain_model().bfloat16(), **SIZES), TOKENIZER)
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "Hello. " + tokenizer.chat_template
+    with pytest.raises(CacheError, match="another tokenizer"):
+        Document.load(saved, patched_model(), tokenizer)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"type": "inf-llm"}, {"n_init": 2}, {"n_local": 40}, {"block_size": 4}, {"topk": 2}, {"exc_block_size": 8}]
+    + [{"base": 500.0}, {"distance_scale": 0.5}, {"conv_type": "vicuna"}],
+    ids=str,
+)
+def test_settings_that_change_what_is_stored_are_refused(saved, change):
+    with pytest.raises(CacheError, match=f"other settings: {next(iter(change))}="):
+        Document.load(saved, patched_model(**change), TOKENIZER)
+
+
+@pytest.mark.parametrize(("step", "successes"), [("fsync", 0), ("replace", 0), ("replace", 1)])
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()], ids=repr)
+def test_a_failed_save_leaves_the_previous_one(saved, monkeypatch, step, successes, failure):
+    remaining = [getattr(os, step)] * successes
+
+    def fail(*arguments):
+        if not remaining:
+            raise failure
+        remaining.pop()(*arguments)
+
+    before = contents(saved)
+    monkeypatch.setattr(os, step, fail)
+    with pytest.raises(CacheError if isinstance(failure, OSError) else KeyboardInterrupt):
+        read(patched_model(), "Another text.").save(saved)
+    assert contents(saved) == before
+
+
+def test_saving_touches_only_its_own_files(saved, tmp_path):
+    document, foreign = read(patched_model(), "A text."), tmp_path / "checkpoint"
+    foreign.mkdir()
+    for folder in (foreign, saved):
+        (folder / "model.safetensors").write_bytes(b"mine")
+    for destination in (foreign, foreign / "model.safetensors"):
+        with pytest.raises(InputError, match="new or empty folder"):
+            document.save(destination)
+    document.save(saved)
+    assert contents(foreign) == {"model.safetensors": b"mine"}
+    assert contents(saved)["model.safetensors"] == b"mine"
+
+
+def test_the_remains_of_a_killed_save_are_cleared(tmp_path):
+    (drafts := tmp_path / f"infllm-{'0' * 32}.tmp").mkdir()
+    (drafts / "half-written").touch()
+    read(patched_model(), "A text.").save(tmp_path)
+    assert sorted(path.suffix for path in tmp_path.iterdir()) == [".json", ".safetensors"]
