@@ -16,6 +16,9 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
     except (InfLLMError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         status = 1
+    except ModuleNotFoundError as error:
+        print(f"error: {error}. Install the benchmarks' packages: pip install -e '.[benchmark]'", file=sys.stderr)
+        status = 1
     except KeyboardInterrupt:
         status = INTERRUPTED
     sys.exit(status or 0)

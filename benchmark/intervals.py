@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from scipy import stats
-
 TAIL = 0.025
 Bounds = tuple[float, float]
 
@@ -36,6 +34,8 @@ def mean_interval(values: Sequence[float], bounds: Bounds | None = (0.0, 1.0)) -
     if min(values) < floor or max(values) > ceiling:
         raise ValueError(f"The values must lie within {bounds}.")
     if set(values) <= {floor, ceiling}:
+        from scipy import stats  # Slow to import.
+
         exact = stats.binomtest(sum(value == ceiling for value in values), n).proportion_ci(1 - 2 * TAIL)
         low, high = (floor + (ceiling - floor) * float(share) for share in exact)
     else:
@@ -53,6 +53,8 @@ def paired_interval(values: Sequence[float], baseline: Sequence[float], bounds: 
 
 
 def _student(values: Sequence[float]) -> Bounds:
+    from scipy import stats
+
     n = len(values)
     if n < 2:
         return -math.inf, math.inf

@@ -11,10 +11,12 @@ from benchmark.command import run_command
 from benchmark.prediction.job import prepare_job
 from benchmark.prediction.shards import find_shard
 from benchmark.run_folder import RunFolder
+from benchmark.suites.files import available_tasks
 from benchmark.suites.recipes import PROTOCOLS
-from benchmark.suites.tasks import GROUPS, parse_tasks
+from benchmark.suites.tasks import GROUPS
 from infllm_plus.config import load_config, parse_overrides
 
+ROWS_FAILED = 3
 # The options that change a row's answer, or what the selected rows stand for. A run cannot resume under others.
 _FIXED_OPTIONS = ("protocol", "seed", "max_prompt_tokens", "max_new_tokens", "gold_logprob")
 
@@ -23,7 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_intermixed_args(argv)
     config = load_config(args.config_path, **parse_overrides(args.overrides))
     shard = find_shard(args.rank, args.world_size, config.tensor_parallel)
-    jobs = [prepare_job(task, args.data_dir, args.protocol, args.max_new_tokens) for task in parse_tasks(args.datasets)]
+    tasks = available_tasks(args.datasets, args.data_dir)
+    jobs = [prepare_job(task, args.data_dir, args.protocol, args.max_new_tokens) for task in tasks]
     settings = {"config": json.loads(json.dumps(asdict(config)))} | {name: vars(args)[name] for name in _FIXED_OPTIONS}
     folder = RunFolder(args.output_dir_path, settings, {job.task.name: job.describe() for job in jobs})
 
@@ -37,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             "They count as 0. Pass --retry_failed to run them again.",
             file=sys.stderr,
         )
-    return 1 if failed else 0
+    return ROWS_FAILED if failed else 0
 
 
 def build_parser() -> argparse.ArgumentParser:

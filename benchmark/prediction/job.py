@@ -27,7 +27,8 @@ class Job:
         return islice((example for example in every if example.index in indices), len(indices))
 
     def describe(self) -> Row:
-        return {"rows_in_file": self.row_count, "data_sha256": self.data_sha256, **self.recipe.describe()}
+        source = {"data_file": "/".join(self.path.parts[-2:]), "rows_in_file": self.row_count}
+        return {**source, "data_sha256": self.data_sha256, **self.recipe.describe()}
 
 
 def prepare_job(task: Task, data_dir: Path | None, protocol: str, max_new_tokens: int | None) -> Job:

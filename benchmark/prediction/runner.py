@@ -1,7 +1,6 @@
 """Answer the rows that a run still lacks."""
 
 import gc
-import os
 import sys
 from argparse import Namespace
 from dataclasses import asdict
@@ -24,7 +23,7 @@ from infllm_plus import Config, InfLLMError, InputError, load_model
 class Runner:
     def __init__(self, config: Config, options: Namespace, folder: RunFolder, shard: Shard) -> None:
         self.options, self.folder, self.shard = options, folder, shard
-        model, tokenizer = load_model(config, **_own_device(config))
+        model, tokenizer = load_model(config)
         self.answerer = Answerer(model, tokenizer, options.seed, options.gold_logprob)
         self.peers = Peers() if shard.has_peers else None
 
@@ -91,16 +90,6 @@ class Runner:
             "sizes": asdict(self.answerer.sizes),
             "max_len": self.answerer.max_len,
         }
-
-
-def _own_device(config: Config) -> dict[str, str]:
-    """Under torchrun each copy of the model takes one GPU, unless the config places it."""
-    copies = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    if copies == 1 or config.tensor_parallel > 1 or config.device_map or not torch.cuda.is_available():
-        return {}
-    device = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
-    torch.cuda.set_device(device)
-    return {"device_map": f"cuda:{device}"}
 
 
 def _say(message: str) -> None:

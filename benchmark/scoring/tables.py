@@ -5,6 +5,7 @@ from statistics import fmean
 
 from benchmark.intervals import Bounds, paired_interval
 from benchmark.json_files import Row
+from benchmark.markdown import markdown_table
 from benchmark.scoring.predictions import ScoredFolder
 from benchmark.scoring.summary import breakdown, category_means, summarize
 from benchmark.suites.tasks import Task
@@ -74,11 +75,5 @@ def _lines(rows: TaskRows) -> Iterator[tuple[str, list[Row]]]:
 def _markdown(header: list[str], lines: list[list[str]]) -> str:
     """Columns without a value are left out."""
     padded = [line + [""] * (len(header) - len(line)) for line in lines]
-    columns = []
-    for title, *cells in zip(header, *padded, strict=True):
-        if any(cells):
-            texts = [text.replace("|", "\\|") for text in (title, *cells)]
-            width = max(map(len, texts))
-            align, rule = (str.rjust, "-" * (width - 1) + ":") if columns else (str.ljust, "-" * width)
-            columns.append([align(text, width) for text in (texts[0], rule, *texts[1:])])
-    return "\n".join(f"| {' | '.join(line)} |" for line in zip(*columns, strict=True))
+    titles, *cells = zip(*(column for column in zip(header, *padded, strict=True) if any(column[1:])), strict=True)
+    return markdown_table(titles, cells)

@@ -1,47 +1,61 @@
 """Find a task's files in a data folder, or download them into one."""
 
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 from typing import IO
 
 from benchmark.json_files import replacing
 from benchmark.suites.pinned import fetch_pinned, pinned_files
-from benchmark.suites.tasks import Task
+from benchmark.suites.tasks import Task, parse_tasks, split_names
 from infllm_plus.errors import InputError
 
 DOWNLOAD_FOLDER = Path(__file__).resolve().parents[1] / "data"
+
+
+def available_tasks(names: str, data_dir: Path | None) -> list[Task]:
+    """The named tasks. In a local folder, a group stands for those of its tasks that are there."""
+    tasks = parse_tasks(names)
+    if data_dir is None:
+        return tasks
+    if not data_dir.is_dir():
+        raise InputError(f"The data folder {data_dir} does not exist. Check --data_dir.")
+    absent = [task for task in tasks if not rows_path(task, data_dir).is_file()]
+    required = absent if absent == tasks else [task for task in absent if task.name in split_names(names)]
+    if required:
+        raise InputError(
+            f"{data_dir / required[0].data_file} does not exist. Check --data_dir and --datasets, or fetch it with "
+            f"`python -m benchmark.download --datasets {required[0].name} --output_dir {data_dir}`."
+        )
+    if absent:
+        print(f"Left out, since {data_dir} lacks them: {', '.join(task.name for task in absent)}", file=sys.stderr)
+    return [task for task in tasks if task not in absent]
 
 
 def locate_files(task: Task, data_dir: Path | None) -> list[Path]:
     """The task's rows, then its pinned files. Rows are downloaded only when no `data_dir` is named."""
     if data_dir is None:
         return download_task(task, DOWNLOAD_FOLDER)
-    rows = local_rows(task, data_dir)
-    if rows is None:
-        raise InputError(
-            f"{data_dir / task.data_file} does not exist. Check --data_dir and --datasets, or fetch it with "
-            f"`python -m benchmark.download --datasets {task.name} --output_dir {data_dir}`."
-        )
     pinned = (
         data_dir / name if (data_dir / name).is_file() else _download_pinned(name, DOWNLOAD_FOLDER)
         for name in pinned_files(task)
     )
-    return [rows, *pinned]
+    return [rows_path(task, data_dir), *pinned]
 
 
-def local_rows(task: Task, data_dir: Path) -> Path | None:
+def rows_path(task: Task, folder: Path) -> Path:
     """Rows made by a task's recipe, not taken from the hub, may stand in a `rebuilt` folder."""
-    if not data_dir.is_dir():
-        raise InputError(f"The data folder {data_dir} does not exist. Check --data_dir.")
-    path = data_dir / task.data_file
-    return next((place for place in (path, path.parent / "rebuilt" / path.name) if place.is_file()), None)
+    path = folder / task.data_file
+    rebuilt = path.parent / "rebuilt" / path.name
+    return rebuilt if rebuilt.is_file() and not path.is_file() else path
 
 
 def download_task(task: Task, folder: Path) -> list[Path]:
     """Fetch those of the task's files that `folder` lacks."""
     pinned = [_download_pinned(name, folder) for name in pinned_files(task)]
-    return [(folder.is_dir() and local_rows(task, folder)) or _download_rows(task, folder / task.data_file), *pinned]
+    rows = rows_path(task, folder)
+    return [rows if rows.is_file() else _download_rows(task, rows), *pinned]
 
 
 def copy_into(target: Path, source: IO[bytes]) -> None:

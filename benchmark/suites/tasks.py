@@ -90,8 +90,12 @@ KNOWN_TASKS = f"The tasks are: {', '.join(TASKS)}."
 def parse_tasks(names: str) -> list[Task]:
     """Tasks and groups, separated by commas."""
     tasks: list[Task] = []
-    for name in names.replace(",", " ").split() or [names]:
+    for name in split_names(names) or [names]:
         if name not in TASKS and name not in GROUPS:
             raise InputError(f"Unknown task {name!r}. {KNOWN_TASKS} These name several: {', '.join(GROUPS)}.")
         tasks += GROUPS.get(name) or [TASKS[name]]
     return list(dict.fromkeys(tasks))
+
+
+def split_names(names: str) -> list[str]:
+    return names.replace(",", " ").split()
