@@ -12,12 +12,10 @@ import torch
 from benchmark.recall.reading import fork_point, read
 from benchmark.recall.texts import Probe, Span, Text
 from infllm_plus.config import Sizes
-from infllm_plus.errors import InputError
 from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.hf.patch import patch_of
 from infllm_plus.hf.prompts import stop_ids
 
-SUFFIX_HEAD = 128
 GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
 
 
@@ -96,17 +94,6 @@ class Answerer:
             **{CACHE_ARGUMENT: cache},
         )
         return self.tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
-
-
-def truncate(text: Text, limit: int, how: str) -> list[int]:
-    """Cut the text so that any of its questions, with the answer, fits `limit`. One cut serves them all."""
-    keep = limit - text.question_room
-    if keep <= text.opening_tokens:
-        raise InputError(f"A question and its answer leave no room for the text in {limit} tokens. Raise max_len.")
-    if len(text.ids) <= keep:
-        return text.ids
-    head = min(keep, limit // 2, SUFFIX_HEAD if how == "suffix" else limit)
-    return text.ids[:head] + text.ids[len(text.ids) - (keep - head) :]
 
 
 def selected_share(records: Sequence[Any], spans: Sequence[Span], prompt_tokens: int, sizes: Sizes) -> float | None:

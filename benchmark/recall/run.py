@@ -9,8 +9,9 @@ from dataclasses import asdict
 import torch
 from tqdm import tqdm
 
+from benchmark.prediction.answering import truncate
 from benchmark.provenance import describe_environment
-from benchmark.recall.answering import Answerer, Reply, truncate
+from benchmark.recall.answering import Answerer, Reply
 from benchmark.recall.journal import Journal
 from benchmark.recall.perplexity import SHORTEST_PROMPT, score_text
 from benchmark.recall.tasks import PERPLEXITY
@@ -130,7 +131,7 @@ class Run:
         if setup.via_ask:
             return self.answerer.by_document(text, probes)
         limit = setup.config.max_len or (self.trained_window if setup.method == "origin" else None)
-        ids = truncate(text, limit, setup.config.truncation or "middle") if limit else text.ids
+        ids = truncate(text.ids, limit, text.question_room, setup.config.truncation)  # One cut for all questions.
         return self.answerer.on_forks(text, ids, probes)
 
     def _score(self, setup: Setup, length: int) -> None:

@@ -37,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.shape,
         options.threads,
         options.seed,
+        options.turn_tokens,
     )
     folder.mkdir(parents=True, exist_ok=True)
     from benchmark.speed.report import draw, tables  # Imports matplotlib, which --help should not wait for.
@@ -70,6 +71,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--contenders", type=names_from(names), help=f"some of: {', '.join(names)} (default: config and the baselines)")
     add("--shape", choices=SHAPES, type=str.lower, help="random weights of this shape, in place of a checkpoint")
     add("--new_tokens", type=at_least(1), default=64, help="tokens to decode after reading (default: 64)")
+    add("--turn_tokens", type=at_least(1), default=1, help="tokens that a contender decodes in a turn (default: 1)")
     add("--repeats", type=at_least(1), default=1, help="report the median of this many runs (default: 1)")
     add("--dtypes", type=names_from(("float32", "bfloat16", "float16")), help="those to try for the unpatched model")
     add("--side_by_side", type=at_least(1), help="contenders loaded at once, each with its own weights (default: all)")

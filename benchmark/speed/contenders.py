@@ -28,11 +28,12 @@ class Workload:
     shape: str | None
     threads: int | None
     seed: int
+    turn_tokens: int = 1
 
 
 @dataclass
 class Timing:
-    """One entry for each turn of one repeat. CPU time is that of all the process's threads."""
+    """One entry for each chunk or token of one repeat. CPU time is that of all the process's threads."""
 
     wall_seconds: list[float] = field(default_factory=list)
     cpu_seconds: list[float] = field(default_factory=list)

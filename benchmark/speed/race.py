@@ -1,5 +1,6 @@
 """Let the contenders take short turns, so that a change in the machine's load falls on all of them alike."""
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -42,7 +43,7 @@ def race(contenders: Sequence[Contender], workload: Workload) -> list[Measuremen
         for _ in range(workload.repeats):
             turns = [lane.call("begin") or 0 for lane in tqdm(lanes, "warming up", leave=False, disable=None)]
             reading = _take_turns(lanes, "read", turns)
-            decoding = _take_turns(lanes, "decode", [workload.new_tokens] * len(lanes))
+            decoding = _take_turns(lanes, "decode", [workload.new_tokens] * len(lanes), workload.turn_tokens)
             for lane, read, decoded in zip(lanes, reading, decoding, strict=True):
                 lane.result.reading.append(read)
                 lane.result.decoding.append(decoded)
@@ -57,11 +58,13 @@ def interleave(turns: Sequence[int]) -> list[int]:
     return [who for _, who in sorted(moments)]
 
 
-def _take_turns(lanes: Sequence[_Lane], action: str, turns: Sequence[int]) -> list[Timing]:
+def _take_turns(lanes: Sequence[_Lane], action: str, calls: Sequence[int], calls_per_turn: int = 1) -> list[Timing]:
     timings = [Timing() for _ in lanes]
-    for who in tqdm(interleave(turns), action, unit="turn", leave=False, disable=None):
+    turns = interleave([math.ceil(count / calls_per_turn) for count in calls])
+    for who in tqdm(turns, action, unit="turn", leave=False, disable=None):
         time.sleep(PAUSE_SECONDS)
-        if seconds := lanes[who].call(action):
-            timings[who].wall_seconds.append(seconds[0])
-            timings[who].cpu_seconds.append(seconds[1])
+        for _ in range(min(calls_per_turn, calls[who] - len(timings[who].wall_seconds))):
+            if seconds := lanes[who].call(action):
+                timings[who].wall_seconds.append(seconds[0])
+                timings[who].cpu_seconds.append(seconds[1])
     return timings

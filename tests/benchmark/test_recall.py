@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 
 from benchmark.recall import perplexity
 from benchmark.recall.__main__ import main
-from benchmark.recall.answering import Answerer, selected_share, truncate
+from benchmark.recall.answering import Answerer, selected_share
 from benchmark.recall.bm25 import answer_by_bm25, best_passages
 from benchmark.recall.journal import Journal
 from benchmark.recall.tasks import TASKS
@@ -105,12 +105,14 @@ def test_a_fact_counts_as_selected_only_when_all_of_it_is_in_the_prompts_last_se
     assert shares == [1, 1, 0, 0, None]
 
 
-def test_truncation_keeps_both_ends_and_room_for_any_question(builder):
-    text = builder.long_text(builder.probes("needle", range(2)), 2000)
-    tail = 700 - text.question_room
-    assert truncate(text, 700, "middle") == text.ids[:350] + text.ids[350 - tail :]
-    assert truncate(text, 700, "suffix") == text.ids[:128] + text.ids[128 - tail :]
-    assert truncate(text, 2000, "middle") == text.ids
+def test_origin_reads_both_ends_of_a_text_that_exceeds_its_window(command, tmp_path, builder, model):
+    command("--methods origin --questions 2")
+    probes = builder.probes("needle", range(2))
+    text = builder.long_text(probes, 900)
+    room = 700 - text.question_room
+    ends = text.ids[: room // 2] + text.ids[room // 2 - room :]
+    expected = [plain_reply(model, builder.tokenizer, ends, probe) for probe in probes]
+    assert [reply["reply"] for reply in Journal(tmp_path).results("reply")] == expected
 
 
 def test_bm25_finds_a_fact_by_its_words_within_the_budget(builder):

@@ -113,10 +113,16 @@ def test_a_contender_that_dies_is_reported_and_the_rest_go_on(monkeypatch):
 def test_a_checkpoint_is_timed_and_a_missing_one_is_named(tmp_path):
     save_tiny_checkpoint(tmp_path / "model")
     (tmp_path / "text.txt").write_text("A short text. ")
-    arguments = ["--contenders=config", "--lengths=50", "--new_tokens=1", f"--output_dir_path={tmp_path}"]
+    arguments = [
+        "--contenders=config",
+        "--lengths=50",
+        "--new_tokens=3",
+        "--turn_tokens=2",
+        f"--output_dir_path={tmp_path}",
+    ]
     arguments.append(f"--haystack={tmp_path / 'text.txt'}")
     assert main([*arguments, f"path={tmp_path / 'model'}"]) == 0
-    assert json.loads((tmp_path / "speed.json").read_text())["results"][0]["details"]["cache"]["tokens"] == 51
+    assert json.loads((tmp_path / "speed.json").read_text())["results"][0]["details"]["cache"]["tokens"] == 53
     with pytest.raises(InfLLMError, match="absent"):
         main([*arguments, f"path={tmp_path / 'absent'}"])
 
