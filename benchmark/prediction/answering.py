@@ -3,14 +3,14 @@
 from typing import Any
 
 import torch
-from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
-from infllm_plus.hf.patch import patch_of
 
 from benchmark.json_files import Row, digest
 from benchmark.suites.examples import Example
 from benchmark.suites.recipes import Recipe
 from benchmark.suites.tasks import Task
 from infllm_plus.errors import InputError
+from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
+from infllm_plus.hf.patch import patch_of
 from infllm_plus.hf.prompts import encode_chat, encode_text, leading_ids, stop_ids
 
 SUFFIX_MODE_HEAD = 128
@@ -91,7 +91,10 @@ class Answerer:
             **{CACHE_ARGUMENT: cache},
         )
         logits = output.logits[0, :-1].float()
-        return -torch.nn.functional.cross_entropy(logits, torch.tensor(gold, device=logits.device)).item()
+        loss = torch.nn.functional.cross_entropy(logits, torch.tensor(gold, device=logits.device))
+        if not loss.isfinite():
+            raise FloatingPointError("The gold answer's log-probability is not finite. Try dtype=bfloat16 or float32.")
+        return -loss.item()
 
     def _tensor(self, ids: list[int]) -> torch.Tensor:
         return torch.tensor([ids], device=self.model.device)

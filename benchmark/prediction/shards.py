@@ -28,7 +28,7 @@ def find_shard(rank: int | None, world_size: int | None, tensor_parallel: int) -
         raise ConfigError(f"--rank {launch} is outside --world_size {launches}. Use 0 to {launches - 1}.")
     process, processes = 0, 1
     if "LOCAL_RANK" in os.environ:
-        process, processes = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        process, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     groups, spare = divmod(processes, tensor_parallel)
     if spare:
         raise ConfigError(

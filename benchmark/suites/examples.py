@@ -58,8 +58,8 @@ def _infinitebench(task: Task, row: Row, place: str) -> tuple[dict[str, str], Ro
     elif task.name == "math_find":
         wanted = _find(r"(The .+) of", question, place)[1]
         fields["prefix"] = f"What is {wanted.lower()} in the following list?"
-    elif task.name == "kv_retrieval":
-        fields["key"] = _find(r'"[^"]+"', question, place)[0]
+    elif task.name == "kv_retrieval" and (key := re.search(r'"[^"]+"', question)):
+        fields["key"] = key[0]
     elif task.metric.endswith("_choice"):
         options = field(row, place, ["options"], list)
         answers = _with_letter(answers, options, place)
