@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _copy_task(task: Task, data_dir: Path, output_dir: Path) -> int:
     rows = rows_path(task, data_dir)
     count, _ = survey(task, rows)
-    for name in (rows.relative_to(data_dir), *pinned_files(task)):
+    for name in (str(rows.relative_to(data_dir)), *pinned_files(task)):
         if (data_dir / name).is_file():
             copy_into(output_dir / name, (data_dir / name).open("rb"))
         else:

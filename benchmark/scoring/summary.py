@@ -54,7 +54,7 @@ def category_means(rows: dict[Task, list[Row]]) -> dict[str, float]:
         names = [f"longbench {language}" for language in task.languages if language in present]
         for board in names if task.suite == "longbench" else [task.suite]:
             boards[board][task.category].append(fmean(row["score"] for row in scored))
-    means = {}
+    means: dict[str, float] = {}
     for board, categories in boards.items():
         by_category = {name: fmean(scores) for name, scores in categories.items()}
         by_task = [score for scores in categories.values() for score in scores]
