@@ -70,7 +70,7 @@ def served(monkeypatch, tmp_path):
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv(MIRROR_VARIABLE, address)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         download = partial(huggingface_hub.hf_hub_download, endpoint=address, cache_dir=tmp_path / "cache", token=False)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
