@@ -85,6 +85,7 @@ def mpt(settings: Settings) -> MptConfig:
     attention = settings.get("attn_config") or {}
     _require(settings, "MPT", no_bias=True, logit_scale=None, expansion_ratio=4)
     _require(attention, "MPT", alibi=True, attn_type="multihead_attention", qk_ln=False, prefix_lm=False, rope=False)
+    _require(attention, "MPT", alibi_bias_max=8)
     if "layernorm" not in settings.get("norm_type", "layernorm"):
         raise UnsupportedModelError(f"MPT with norm_type={settings['norm_type']!r} has no native class.")
     factors = {key: float(attention[key]) for key in ("clip_qkv", "softmax_scale") if attention.get(key)}
@@ -92,7 +93,7 @@ def mpt(settings: Settings) -> MptConfig:
         **_shared({"tie_word_embeddings": True, **settings}),
         **{key: settings[key] for key in ("d_model", "n_heads", "n_layers", "max_seq_len", "vocab_size")},
         layer_norm_epsilon=settings.get("layer_norm_epsilon", 1e-5),
-        attn_config={"alibi_bias_max": attention.get("alibi_bias_max", 8), **factors},
+        attn_config=factors,
         use_cache=True,
     )
 

@@ -72,8 +72,10 @@ def from_sentencepiece(data: bytes, renamed: Mapping[int, str]) -> Tokenizer:
         tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(longest_first), "isolated")
 
     spec = proto.normalizer_spec
-    cleaning = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
+    cleaning: list[normalizers.Normalizer] = []
     decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if spec.precompiled_charsmap:
+        cleaning.append(normalizers.Precompiled(spec.precompiled_charsmap))
     if spec.remove_extra_whitespaces:
         cleaning.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
     if spec.add_dummy_prefix:

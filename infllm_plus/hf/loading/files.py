@@ -61,7 +61,7 @@ def read_weights(path: str) -> dict[str, Tensor]:
         shards = sorted(set(read_json(path, f"{name}.index.json").get("weight_map", {}).values()))
         if not shards and find_file(path, name) is None:
             continue
-        weights = {}
+        weights: dict[str, Tensor] = {}
         for shard in shards or [name]:
             file = find_file(path, shard)
             if file is None:

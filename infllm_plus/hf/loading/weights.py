@@ -96,7 +96,9 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, **options: Any) -
         raise UnsupportedModelError(
             f"A .bin file of {path} is damaged, or holds more than tensors. Use a safetensors copy of the model."
         ) from error
-    except (OSError, EOFError, RuntimeError, ValueError, SafetensorError) as error:
+    except ValueError as error:
+        raise UnsupportedModelError(f"transformers cannot load {path} with these settings: {error}") from error
+    except (OSError, EOFError, RuntimeError, SafetensorError) as error:
         raise UnsupportedModelError(
             f"Cannot load the weights of {path}: {error}. If a file is absent or cut short, download it again."
         ) from error
