@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from infllm_plus.hf.cache import CACHE_ARGUMENT
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from infllm_plus import ConfigError, MemoryCache, load_model, patch_model
+from infllm_plus.hf.cache import CACHE_ARGUMENT
 from tests.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
 
 LEGACY = Path(__file__).parent / "data" / "legacy"

@@ -6,13 +6,13 @@ from fractions import Fraction
 
 import pytest
 import torch
-from infllm_plus.hf.patch import patch_of
 from safetensors.torch import load_file, save_file
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration, GPT2Config, LlamaConfig
 
 from infllm_plus import Config, ConfigError, UnsupportedModelError, load_model
 from infllm_plus.hf.loading import load_unpatched
 from infllm_plus.hf.loading.placement import choose_device_map, choose_dtype
+from infllm_plus.hf.patch import patch_of
 from tests.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_tokenizer
 
 
