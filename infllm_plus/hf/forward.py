@@ -25,6 +25,7 @@ _IMPOSSIBLE_OUTPUTS = {
 class ModelForward(Replacement):
     """Tells the decoder what only the whole model's caller knows."""
 
+    @torch.compiler.disable
     def __call__(self, *args: Any, read_only: bool = False, score_from: int | None = None, **kwargs: Any) -> Any:
         kwargs = self.by_name(args, kwargs)
         if kwargs.get("pixel_values") is not None or any((kwargs.get("mm_encoder_outputs") or {}).values()):
