@@ -36,7 +36,7 @@ def test_a_fork_shares_the_stored_blocks_and_the_index():
     cache = filled(patched(), 600)
 
     def shared_parts(branch):
-        return [held.tensor.data_ptr() for held in branch._rows[0].held() if held.is_index or not held.on_device]
+        return [held.tensor.data_ptr() for held in branch._state.rows[0].held() if held.is_index or not held.on_device]
 
     assert shared_parts(cache.fork()) == shared_parts(cache) != []
 

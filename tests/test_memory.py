@@ -114,7 +114,7 @@ def test_a_finished_sequence_frees_its_memory_without_the_collector(kind):
     gc.disable()
     try:
         output = model.generate(random_ids(200), max_new_tokens=40, return_dict_in_generate=True)
-        tensors = [weakref.ref(held.tensor) for held in output[CACHE_ARGUMENT]._rows[0].held()]
+        tensors = [weakref.ref(held.tensor) for held in output[CACHE_ARGUMENT]._state.rows[0].held()]
         del output
         assert tensors
         assert not any(tensor() is not None for tensor in tensors)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from infllm_plus.errors import CacheError, InputError
-from infllm_plus.hf.cache import MemoryCache, Padding
+from infllm_plus.hf.state import BatchState, Padding
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.step import Call
 
@@ -38,12 +38,12 @@ class Job:
         return int((self.columns < column).sum())
 
 
-def make_jobs(cache: MemoryCache, inputs: Tensor, request: Request, position_ids: Tensor | None) -> list[Job]:
+def make_jobs(state: BatchState, inputs: Tensor, request: Request, position_ids: Tensor | None) -> list[Job]:
     """Check the call, and leave the cache as it was. Each job gets a row of its own."""
     batch, width = inputs.shape[:2]
-    past, generation = cache._columns, cache._generation
+    past, generation = state.columns, state.generation
     _check_request(request, width)
-    rows, paddings = _rows_for(cache, batch)
+    rows, paddings = _rows_for(state, batch)
     is_decoding = generation is not None and past >= generation.prompt_end
     # Reading a mask would make a GPU wait at every token, and generated tokens are never padding.
     mask = None if is_decoding else _new_columns(request.mask, batch, width, past, paddings)
@@ -69,11 +69,11 @@ def make_jobs(cache: MemoryCache, inputs: Tensor, request: Request, position_ids
     return jobs
 
 
-def make_call(cache: MemoryCache, job: Job, request: Request) -> Call:
-    count, generation, undo_from = len(job.inputs), cache._generation, cache._undo_from
+def make_call(state: BatchState, job: Job, request: Request) -> Call:
+    count, generation, undo_from = len(job.inputs), state.generation, state.undo_from
     prompt = count
     if generation is not None:
-        prompt = job.tokens_before(generation.prompt_end - cache._columns)
+        prompt = job.tokens_before(generation.prompt_end - state.columns)
     elif request.score_from is not None:
         prompt = job.tokens_before(request.score_from)
     if prompt == 1 and not request.read_only:
@@ -83,19 +83,19 @@ def make_call(cache: MemoryCache, job: Job, request: Request) -> Call:
     return Call(
         prompt,
         count - prompt,
-        cache._tally,
+        state.tally,
         request.read_only,
         generation.question_tokens if generation else None,
         undo_from,
-        partial(cache._report, job.numbers) if cache._traces else None,
+        partial(state.report, job.numbers) if state.traces else None,
     )
 
 
-def commit(cache: MemoryCache, jobs: list[Job], width: int) -> None:
+def commit(state: BatchState, jobs: list[Job], width: int) -> None:
     by_number = {number: job for job in jobs for number in job.numbers}
-    cache._rows = [by_number[number].row for number in range(len(by_number))]
-    cache._padding = [by_number[number].padding for number in range(len(by_number))]
-    cache._columns += width
+    state.rows = [by_number[number].row for number in range(len(by_number))]
+    state.padding = [by_number[number].padding for number in range(len(by_number))]
+    state.columns += width
 
 
 def _check_request(request: Request, width: int) -> None:
@@ -109,18 +109,18 @@ def _check_request(request: Request, width: int) -> None:
         )
 
 
-def _rows_for(cache: MemoryCache, batch: int) -> tuple[list[Row], list[Padding]]:
-    if not cache._columns:
-        return [Row(cache._setup)] * batch, [()] * batch
-    held = len(cache._rows)
+def _rows_for(state: BatchState, batch: int) -> tuple[list[Row], list[Padding]]:
+    if not state.columns:
+        return [Row(state.setup)] * batch, [()] * batch
+    held = len(state.rows)
     # generate() repeats its inputs for beams and for several returned sequences, but not the cache.
-    if batch != held and (cache._generation is None or not held or batch % held):
+    if batch != held and (state.generation is None or not held or batch % held):
         raise CacheError(
             f"The cache holds {held} rows, and the input has {batch}. "
             "Pass as many, or call cache.batch_repeat_interleave() or batch_select_indices() first."
         )
     sources = [number * held // batch for number in range(batch)]
-    return [cache._rows[source] for source in sources], [cache._padding[source] for source in sources]
+    return [state.rows[source] for source in sources], [state.padding[source] for source in sources]
 
 
 def _new_columns(mask: Tensor | None, batch: int, width: int, past: int, paddings: list[Padding]) -> Tensor | None:

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from infllm_plus.errors import InputError, UnsupportedModelError
 from infllm_plus.hf.batch import Job, Request, commit, make_call, make_jobs
-from infllm_plus.hf.cache import MemoryCache, own_cache, placement_of
+from infllm_plus.hf.cache import open_cache
 from infllm_plus.hf.installed import Patch
 from infllm_plus.hf.overrides import Replacement
 from infllm_plus.hf.passes import Pass, passes
-from infllm_plus.hf.rotary import input_device
+from infllm_plus.hf.placement import input_device, placement_of
 from infllm_plus.hf.seam import CACHE_ARGUMENT, NAME, stock_arguments
+from infllm_plus.hf.state import BatchState
 from infllm_plus.methods.schedule import chunks
 
 _IMPOSSIBLE_OUTPUTS = {
@@ -48,25 +49,24 @@ class DecoderForward(Replacement):
     def __call__(self, *args: Any, read_only: bool = False, score_from: int | None = None, **kwargs: Any) -> Any:
         kwargs, decoder = self.by_name(args, kwargs), self.module
         rename_cache_argument(kwargs)
-        mask = kwargs.get("attention_mask")
-        is_ours = isinstance(mask, dict) and NAME in mask
-        request = mask[NAME] if is_ours else Request(mask, 0, read_only, score_from)
+        mask: Any = kwargs.get("attention_mask")
+        request = mask[NAME] if isinstance(mask, dict) and NAME in mask else Request(mask, 0, read_only, score_from)
         for option, reason in _IMPOSSIBLE_OUTPUTS.items():
             if self._option(kwargs, option):
                 raise InputError(f"A patched model cannot honour {option}: {reason}.")
         name, inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
         given = kwargs.get(CACHE_ARGUMENT)
-        cache = own_cache(given, self._patch, decoder)
-        jobs = make_jobs(cache, inputs, request, kwargs.get("position_ids"))
+        cache, state = open_cache(given, self._patch, decoder)
+        jobs = make_jobs(state, inputs, request, kwargs.get("position_ids"))
         if not any(len(job.inputs) for job in jobs):
             raise InputError("The prompt is empty: its attention mask hides every token. Pass at least one token.")
 
         every_layer = self._option(kwargs, "output_hidden_states")
-        gathered = _Gathered(*inputs.shape[:2], 0 if every_layer else request.last_columns)
-        with torch.no_grad(), cache._changing():
-            output_class = self._run(cache, jobs, request, name, gathered, every_layer)
-            commit(cache, jobs, inputs.shape[1])
-            cache._placement = placement_of(decoder)
+        gathered = _Gathered(len(inputs), inputs.shape[1], 0 if every_layer else request.last_columns)
+        with torch.no_grad(), state.changing():
+            output_class = self._run(state, jobs, request, name, gathered, every_layer)
+            commit(state, jobs, inputs.shape[1])
+            state.placement = placement_of(decoder)
 
         last, *layers = gathered.states
         if torch.is_grad_enabled():
@@ -76,11 +76,11 @@ class DecoderForward(Replacement):
         return output if self._option(kwargs, "return_dict") else output.to_tuple()
 
     def _run(
-        self, cache: MemoryCache, jobs: list[Job], request: Request, name: str, into: "_Gathered", every_layer: Any
+        self, state: BatchState, jobs: list[Job], request: Request, name: str, into: "_Gathered", every_layer: Any
     ) -> type:
         decoder, device = self.module, input_device(self.module)
         starts = {id(job): job.row.length for job in jobs}
-        schedules = [(job, chunks(job.row, make_call(cache, job, request))) for job in jobs]
+        schedules = [(job, chunks(job.row, make_call(state, job, request))) for job in jobs]
         for current in passes(self._patch, schedules):
             spans = [
                 slice(steps[0].start - starts[id(job)], steps[-1].stop - starts[id(job)])

@@ -3,14 +3,15 @@
 from typing import Any
 
 from torch import nn
-from transformers import GenerationMixin, MaxLengthCriteria
+from transformers import GenerationMixin, MaxLengthCriteria, PreTrainedModel
 
 from infllm_plus.errors import InputError
-from infllm_plus.hf.cache import Generation, MemoryCache, own_cache
+from infllm_plus.hf.cache import MemoryCache, open_cache
 from infllm_plus.hf.forward import rename_cache_argument
 from infllm_plus.hf.installed import Patch, decoder_of
 from infllm_plus.hf.overrides import Overrides, Replacement
 from infllm_plus.hf.seam import CACHE_ARGUMENT
+from infllm_plus.hf.state import Generation
 
 # These only name the ordinary growing cache, and come as defaults with some checkpoints.
 _ORDINARY_CACHES = (None, "dynamic", "dynamic_full", "hybrid")
@@ -20,7 +21,7 @@ _CANNOT_HONOUR = {
 }
 
 
-def patch_generation(model: nn.Module, patch: Patch, overrides: Overrides) -> None:
+def patch_generation(model: PreTrainedModel, patch: Patch, overrides: Overrides) -> None:
     overrides.install(_Generate(model, patch))
     overrides.install(_PrepareCache(model))
     overrides.install(_StoppingCriteria(model))
@@ -40,16 +41,16 @@ class _Generate(Replacement):
         kwargs = self.by_name(args, kwargs)
         rename_cache_argument(kwargs)
         self._check_options(kwargs, question_tokens)
-        cache = own_cache(kwargs.get(CACHE_ARGUMENT), self._patch, decoder_of(self.module))
+        cache, state = open_cache(kwargs.get(CACHE_ARGUMENT), self._patch, decoder_of(self.module))
         prompt_end = _prompt_end(kwargs, cache)
         if getattr(kwargs.get("generation_config"), "is_assistant", False) and cache.get_seq_length():
             prompt_end = cache.get_seq_length()  # What an assistant has yet to see was generated.
 
-        cache._generation = Generation(prompt_end, question_tokens)
+        state.generation = Generation(prompt_end, question_tokens)
         try:
             return self.stock(**{**kwargs, CACHE_ARGUMENT: cache})
         finally:
-            cache._generation = cache._undo_from = None
+            state.generation = state.undo_from = None
 
     def _check_options(self, kwargs: dict[str, Any], question_tokens: int | None) -> None:
         def option(name: str) -> Any:

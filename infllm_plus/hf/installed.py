@@ -36,7 +36,7 @@ def patch_of(model: nn.Module) -> Patch | None:
     return vars(unwrap(model)).get(ATTRIBUTE)
 
 
-def unwrap(model: nn.Module) -> nn.Module:
+def unwrap(model: nn.Module) -> PreTrainedModel:
     """The transformers model inside wrappers such as PEFT's or torch.compile's."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     for module in modules:
@@ -48,7 +48,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     )
 
 
-def decoder_of(model: nn.Module) -> nn.Module:
+def decoder_of(model: nn.Module) -> PreTrainedModel:
     """The stack of text layers, without the language-model head."""
     base = unwrap(model).base_model
     return getattr(base, "language_model", base)

@@ -13,7 +13,7 @@ class Replacement:
     method = "forward"
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = module
+        self.module: Any = module
         self._inner = vars(module).get(self.method)  # accelerate, for one, may have been here first.
 
     @property

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from infllm_plus.config import Config, ConfigSource, Sizes, derive_sizes, load_config
 from infllm_plus.errors import ConfigError, UnsupportedModelError
@@ -16,7 +17,8 @@ from infllm_plus.hf.generation import patch_generation
 from infllm_plus.hf.installed import ATTRIBUTE, Patch, decoder_of, patch_of, unwrap
 from infllm_plus.hf.overrides import Overrides
 from infllm_plus.hf.parallel import Ranks
-from infllm_plus.hf.rotary import RopeSource, input_device, no_rotation, switch_off_rotation, take_over_rotation
+from infllm_plus.hf.placement import input_device
+from infllm_plus.hf.rotary import RopeSource, no_rotation, switch_off_rotation, take_over_rotation
 from infllm_plus.hf.seam import redirect_attention
 from infllm_plus.methods.setup import LayerSetup, Setup
 
@@ -53,7 +55,7 @@ def unpatch_model(model: Model) -> Model:
     return model
 
 
-def _install(model: nn.Module, config: Config, identity: object) -> None:
+def _install(model: PreTrainedModel, config: Config, identity: object) -> None:
     decoder, overrides = decoder_of(model), Overrides()
     slopes = families.alibi_slopes(decoder.config)
     try:
@@ -124,7 +126,7 @@ def _warn_of_long_span(config: Config, sizes: Sizes, trained: int) -> None:
         )
 
 
-def _refuse_remote_code(model: nn.Module) -> None:
+def _refuse_remote_code(model: PreTrainedModel) -> None:
     if type(model).__module__.startswith("transformers_modules"):
         raise UnsupportedModelError(
             f"{type(model).__name__} is remote code, which has no seam for the patch. Open the checkpoint in a native "
@@ -133,12 +135,12 @@ def _refuse_remote_code(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _sample_output(decoder: nn.Module, tokens: int) -> Tensor:
+def _sample_output(decoder: PreTrainedModel, tokens: int) -> Tensor:
     ids = torch.randint(decoder.config.vocab_size, (1, _CHECKED_TOKENS), generator=torch.Generator().manual_seed(0))
     return decoder(input_ids=ids[:, :tokens].to(input_device(decoder)), use_cache=False)[0]
 
 
-def _check_unlisted(decoder: nn.Module, setup: Setup, expected: Tensor) -> None:
+def _check_unlisted(decoder: PreTrainedModel, setup: Setup, expected: Tensor) -> None:
     moves_positions = setup.config.base is not None or setup.config.distance_scale != 1
     if moves_positions:
         raise ConfigError(
@@ -156,7 +158,7 @@ def _check_unlisted(decoder: nn.Module, setup: Setup, expected: Tensor) -> None:
 
 
 @contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
+def _evaluating(model: PreTrainedModel) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:

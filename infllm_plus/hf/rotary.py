@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from infllm_plus.config import Config
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.hf.overrides import Overrides, Replacement
+from infllm_plus.hf.placement import input_device
 from infllm_plus.hf.seam import stock_arguments
 from infllm_plus.ops.partial import Scoring
 from infllm_plus.rope import NO_ROTATION, Rope
@@ -20,7 +22,7 @@ _PROBE_TOLERANCE = 0.03  # Relative. It passes bfloat16's rounding; a wrong layo
 class RopeSource:
     """A layer's `Rope` for a number of positions in use, read from a fresh float32 copy of the rotary module."""
 
-    def __init__(self, rotary: nn.Module, kind: str | None, interleaved: bool, config: Config) -> None:
+    def __init__(self, rotary: Any, kind: str | None, interleaved: bool, config: Config) -> None:
         self._rotary_class = type(rotary)
         self._hf_config: Any = deepcopy(rotary.config)
         self._kind = kind
@@ -62,7 +64,7 @@ def no_rotation(reach: int) -> Rope:
     return NO_ROTATION
 
 
-def take_over_rotation(decoder: nn.Module, config: Config, overrides: Overrides) -> list[RopeSource | None]:
+def take_over_rotation(decoder: PreTrainedModel, config: Config, overrides: Overrides) -> list[RopeSource | None]:
     """Run a few tokens with and without the model's rotation, and find for each layer the `Rope` between them."""
     rotary = getattr(decoder, "rotary_emb", None)
     layers = range(decoder.config.num_hidden_layers)
@@ -93,14 +95,9 @@ def take_over_rotation(decoder: nn.Module, config: Config, overrides: Overrides)
     return found
 
 
-def switch_off_rotation(decoder: nn.Module, overrides: Overrides) -> None:
+def switch_off_rotation(decoder: PreTrainedModel, overrides: Overrides) -> None:
     if hasattr(decoder, "rotary_emb"):
         overrides.install(_IdentityRotary(decoder.rotary_emb))
-
-
-def input_device(decoder: nn.Module) -> torch.device:
-    device = decoder.get_input_embeddings().weight.device
-    return torch.device("cpu") if device.type == "meta" else device  # accelerate keeps offloaded weights there.
 
 
 class _IdentityRotary(Replacement):
@@ -128,7 +125,7 @@ class _Recorder:
 
 
 @torch.no_grad()
-def _probe(decoder: nn.Module) -> dict[int, Tensor]:
+def _probe(decoder: PreTrainedModel) -> dict[int, Tensor]:
     recorder, positions = _Recorder(), torch.arange(_PROBE_TOKENS, device=input_device(decoder))
     # From the middle of the vocabulary: special tokens may have no embedding.
     ids = (positions + decoder.config.vocab_size // 2) % decoder.config.vocab_size
@@ -141,7 +138,7 @@ def _mismatch(rope: Rope, unrotated: Tensor, rotated: Tensor) -> float:
     return float((ours - rotated).norm() / rotated.norm().clamp_min(1e-30))
 
 
-def _unknown_rotation(decoder: nn.Module, cause: str) -> UnsupportedModelError:
+def _unknown_rotation(decoder: PreTrainedModel, cause: str) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"'{decoder.config.model_type}' cannot be patched: {cause}. "
         "Use a family that docs/models.md lists, with weights that run unpatched in this dtype."

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, GenerationMixin
+from transformers import AttentionInterface, GenerationMixin, PreTrainedModel
 
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.hf.overrides import Overrides, Replacement
@@ -25,7 +25,7 @@ class Attender(Protocol):
         """From [heads, tokens, features] to [tokens, heads, features]."""
 
 
-def attention_modules(decoder: nn.Module) -> list[nn.Module]:
+def attention_modules(decoder: PreTrainedModel) -> list[nn.Module]:
     found = [module for module in decoder.modules() if type(module).__name__.endswith("Attention")]
     if [getattr(module, "layer_idx", None) for module in found] != list(range(decoder.config.num_hidden_layers)):
         raise UnsupportedModelError(
@@ -35,7 +35,7 @@ def attention_modules(decoder: nn.Module) -> list[nn.Module]:
     return found
 
 
-def redirect_attention(decoder: nn.Module, overrides: Overrides) -> None:
+def redirect_attention(decoder: PreTrainedModel, overrides: Overrides) -> None:
     AttentionInterface.register(NAME, _attention)
     for module in attention_modules(decoder):
         if _is_mpt(decoder):
@@ -47,7 +47,7 @@ def redirect_attention(decoder: nn.Module, overrides: Overrides) -> None:
             overrides.set(module, "config", config)
 
 
-def stock_arguments(decoder: nn.Module, attender: Attender, positions: Tensor) -> dict[str, Any]:
+def stock_arguments(decoder: PreTrainedModel, attender: Attender, positions: Tensor) -> dict[str, Any]:
     """What makes the stock decoder build no mask, keep no cache, and carry `attender` down to its layers."""
     # Any 4D mask passes through unread.
     common = {"attention_mask": positions.new_ones(1, 1, 1, 1, dtype=torch.bool), "use_cache": False}
@@ -69,7 +69,7 @@ def _attention(
     return kwargs[NAME].attend(module.layer_idx, query[0], key[0], value[0], scoring)[None], None
 
 
-def _is_mpt(decoder: nn.Module) -> bool:
+def _is_mpt(decoder: PreTrainedModel) -> bool:
     return decoder.config.model_type == "mpt"
 
 
@@ -77,7 +77,7 @@ class _MptAttention(Replacement):
     """MPT computes its attention inline, without transformers' attention interface."""
 
     def __call__(self, hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
-        module: Any = self.module
+        module = self.module
         packed = module.Wqkv(hidden_states)[0]
         if module.clip_qkv:
             packed = packed.clamp(-module.clip_qkv, module.clip_qkv)

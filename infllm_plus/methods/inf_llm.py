@@ -168,6 +168,8 @@ class InfLLMLayer:
             self._representatives.extend(tensors["representatives"].to(device))
 
     def held(self) -> Iterator[Held]:
-        for part in (self._tiers, self._scores, self._representatives, *self._caches):
+        for part in (self._tiers, self._scores, self._representatives):
             yield from part.held()
+        for cache in self._caches:
+            yield from cache.held()
         yield from (Held(scores, on_device=True) for _, scores in self._scores_before.values())

@@ -1,0 +1,99 @@
+"""What lies behind a `MemoryCache`: the rows of a batch, and where their padding stood."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+
+from infllm_plus.errors import CacheError
+from infllm_plus.memory.allocation import Tally
+from infllm_plus.methods.row import Row
+from infllm_plus.methods.setup import Setup
+
+Padding = tuple[range, ...]  # The columns of a row that hold no token.
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Blocks chosen for `row` from token `position` on, as (start, end) tokens. `layer` is None when all share them."""
+
+    row: int
+    layer: int | None
+    position: int
+    ranges: list[tuple[int, int]]
+    scores: list[float]
+
+
+class Generation(NamedTuple):
+    """What a running `generate()` knows, and its forward calls cannot see."""
+
+    prompt_end: int
+    question_tokens: int | None
+
+
+@dataclass
+class BatchState:
+    setup: Setup
+    model_identity: object
+    rows: list[Row] = field(default_factory=list)  # Rows that are still alike are one object.
+    padding: list[Padding] = field(default_factory=list)
+    columns: int = 0
+    placement: tuple[torch.device, torch.dtype] | None = None
+    tally: Tally = field(default_factory=Tally)
+    traces: list[list[Selection]] = field(default_factory=list)
+    generation: Generation | None = None
+    undo_from: int | None = None  # The column back to which drafts may be cropped.
+    is_whole: bool = True
+
+    def fork(self) -> "BatchState":
+        self.check_whole()
+        forks = {row: row.fork() for row in dict.fromkeys(self.rows)}
+        rows = [forks[row] for row in self.rows]
+        return replace(self, rows=rows, tally=copy(self.tally), traces=[], generation=None, undo_from=None)
+
+    def crop(self, columns: int) -> None:
+        self.check_whole()
+        padding = [
+            tuple(range(run.start, min(run.stop, columns)) for run in runs if run.start < columns)
+            for runs in self.padding
+        ]
+        lengths = {row: columns - sum(map(len, runs)) for row, runs in zip(self.rows, padding, strict=True)}
+        for row, length in lengths.items():
+            if obstacle := row.crop_obstacle(length):
+                raise CacheError(
+                    f"Cannot crop to {columns} tokens: {obstacle}. The cache is unchanged. "
+                    "Keep a fork() from before those tokens instead."
+                )
+        with self.changing():
+            for row, length in lengths.items():
+                row.crop(length)
+            self.columns, self.padding = columns, padding
+        if self.undo_from is not None:
+            self.undo_from = columns
+
+    def keep_rows(self, numbers: Sequence[int]) -> None:
+        self.rows, self.padding = [self.rows[n] for n in numbers], [self.padding[n] for n in numbers]
+
+    def report(
+        self, rows: Iterable[int], position: int, layer: int | None, blocks: Sequence[int], scores: Sequence[float]
+    ) -> None:
+        start = self.setup.sizes.block_start
+        for trace in self.traces:
+            for row in rows:
+                trace.append(Selection(row, layer, position, [(start(b), start(b + 1)) for b in blocks], list(scores)))
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        self.is_whole = False
+        yield
+        self.is_whole = True
+
+    def check_whole(self) -> None:
+        if not self.is_whole:
+            raise CacheError(
+                "An error or an interrupt left this cache half updated. Use a new MemoryCache, a fork() from before, "
+                "or reset() this one."
+            )
