@@ -42,7 +42,9 @@ class Overrides:
     def undo(self) -> None:
         while self._made:
             module, name, value, previous = self._made.pop()
-            if vars(module).get("_old_forward") is value:  # accelerate has since wrapped ours.
+            if (
+                isinstance(value, Replacement) and vars(module).get("_old_forward") is value
+            ):  # accelerate has since wrapped ours.
                 vars(module)["_old_forward"] = value.stock
             elif previous is None:
                 vars(module).pop(name, None)

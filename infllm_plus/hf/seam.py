@@ -42,7 +42,7 @@ def redirect_attention(decoder: PreTrainedModel, overrides: Overrides) -> None:
             overrides.install(_MptAttention(module))
         elif hasattr(module, "config"):
             # A copy, since other models may share the original.
-            config = copy(module.config)
+            config: Any = copy(module.config)
             config._attn_implementation_internal = NAME
             overrides.set(module, "config", config)
 
