@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from infllm_plus.errors import InputError
 
@@ -49,6 +50,8 @@ _NAMES = (
 )
 _SENTENCE_END = re.compile(r"""[.!?]["'”’)]*\s+(?=["'“‘(]?[A-Z])|[。！？]""")
 _ABBREVIATIONS = ("Mr", "Mrs", "Dr", "St")
+# More than any tokenizer's average, so that a huge file need not be tokenized to take its start.
+_CHARACTERS_PER_TOKEN = 16
 
 NAMES = tuple(_NAMES.split())
 PLACES = tuple(start + end for start in _PLACE_STARTS.split() for end in _PLACE_ENDS.split())
@@ -124,6 +127,13 @@ def default_haystack() -> str:
     # The topics overlap, and their tables and rules hold no sentences.
     paragraphs = (" ".join(part.split()) for name in sorted(topics) for part in topics[name].split("\n\n"))
     return "\n\n".join(dict.fromkeys(p for p in paragraphs if p and not re.search(r"[-=*~]{4}", p)))
+
+
+def first_tokens(tokenizer: Any, text: str, count: int) -> tuple[str, int]:
+    """The start of `text` that holds `count` tokens, or all of it, and its length in tokens."""
+    start = text[: count * _CHARACTERS_PER_TOKEN]
+    ids = tokenizer.encode(start, add_special_tokens=False, split_special_tokens=True, verbose=False)[:count]
+    return tokenizer.decode(ids), len(ids)
 
 
 def _boundaries(text: str) -> list[int]:

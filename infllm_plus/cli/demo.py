@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from, positive_integer
 from infllm_plus.cli.terminal import excerpt
-from infllm_plus.facts import Fact, PlantedText, default_haystack, generate_facts, plant
+from infllm_plus.facts import Fact, PlantedText, default_haystack, first_tokens, generate_facts, plant
 from infllm_plus.files import check_text, read_text
 
 if TYPE_CHECKING:
@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 SUMMARY = "Plant facts in a long text, read it once, and ask for them."
 ANSWER_TOKENS = 12
-# More than any tokenizer's average, so that a huge file need not be tokenized to take its start.
-CHARACTERS_PER_TOKEN = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
     model, tokenizer = load_model(config)
     patch: Any = patch_of(model)
     wanted = arguments.tokens or 2 * patch.trained_window
-    haystack, taken = _first_tokens(tokenizer, haystack, wanted)
+    haystack, taken = first_tokens(tokenizer, haystack, wanted)
     if taken < wanted:
         print(f"{name} has only {taken:,} of the {wanted:,} tokens wanted; --file takes a longer text.")
     planted = plant(haystack, [fact.statement for fact in facts], seed=arguments.seed)
@@ -72,11 +70,3 @@ def _quiz(document: "Document", facts: list[Fact], planted: PlantedText) -> None
         print(f"  true:  {fact.answer}")
         print(f"  model: {excerpt(answer.text, 60)}  [{'right' if recalled else 'wrong'}]", flush=True)
     print(f"\nRecalled {right} of {len(facts)}.")
-
-
-def _first_tokens(tokenizer: Any, text: str, count: int) -> tuple[str, int]:
-    """The start of `text` that holds `count` tokens, or all of it, and its length in tokens."""
-    from infllm_plus.hf.prompts import encode_text
-
-    ids = encode_text(tokenizer, text[: count * CHARACTERS_PER_TOKEN])[:count]
-    return tokenizer.decode(ids), len(ids)

@@ -88,6 +88,7 @@ def make_call(state: BatchState, job: Job, request: Request) -> Call:
         generation.question_tokens if generation else None,
         undo_from,
         partial(state.report, job.numbers) if state.traces else None,
+        state.report_layer_votes,
     )
 
 

@@ -1,6 +1,6 @@
 """What lies behind a `MemoryCache`: the rows of a batch, and where their padding stood."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -44,6 +44,7 @@ class BatchState:
     placement: tuple[torch.device, torch.dtype] | None = None
     tally: Tally = field(default_factory=Tally)
     traces: list[list[Selection]] = field(default_factory=list)
+    report_layer_votes: Callable[[int, torch.Tensor], None] | None = None
     generation: Generation | None = None
     undo_from: int | None = None  # The column back to which drafts may be cropped.
     is_whole: bool = True

@@ -20,11 +20,9 @@ class TokenIndex:
     def __init__(self, host: Host | None) -> None:
         self._codes = Slabs(host, is_index=True)
         self._ranges = Slabs(host, is_index=True)
-        self.device = torch.device("cpu")  # Where the layer computes, wherever the index lives.
 
     def extend(self, keys: Tensor) -> None:
         """Add blocks of keys, [blocks, KV heads, block size, features]."""
-        self.device = keys.device
         codes, ranges = quantize(keys)
         self._codes.extend(codes)
         self._ranges.extend(ranges)

@@ -45,8 +45,9 @@ class History:
         self._waiting += ((start, {}),)
         return self._waiting[-1][1]
 
-    def waiting_ballot(self, layer: int, device: torch.device) -> Ballot:
+    def waiting_ballot(self, layer: int) -> Ballot:
         ballots = [step_ballots[layer] for _, step_ballots in self._waiting]
+        device = ballots[-1].queries.device  # After a crop, the first may be on the host.
         return Ballot(torch.cat([ballot.queries.to(device) for ballot in ballots], 1), ballots[0].scale)
 
     def crop(self, length: int) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from infllm_plus.memory.index import TokenIndex
 from infllm_plus.methods.history import Term
 from infllm_plus.methods.inf_llm_plus import SpanLayer
 from infllm_plus.methods.row import Row
@@ -86,7 +85,10 @@ def _prompt_steps(row: Row, call: Call, start: int, end: int) -> _Steps:
     yield trial
     yield None
     assert trial.ballots is not None
-    votes = count_votes(row.setup, [(trial.ballots[number], index) for number, index in _indexes(row)])
+    votes = count_votes(row.setup, [(trial.ballots[number], layer) for number, layer in _voting_layers(row)])
+    if call.report_layer_votes:
+        for number, layer in _voting_layers(row):
+            call.report_layer_votes(number, count_votes(row.setup, [(trial.ballots[number], layer)]))
     history.begin(Term(last, _choose(row, call, last, votes), votes, _renewal_after(row, end)))
     yield Step(call, last, end - last, end, history.current.choice)
 
@@ -95,7 +97,7 @@ def _renew(row: Row, call: Call, position: int) -> None:
     history, choice = row.history, None
     floor = history.current.prompt_votes
     if _must_choose(row, position):
-        voters = [(history.waiting_ballot(number, index.device), index) for number, index in _indexes(row)]
+        voters = [(history.waiting_ballot(number), layer) for number, layer in _voting_layers(row)]
         votes = count_votes(row.setup, voters)
         if floor is not None:
             votes[: len(floor)].clamp_(min=floor)
@@ -136,7 +138,7 @@ def _renewal_after(row: Row, position: int) -> int | None:
     return position + row.setup.config.renew_every if row.setup.config.renew_every else None
 
 
-def _indexes(row: Row) -> Iterable[tuple[int, TokenIndex]]:
+def _voting_layers(row: Row) -> Iterable[tuple[int, SpanLayer]]:
     for number, layer in enumerate(row.layers):
         if isinstance(layer, SpanLayer) and layer.index is not None:
-            yield number, layer.index
+            yield number, layer

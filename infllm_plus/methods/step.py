@@ -37,6 +37,7 @@ class Call:
     question_tokens: int | None = None
     undo_from: int | None = None  # Draft tokens start here, and a crop may take them back.
     report: Callable[[int, int | None, Sequence[int], Sequence[float]], None] | None = None
+    report_layer_votes: Callable[[int, Tensor], None] | None = None  # For calibration.
 
 
 @dataclass

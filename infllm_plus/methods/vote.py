@@ -5,18 +5,20 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from infllm_plus.memory.index import TokenIndex
+from infllm_plus.methods.inf_llm_plus import SpanLayer
 from infllm_plus.methods.setup import Setup
 from infllm_plus.methods.step import Ballot, Choice
 
 
-def count_votes(setup: Setup, voters: Iterable[tuple[Ballot, TokenIndex]]) -> Tensor:
+def count_votes(setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]]) -> Tensor:
     """Each evicted block's vote, on the CPU."""
     support: Tensor | None = None  # [blocks, queries]
-    for (queries, scale), index in voters:
-        for logits in index.block_logits(queries, setup.backend(queries)):
+    for (queries, scale), layer in voters:
+        for blocks, initial in layer.far_products(queries):
+            # A head that is not looking for anything rests on the initial tokens, and so abstains.
+            probabilities = torch.cat([blocks, initial]).mul_(scale).softmax(0)[: len(blocks)]
             # Squaring lets a head that is sure outweigh many that are not.
-            share = logits.mul_(scale).softmax(0).square_().sum(1)
+            share = probabilities.square_().sum(1)
             support = share if support is None else support.add_(share.to(support.device))
     assert support is not None
     # The maximum, since in a sum the document's last lines would drown the question.
