@@ -18,7 +18,7 @@ from infllm_plus.errors import (
 if TYPE_CHECKING:
     from infllm_plus.document import Document
     from infllm_plus.hf.cache import MemoryCache
-    from infllm_plus.hf.loading import load_model
+    from infllm_plus.hf.loading import load_model, plan_memory
     from infllm_plus.hf.patch import patch_model, unpatch_model
 
 __version__ = "0.1.0"
@@ -38,6 +38,7 @@ __all__ = [
     "load_config",
     "load_model",
     "patch_model",
+    "plan_memory",
     "unpatch_model",
 ]
 
@@ -47,6 +48,7 @@ _LAZY_MODULES = {
     "MemoryCache": "infllm_plus.hf.cache",
     "load_model": "infllm_plus.hf.loading",
     "patch_model": "infllm_plus.hf.patch",
+    "plan_memory": "infllm_plus.hf.loading",
     "unpatch_model": "infllm_plus.hf.patch",
 }
 

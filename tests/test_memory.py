@@ -9,6 +9,8 @@ import torch
 
 from infllm_plus import MemoryCache
 from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.memory.allocation import Host
+from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.memory.slots import SlotTable
 from tests.runs import feed, in_calls, patched
@@ -90,7 +92,7 @@ def test_each_strategy_drops_its_own_victim(strategy, victim):
 
 
 def test_slabs_behave_as_independent_lists_under_forks_and_truncation():
-    rng, branches = random.Random(0), [(Slabs(None), [])]
+    rng, branches = random.Random(0), [(Slabs(Ledger(Host(False, False))), [])]
     for turn in range(400):
         slabs, expected = rng.choice(branches)
         action = rng.random()

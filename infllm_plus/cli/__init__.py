@@ -8,12 +8,12 @@ import warnings
 from collections.abc import Sequence
 
 from infllm_plus import __version__
-from infllm_plus.cli import ask, calibrate, demo
+from infllm_plus.cli import ask, calibrate, demo, plan
 from infllm_plus.errors import InfLLMError
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "ask": ask, "calibrate": calibrate}
+_COMMANDS = {"demo": demo, "ask": ask, "plan": plan, "calibrate": calibrate}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,6 +10,10 @@ DEFAULT_CONFIG = "smollm2"
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a Hugging Face name or a folder; without --config, sizes are derived from it")
+    add_setting_options(parser)
+
+
+def add_setting_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", help=f"a YAML file, or a shipped config's name (with no --model: {DEFAULT_CONFIG})")
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting; may be repeated"

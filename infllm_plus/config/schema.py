@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Literal
 
+from infllm_plus.config.amounts import Bytes, Fraction
 from infllm_plus.config.limits import check_limits
 from infllm_plus.config.values import convert
 
@@ -31,6 +32,9 @@ class Config:
     repr_topk: int | None = None
     perhead: bool = False
 
+    device_memory: Bytes | Fraction | None = None
+    host_memory: Bytes | None = None
+    spill_dir: str | None = None
     max_cached_block: int | None = None
     cache_strategy: CacheStrategy = "lru"
     score_decay: float = 0.1

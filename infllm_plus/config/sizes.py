@@ -25,7 +25,12 @@ class Sizes:
     @property
     def span(self) -> int:
         """The most tokens that one step attends to."""
-        return self.n_init + self.topk * self.block_size + self.n_local + self.block_size + self.exc_block_size
+        return self.lead + self.n_local + self.block_size + self.exc_block_size
+
+    @property
+    def lead(self) -> int:
+        """The tokens that stand before the window in a span."""
+        return self.n_init + self.topk * self.block_size
 
     def evicted_blocks(self, tokens_seen: int) -> int:
         return max(0, tokens_seen - self.n_local - self.n_init) // self.block_size

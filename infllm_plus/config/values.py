@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from infllm_plus.config.amounts import Bytes, Fraction, as_bytes, as_fraction
 from infllm_plus.errors import ConfigError
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -26,6 +27,8 @@ _DESCRIPTIONS = {
     float: "a finite number, such as 0.5 or 1e6",
     str: "text (put quotes around a name that looks like a number)",
     tuple: "a list of whole numbers, such as [20, 21, -1]",
+    Bytes: "a positive size with its unit, such as 24GiB or 500 MB",
+    Fraction: "a fraction above 0 and up to 1",
 }
 
 
@@ -47,7 +50,15 @@ def _as_type(value: Any, kind: Any) -> Any:
         return _as_choice(value, get_args(kind))
     if get_origin(kind) is tuple:
         return _as_integers(value)
-    return {bool: _as_bool, int: _as_integer, float: _as_float, str: _as_text}[kind](value)
+    readers = {
+        bool: _as_bool,
+        int: _as_integer,
+        float: _as_float,
+        str: _as_text,
+        Bytes: as_bytes,
+        Fraction: as_fraction,
+    }
+    return readers[kind](value)
 
 
 def _describe(kind: Any) -> str:

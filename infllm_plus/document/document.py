@@ -17,8 +17,10 @@ from infllm_plus.document.passages import Span, attended_tokens, cut_passages
 from infllm_plus.document.prompt import PromptFormat
 from infllm_plus.errors import InputError, UnsupportedModelError
 from infllm_plus.files import Source, check_text
+from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CACHE_ARGUMENT, CacheStats, MemoryCache
 from infllm_plus.hf.installed import Patch, patch_of
+from infllm_plus.plan.shape import Workload
 
 # The last tokens are left for the question's call, since they may merge with what follows.
 UNREAD_TOKENS = 4
@@ -54,6 +56,7 @@ class Document:
         check_text(text, "The document")
         patch = _require_patch(model)
         ids, starts = PromptFormat(tokenizer, patch.config.conv_type).encode_document(text)
+        admit(patch, patch.setup, Workload(((0, len(ids)),)))
         cache = MemoryCache(model)
         _read_into(cache, model, ids[:-UNREAD_TOKENS], progress)
         return cls(model, tokenizer, _Content(text, tuple(sources), ids, starts), cache)

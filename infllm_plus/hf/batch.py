@@ -10,6 +10,7 @@ from infllm_plus.errors import CacheError, InputError
 from infllm_plus.hf.state import BatchState, Padding
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.step import Call
+from infllm_plus.plan.shape import Workload
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Request:
     last_columns: int = 0  # Hidden states are needed for these only; 0 means all.
     read_only: bool = False
     score_from: int | None = None
+    has_head: bool = False
 
 
 @dataclass
@@ -39,14 +41,13 @@ class Job:
 
 
 def make_jobs(state: BatchState, inputs: Tensor, request: Request, position_ids: Tensor | None) -> list[Job]:
-    """Check the call, and leave the cache as it was. Each job gets a row of its own."""
+    """Check the call, and leave the cache as it was. Jobs may still share a row."""
     batch, width = inputs.shape[:2]
     past, generation = state.columns, state.generation
     _check_request(request, width)
     rows, paddings = _rows_for(state, batch)
-    is_decoding = generation is not None and past >= generation.prompt_end
     # Reading a mask would make a GPU wait at every token, and generated tokens are never padding.
-    mask = None if is_decoding else _new_columns(request.mask, batch, width, past, paddings)
+    mask = None if state.is_generating else _new_columns(request.mask, batch, width, past, paddings)
     if generation is None and position_ids is not None:
         _check_positions(position_ids.cpu(), mask, rows, past, width)
 
@@ -64,9 +65,27 @@ def make_jobs(state: BatchState, inputs: Tensor, request: Request, position_ids:
         if twin is not None:
             twin.numbers.append(number)
         else:
-            siblings.append(Job([number], row.fork() if siblings else row, tokens, columns, padding))
+            siblings.append(Job([number], row, tokens, columns, padding))
             jobs.append(siblings[-1])
     return jobs
+
+
+def separate_rows(jobs: list[Job]) -> None:
+    """Give each job a row of its own."""
+    taken: set[Row] = set()
+    for job in jobs:
+        if job.row in taken:
+            job.row = job.row.fork()
+        taken.add(job.row)
+
+
+def workload(state: BatchState, jobs: list[Job], request: Request, width: int, ahead: int = 0) -> Workload:
+    """The call in the planner's terms, with `ahead` more tokens for each row."""
+    reads = tuple((job.row.length, job.row.length + len(job.inputs) + ahead) for job in jobs)
+    question = state.generation.question_tokens if state.generation else None
+    columns = min(width, request.last_columns or width)
+    rows = sum(len(job.numbers) for job in jobs)
+    return Workload(reads, rows, question=question or 0, logits=columns * request.has_head, hidden_states=columns)
 
 
 def make_call(state: BatchState, job: Job, request: Request) -> Call:

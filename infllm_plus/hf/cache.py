@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
 from infllm_plus.errors import CacheError
+from infllm_plus.hf.admission import admit
 from infllm_plus.hf.installed import Patch, decoder_of, patch_of
 from infllm_plus.hf.placement import layer_devices, placement_of
 from infllm_plus.hf.seam import CACHE_ARGUMENT
 from infllm_plus.hf.state import BatchState, Selection
 from infllm_plus.methods.row import Row
+from infllm_plus.plan.shape import Workload
 
 __all__ = ["CACHE_ARGUMENT", "CacheStats", "MemoryCache"]
 
@@ -47,8 +49,8 @@ class MemoryCache(Cache):
             tokens=max((row.length for row in state.rows), default=0),
             device_bytes=sum(entry.tensor.nbytes for entry in held if entry.on_device),
             index_bytes=sum(entry.tensor.nbytes for entry in held if entry.is_index),
-            host_bytes=sum(entry.tensor.nbytes for entry in held if not entry.on_device),
-            disk_bytes=0,
+            host_bytes=sum(entry.tensor.nbytes for entry in held if not (entry.on_device or entry.on_disk)),
+            disk_bytes=sum(entry.tensor.nbytes for entry in held if entry.on_disk),
             hits=state.tally.hits,
             misses=state.tally.misses,
         )
@@ -92,8 +94,10 @@ class MemoryCache(Cache):
     def import_state(cls, model: nn.Module, tensors: Mapping[str, Tensor], details: Mapping[str, Any]) -> "MemoryCache":
         """The reverse of `export_state`, for the same model and sizes. It keeps the given blocks, without a copy."""
         cache, decoder = cls(model), decoder_of(model)
-        state, row = cache._state, Row(cache._state.setup)
-        row.restore(tensors, details["tokens"], layer_devices(decoder))
+        state, row, tokens, patch = cache._state, Row(cache._state.setup), details["tokens"], patch_of(model)
+        assert patch is not None
+        admit(patch, state.setup, Workload(((tokens, tokens + 1),)))
+        row.restore(tensors, tokens, layer_devices(decoder))
         state.rows, state.padding, state.columns, state.placement = [row], [()], row.length, placement_of(decoder)
         return cache
 

@@ -81,7 +81,7 @@ def sliding_windows(hf_config: Any) -> list[int | None]:
 
 def alibi_slopes(hf_config: Any) -> Tensor | None:
     """The slopes of Press et al. (2022), one for each head, if the model uses them."""
-    if not _uses_alibi(hf_config):
+    if not uses_alibi(hf_config):
         return None
     heads = hf_config.num_attention_heads
     rounded_up = 2 ** math.ceil(math.log2(heads))
@@ -100,12 +100,12 @@ def _obstacle(hf_config: Any, text: Any) -> str | None:
         return "it uses latent attention"
     if getattr(text, "use_bidirectional_attention", False):
         return "its attention is not causal"
-    if not getattr(text, "rope_parameters", None) and not _uses_alibi(text):
+    if not getattr(text, "rope_parameters", None) and not uses_alibi(text):
         return "it has learned positions, or positions of a kind that cannot be moved"
     return None
 
 
-def _uses_alibi(hf_config: Any) -> bool:
+def uses_alibi(hf_config: Any) -> bool:
     # The loader opens Baichuan-13B as a Llama, and marks its config.
     return _family(hf_config).alibi or (hf_config.model_type == "llama" and getattr(hf_config, "alibi", False))
 

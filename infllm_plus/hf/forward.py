@@ -7,16 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from infllm_plus.errors import InputError, UnsupportedModelError
-from infllm_plus.hf.batch import Job, Request, commit, make_call, make_jobs
+from infllm_plus.hf.admission import admit
+from infllm_plus.hf.batch import Job, Request, commit, make_call, make_jobs, separate_rows, workload
 from infllm_plus.hf.cache import open_cache
 from infllm_plus.hf.installed import Patch
 from infllm_plus.hf.overrides import Replacement
 from infllm_plus.hf.passes import Pass, passes
 from infllm_plus.hf.placement import input_device, placement_of
 from infllm_plus.hf.seam import CACHE_ARGUMENT, NAME, stock_arguments
-from infllm_plus.hf.state import BatchState
+from infllm_plus.hf.state import Admitted, BatchState
 from infllm_plus.methods.schedule import chunks
 
+_TOKENS_ADMITTED_AHEAD = 64
 _IMPOSSIBLE_OUTPUTS = {
     "output_attentions": "it never forms attention matrices. Use cache.trace() to see where it looked",
     "output_router_logits": "they serve training, and it runs inference only. Leave the option out",
@@ -35,7 +37,9 @@ class ModelForward(Replacement):
             _check_inputs(kwargs["input_ids"], None)
         rename_cache_argument(kwargs)
         keep = kwargs.get("logits_to_keep", 0)
-        request = Request(kwargs.get("attention_mask"), keep if isinstance(keep, int) else 0, read_only, score_from)
+        request = Request(
+            kwargs.get("attention_mask"), keep if isinstance(keep, int) else 0, read_only, score_from, True
+        )
         # The mask is the one argument that every family hands on, and a dict keeps them from building their own.
         return self.stock(**{**kwargs, "attention_mask": {NAME: request}})
 
@@ -61,6 +65,9 @@ class DecoderForward(Replacement):
         if not any(len(job.inputs) for job in jobs):
             raise InputError("The prompt is empty: its attention mask hides every token. Pass at least one token.")
 
+        self._admit(state, jobs, request, inputs)
+        separate_rows(jobs)
+
         every_layer = self._option(kwargs, "output_hidden_states")
         gathered = _Gathered(len(inputs), inputs.shape[1], 0 if every_layer else request.last_columns)
         with torch.no_grad(), state.changing():
@@ -75,13 +82,23 @@ class DecoderForward(Replacement):
         output = output_class(last_hidden_state=last, hidden_states=tuple(layers) or None, **{CACHE_ARGUMENT: returned})
         return output if self._option(kwargs, "return_dict") else output.to_tuple()
 
+    def _admit(self, state: BatchState, jobs: list[Job], request: Request, inputs: Tensor) -> None:
+        """Decoding is admitted for many tokens at once, so that most of its steps pay only for the first test."""
+        rows, width = inputs.shape[:2]
+        is_decoding = width == 1 or state.is_generating
+        if is_decoding and state.columns + width <= state.admitted.columns and rows == state.admitted.rows:
+            return
+        ahead = _TOKENS_ADMITTED_AHEAD if is_decoding else 0
+        chunk = admit(self._patch, state.setup, workload(state, jobs, request, width, ahead), state.rows)
+        state.admitted = Admitted(state.columns + width + ahead, rows, chunk)
+
     def _run(
         self, state: BatchState, jobs: list[Job], request: Request, name: str, into: "_Gathered", every_layer: Any
     ) -> type:
         decoder, device = self.module, input_device(self.module)
         starts = {id(job): job.row.length for job in jobs}
         schedules = [(job, chunks(job.row, make_call(state, job, request))) for job in jobs]
-        for current in passes(self._patch, schedules):
+        for current in passes(self._patch, schedules, state.admitted.chunk):
             spans = [
                 slice(steps[0].start - starts[id(job)], steps[-1].stop - starts[id(job)])
                 for job, steps in current.parts

@@ -1,6 +1,6 @@
 """The record that a patched model carries."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -10,6 +10,7 @@ from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.hf.overrides import Overrides
 from infllm_plus.hf.parallel import Ranks
 from infllm_plus.methods.setup import Setup
+from infllm_plus.plan.shape import Shape
 
 ATTRIBUTE = "_infllm_plus"
 
@@ -22,6 +23,8 @@ class Patch:
     ranks: Ranks
     overrides: Overrides
     model_identity: object  # Caches remember it. It survives patching again; a copy of the model gets its own.
+    model: PreTrainedModel = field(repr=False)
+    shapes: dict[tuple, Shape] = field(default_factory=dict)  # By placement, since the model may be moved.
 
     @property
     def config(self) -> Config:

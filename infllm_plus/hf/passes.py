@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -38,6 +39,33 @@ class Pass:
                     first = own.stop
         return output
 
+    @property
+    def tokens(self) -> int:
+        return sum(steps[-1].stop - steps[0].start for _, steps in self.parts)
+
+    def split(self, most_tokens: int) -> list["Pass"]:
+        """The same work in smaller passes. A step stays whole wherever a cut would change the output."""
+        if self.tokens <= most_tokens:
+            return [self]
+        pieces: list[Pass] = []
+        for job, steps in self.parts:
+            for step in (piece for whole in steps for piece in self._cut(whole, most_tokens)):
+                if not pieces or pieces[-1].tokens + step.count > most_tokens:
+                    pieces.append(Pass(self._patch, []))
+                parts = pieces[-1].parts
+                if not parts or parts[-1][0] is not job:
+                    parts.append((job, []))
+                parts[-1][1].append(step)
+        return pieces
+
+    def _cut(self, step: Step, most_tokens: int) -> list[Step]:
+        if step.ballots is not None or (step.stop > self._patch.sizes.n_local and self._patch.config.type != "origin"):
+            return [replace(step, _tables={})]  # So that its tables go with the smaller pass.
+        starts = range(step.start, step.stop, most_tokens)
+        return [
+            Step(step.call, start, min(most_tokens, step.stop - start), step.reach, step.choice) for start in starts
+        ]
+
     def positions(self, device: torch.device) -> Tensor:
         """For a model that uses positions outside its rotation. They stay within what one step can attend to."""
         spans = [torch.arange(steps[0].start, steps[-1].stop, device=device) for _, steps in self.parts]
@@ -45,8 +73,16 @@ class Pass:
         return positions if self._patch.config.type == "origin" else positions.clamp_(max=self._patch.sizes.span - 1)
 
 
-def passes(patch: Patch, schedules: list[tuple[Job, Iterator[list[Step]]]]) -> Iterator[Pass]:
-    """Pack the rows' chunks into passes of at most `chunk_size` tokens. Each must run before the next is asked for."""
+def passes(patch: Patch, schedules: list[tuple[Job, Iterator[list[Step]]]], most_tokens: int) -> Iterator[Pass]:
+    """Each must run before the next is asked for."""
+    for whole in _packed(patch, schedules):
+        waiting = whole.split(most_tokens)
+        while waiting:
+            yield waiting.pop(0)
+
+
+def _packed(patch: Patch, schedules: list[tuple[Job, Iterator[list[Step]]]]) -> Iterator[Pass]:
+    """Pack the rows' chunks into passes of at most `chunk_size` tokens."""
     while schedules:
         parts: list[Part] = []
         unfinished, tokens = [], 0

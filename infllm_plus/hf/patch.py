@@ -1,8 +1,9 @@
 """`patch_model` and `unpatch_model`."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -12,14 +13,18 @@ from transformers import PreTrainedModel
 from infllm_plus.config import Config, ConfigSource, Sizes, derive_sizes, load_config
 from infllm_plus.errors import ConfigError, UnsupportedModelError
 from infllm_plus.hf import families
+from infllm_plus.hf.admission import fitted_setup
 from infllm_plus.hf.forward import DecoderForward, ModelForward
 from infllm_plus.hf.generation import patch_generation
 from infllm_plus.hf.installed import ATTRIBUTE, Patch, decoder_of, patch_of, unwrap
 from infllm_plus.hf.overrides import Overrides
 from infllm_plus.hf.parallel import Ranks
 from infllm_plus.hf.placement import input_device
-from infllm_plus.hf.rotary import RopeSource, no_rotation, switch_off_rotation, take_over_rotation
+from infllm_plus.hf.rotary import RopeSource, no_rotation, rope_changes_after, switch_off_rotation, take_over_rotation
 from infllm_plus.hf.seam import redirect_attention
+from infllm_plus.memory.allocation import Host
+from infllm_plus.memory.ledger import Ledger
+from infllm_plus.memory.spill import open_spill_dir
 from infllm_plus.methods.setup import LayerSetup, Setup
 
 __all__ = ["patch_model", "patch_of", "unpatch_model"]
@@ -68,8 +73,9 @@ def _install(model: PreTrainedModel, config: Config, identity: object) -> None:
                 switch_off_rotation(decoder, overrides)
                 ropes = [None] * decoder.config.num_hidden_layers
             ranks = Ranks(model)
-            setup = _describe(decoder.config, config, ropes, ranks)
-            patch = Patch(setup, families.trained_window(decoder.config), slopes, ranks, overrides, identity)
+            setup = describe_setup(decoder.config, config, ropes, ranks)
+            patch = Patch(setup, families.trained_window(decoder.config), slopes, ranks, overrides, identity, model)
+            patch.setup = fitted_setup(patch)
 
             overrides.set(model, ATTRIBUTE, patch)
             overrides.install(DecoderForward(decoder, patch))
@@ -84,12 +90,15 @@ def _install(model: PreTrainedModel, config: Config, identity: object) -> None:
         raise
 
 
-def _describe(hf_config: Any, config: Config, ropes: list[RopeSource | None], ranks: Ranks) -> Setup:
+def describe_setup(
+    hf_config: Any, config: Config, ropes: Sequence[RopeSource | None] = (), ranks: Ranks | None = None
+) -> Setup:
+    """With no `ropes` and `ranks` it serves a plan only."""
     windows = families.sliding_windows(hf_config)
     # Where every layer slides, every layer retrieves, and its window is taken as the trained one.
     retrieving = [number for number, window in enumerate(windows) if window is None or all(windows)]
     trained = min([families.trained_window(hf_config), *filter(None, (windows[number] for number in retrieving))])
-    changes_after = min((rope.changes_after for rope in ropes if rope and rope.changes_after), default=None)
+    changes_after = rope_changes_after(hf_config)
     sizes = derive_sizes(config, min(trained, changes_after or trained))
     if config.type == "origin":
         retrieving = []
@@ -98,9 +107,10 @@ def _describe(hf_config: Any, config: Config, ropes: list[RopeSource | None], ra
     voting = _voting_layers(config, retrieving, len(windows)) if config.type == "inf-llm-plus" and sizes.topk else ()
     layers = tuple(
         LayerSetup(number, rope or no_rotation, window, number in retrieving, number in voting)
-        for number, (rope, window) in enumerate(zip(ropes, windows, strict=True))
+        for number, (rope, window) in enumerate(zip_longest(ropes, windows))
     )
-    return Setup(config, sizes, layers, changes_after, ranks.sum)
+    ledger = Ledger(Host(config.pin_memory, config.async_global_stream), open_spill_dir(config.spill_dir))
+    return Setup(config, sizes, layers, changes_after, ranks.sum if ranks else torch.clone, ledger)
 
 
 def _voting_layers(config: Config, retrieving: list[int], layers: int) -> list[int]:

@@ -34,11 +34,7 @@ class RopeSource:
         if config.base is not None:
             parameters["rope_theta"] = float(config.base)
         self._is_dynamic = "dynamic" in parameters["rope_type"]
-        self.changes_after: int | None = None
-        if self._is_dynamic:
-            self.changes_after = self._hf_config.max_position_embeddings
-        elif parameters["rope_type"] == "longrope":
-            self.changes_after = parameters["original_max_position_embeddings"]
+        self.changes_after = _changes_after(self._hf_config, parameters)
 
     def __call__(self, reach: int) -> Rope:
         if self.changes_after is None or reach <= self.changes_after:
@@ -58,6 +54,21 @@ class RopeSource:
             rotary(torch.zeros(1), torch.tensor([[reach - 1]]), *([self._kind] if self._kind else []))
         frequencies = getattr(rotary, f"{prefix}inv_freq").float() * self._distance_scale
         return Rope(frequencies, float(getattr(rotary, f"{prefix}attention_scaling")), self._interleaved)
+
+
+def rope_changes_after(hf_config: Any) -> int | None:
+    """The number of positions past which some layer rotates differently."""
+    parameters = getattr(hf_config, "rope_parameters", None) or {}
+    kinds = (
+        [parameters] if "rope_type" in parameters else [kind for kind in parameters.values() if isinstance(kind, dict)]
+    )
+    return min(filter(None, (_changes_after(hf_config, kind) for kind in kinds)), default=None)
+
+
+def _changes_after(hf_config: Any, parameters: dict[str, Any]) -> int | None:
+    if "dynamic" in parameters["rope_type"]:
+        return hf_config.max_position_embeddings
+    return parameters["original_max_position_embeddings"] if parameters["rope_type"] == "longrope" else None
 
 
 def no_rotation(reach: int) -> Rope:

@@ -34,6 +34,14 @@ class Generation(NamedTuple):
     question_tokens: int | None
 
 
+class Admitted(NamedTuple):
+    """What the last check against the budgets covered, and the chunk that it allowed."""
+
+    columns: int = 0
+    rows: int = 0
+    chunk: int = 0
+
+
 @dataclass
 class BatchState:
     setup: Setup
@@ -47,13 +55,21 @@ class BatchState:
     report_layer_votes: Callable[[int, torch.Tensor], None] | None = None
     generation: Generation | None = None
     undo_from: int | None = None  # The column back to which drafts may be cropped.
+    admitted: Admitted = Admitted()
     is_whole: bool = True
+
+    @property
+    def is_generating(self) -> bool:
+        """Whether generate() is past its prompt."""
+        return self.generation is not None and self.columns >= self.generation.prompt_end
 
     def fork(self) -> "BatchState":
         self.check_whole()
         forks = {row: row.fork() for row in dict.fromkeys(self.rows)}
         rows = [forks[row] for row in self.rows]
-        return replace(self, rows=rows, tally=copy(self.tally), traces=[], generation=None, undo_from=None)
+        return replace(
+            self, rows=rows, tally=copy(self.tally), traces=[], generation=None, undo_from=None, admitted=Admitted()
+        )
 
     def crop(self, columns: int) -> None:
         self.check_whole()

@@ -14,15 +14,17 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device, pin
         return torch.empty(shape, dtype=dtype, device=device, pin_memory=pinned)
 
 
+def charged_bytes(size: int, pinned: bool) -> int:
+    """torch rounds pinned memory up to a power of two."""
+    return 1 << (size - 1).bit_length() if pinned else size
+
+
 @dataclass(frozen=True)
 class Host:
     """How host memory is allocated and written."""
 
     pinned: bool
     asynchronous: bool
-
-    def allocate(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        return allocate(shape, like.dtype, torch.device("cpu"), pinned=self.pinned and like.is_cuda)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         # Copies in both directions queue on one stream, so a fetch cannot overtake the offload of its block.
@@ -35,6 +37,7 @@ class Held(NamedTuple):
     tensor: Tensor
     on_device: bool
     is_index: bool = False
+    on_disk: bool = False
 
 
 @dataclass

@@ -10,8 +10,19 @@ from infllm_plus.memory.allocation import Held, allocate
 _SMALLEST_CAPACITY = 64
 
 
-def capacity_for(tokens: int) -> int:
-    """Room for `tokens`, and a quarter more so that sliding moves the contents only now and then."""
+def buffer_capacity(needed: int, most_tokens: int | None, slides: bool = False) -> int:
+    """The room that a buffer takes for `needed` tokens. It does not depend on how they arrived."""
+    capacity = _SMALLEST_CAPACITY if most_tokens is None else _with_slack(most_tokens)
+    if most_tokens is not None and needed <= capacity:
+        # Once it slides it takes its final size, so that memory is the same at every length from there on.
+        return capacity if slides else min(capacity, max(_SMALLEST_CAPACITY, 1 << (needed - 1).bit_length()))
+    while capacity < needed:
+        capacity = _with_slack(capacity)
+    return capacity
+
+
+def _with_slack(tokens: int) -> int:
+    """A quarter more, so that sliding or growing moves the contents only now and then."""
     return tokens + max(1, tokens // 4)
 
 
@@ -21,7 +32,8 @@ class TokenBuffer:
     def __init__(self, most_tokens: int | None) -> None:
         self.start = 0
         self.end = 0
-        self._cap = None if most_tokens is None else capacity_for(most_tokens)
+        self._most_tokens = most_tokens
+        self._cap = 0 if most_tokens is None else _with_slack(most_tokens)
         self._origin = 0  # The position that index 0 of the data stands for.
         self._data: Tensor | None = None
 
@@ -65,14 +77,8 @@ class TokenBuffer:
     def _make_room(self, end: int, like: Tensor) -> None:
         needed = end - self.start
         capacity = 0 if self._data is None else self._data.shape[1]
-        # Once it slides it takes its final size, so that memory is the same at every length from there on.
-        least = self._cap if self._cap is not None and self.start > 0 else 0
-        if self._data is None or capacity < max(needed, least):
-            if self._cap is None or needed > self._cap:
-                capacity = capacity_for(needed) + _SMALLEST_CAPACITY
-            else:
-                capacity = max(least, min(self._cap, max(2 * needed, _SMALLEST_CAPACITY)))
-            self._reallocate(capacity, like)
+        if self._data is None or capacity < needed or (self.start > 0 and capacity < self._cap):
+            self._reallocate(buffer_capacity(needed, self._most_tokens, slides=self.start > 0), like)
         elif end - self._origin > capacity:
             self._move_to_front(self._data)
 

@@ -6,7 +6,8 @@ from copy import copy
 import torch
 from torch import Tensor
 
-from infllm_plus.memory.allocation import Held, Host
+from infllm_plus.memory.allocation import Held
+from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.lowbit import quantize
@@ -16,10 +17,15 @@ _CPU_TILE = 1 << 19
 _ACCELERATOR_TILE = 1 << 25
 
 
+def blocks_in_a_tile(width: int, block_size: int, on_cpu: bool) -> int:
+    """`width` is the number of queries, or of features if that is more."""
+    return max(1, (_CPU_TILE if on_cpu else _ACCELERATOR_TILE) // (width * block_size))
+
+
 class TokenIndex:
-    def __init__(self, host: Host | None) -> None:
-        self._codes = Slabs(host, is_index=True)
-        self._ranges = Slabs(host, is_index=True)
+    def __init__(self, ledger: Ledger) -> None:
+        self._codes = Slabs(ledger, is_index=True)
+        self._ranges = Slabs(ledger, is_index=True)
 
     def extend(self, keys: Tensor) -> None:
         """Add blocks of keys, [blocks, KV heads, block size, features]."""
@@ -32,13 +38,12 @@ class TokenIndex:
         kv_heads, block_size, _ = self._codes[0].shape
         count, features = queries.shape[1:]
         for head, grouped in enumerate(queries.reshape(kv_heads, -1, features)):
-            tile = _CPU_TILE if queries.is_cpu else _ACCELERATOR_TILE
-            blocks = max(1, tile // (max(grouped.shape) * block_size))
-            logits = [
+            blocks = blocks_in_a_tile(max(grouped.shape), block_size, queries.is_cpu)
+            logits = (
                 backend.scan(grouped, codes[:, head].to(queries.device), ranges[:, head].to(queries.device))
                 for codes, ranges in self._tiles(blocks)
-            ]
-            yield torch.cat(logits).unflatten(1, (-1, count))
+            )
+            yield torch.cat(list(logits)).unflatten(1, (-1, count))
 
     def truncate(self, blocks: int) -> None:
         self._codes.truncate(blocks)

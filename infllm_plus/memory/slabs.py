@@ -6,19 +6,39 @@ from copy import copy
 
 from torch import Tensor
 
-from infllm_plus.memory.allocation import Held, Host, allocate
+from infllm_plus.memory.allocation import Held, charged_bytes
+from infllm_plus.memory.ledger import Ledger, Slab
 
 _FEWEST_ENTRIES = 8
 _MOST_ENTRIES = 256
+_MOST_BYTES = 1 << 26
+
+
+def slab_entries(earlier: int, entry_bytes: int, is_index: bool) -> int:
+    """The length of the slab that follows `earlier` entries. It just fits a power of two, to which pinning rounds."""
+    unit = 1 if is_index else entry_bytes  # The parts of an index are scanned in step, so they must be cut alike.
+    wanted = min(_MOST_BYTES, unit * min(_MOST_ENTRIES, max(_FEWEST_ENTRIES, earlier // 2)))
+    return max(1, (1 << wanted.bit_length() - 1) // unit)
+
+
+def slabs_bytes(entries: int, entry_bytes: int, is_index: bool = False, pinned: bool = False) -> int:
+    """What `Slabs` allocates for that many entries."""
+    room = total = 0
+    while room < entries:
+        length = slab_entries(room, entry_bytes, is_index)
+        slabs = -(-(entries - room) // length) if length == slab_entries(entries, entry_bytes, is_index) else 1
+        room += slabs * length
+        total += slabs * charged_bytes(length * entry_bytes, pinned)
+    return total
 
 
 class Slabs:
-    """Entries are written once and never changed. They live on the `host`, or with none where they came from."""
+    """Entries are written once and never changed. The ledger says where each slab lives."""
 
-    def __init__(self, host: Host | None, is_index: bool = False) -> None:
-        self._host = host
+    def __init__(self, ledger: Ledger, is_index: bool = False) -> None:
+        self._ledger = ledger
         self._is_index = is_index
-        self._slabs: list[Tensor] = []
+        self._slabs: list[Slab] = []
         self._firsts: list[int] = []
         self._count = 0
         self._room = 0  # Free entries in the last slab. Only the branch that allocated it may fill them.
@@ -29,23 +49,23 @@ class Slabs:
 
     def __getitem__(self, entry: int) -> Tensor:
         slab = bisect_right(self._firsts, entry) - 1
-        return self._slabs[slab][entry - self._firsts[slab]]
+        return self._slabs[slab].tensor[entry - self._firsts[slab]]
 
     def pieces(self, most_entries: int | None = None) -> Iterator[Tensor]:
         """All entries in order, as views."""
         for slab, first, stop in zip(self._slabs, self._firsts, [*self._firsts[1:], self._count], strict=False):
-            yield from slab[: stop - first].split(most_entries or len(slab))
+            yield from slab.tensor[: stop - first].split(most_entries or len(slab.tensor))
 
     def extend(self, entries: Tensor) -> None:
         while len(entries):
             if not self._room:
                 self._add_slab(entries)
             count, used = min(self._room, len(entries)), self._count - self._firsts[-1]
-            target = self._slabs[-1][used : used + count]
-            if self._host is None:
+            target = self._slabs[-1].tensor[used : used + count]
+            if self._is_index:
                 target.copy_(entries[:count])
             else:
-                self._host.copy(target, entries[:count])
+                self._ledger.host.copy(target, entries[:count])
             self._count += count
             self._own += count
             self._room -= count
@@ -53,7 +73,7 @@ class Slabs:
 
     def adopt(self, entries: Tensor) -> None:
         """Take `entries` as a slab, without copying them."""
-        self._slabs.append(entries)
+        self._slabs.append(self._ledger.borrowed(entries))
         self._firsts.append(self._count)
         self._count += len(entries)
         self._room = 0
@@ -70,11 +90,10 @@ class Slabs:
         return twin
 
     def held(self) -> Iterator[Held]:
-        return (Held(slab, self._host is None, self._is_index) for slab in self._slabs)
+        return (slab.held(self._is_index) for slab in self._slabs)
 
     def _add_slab(self, like: Tensor) -> None:
-        shape = (min(_MOST_ENTRIES, max(_FEWEST_ENTRIES, self._own // 2, len(like))), *like.shape[1:])
-        slab = allocate(shape, like.dtype, like.device) if self._host is None else self._host.allocate(shape, like)
-        self._slabs.append(slab)
+        length = slab_entries(self._own, like[0].nbytes, self._is_index)
+        self._slabs.append(self._ledger.new_slab((length, *like.shape[1:]), like, self._is_index))
         self._firsts.append(self._count)
-        self._room = len(slab)
+        self._room = length

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from infllm_plus.config import Sizes
-from infllm_plus.memory.allocation import Held, Host
+from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.buffer import TokenBuffer
+from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.slabs import Slabs
 
 
@@ -18,13 +19,13 @@ class Tiers:
     `values` keeps `lead` more positions before the window, which the owner may overwrite.
     """
 
-    def __init__(self, sizes: Sizes, host: Host, lead: int = 0) -> None:
+    def __init__(self, sizes: Sizes, ledger: Ledger, lead: int = 0) -> None:
         self._sizes = sizes
         self._lead = lead
         self.keys = TokenBuffer(window_tokens(sizes))
         self.values = TokenBuffer(window_tokens(sizes) + lead)
         self.initial: Tensor | None = None  # [2, KV heads, n_init, features]
-        self.store = Slabs(host)  # Entries are [2, KV heads, block size, features].
+        self.store = Slabs(ledger)  # Entries are [2, KV heads, block size, features].
 
     def append(self, keys: Tensor, values: Tensor) -> None:
         self.keys.append(keys)

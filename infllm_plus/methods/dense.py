@@ -17,12 +17,16 @@ from infllm_plus.rope import Rope
 CROP_MARGIN = 64
 
 
+def kept_tokens(window: int) -> int:
+    return window + min(window, CROP_MARGIN)
+
+
 class DenseLayer:
     def __init__(self, setup: Setup, layer: LayerSetup, window: int | None) -> None:
         self._setup = setup
         self._layer = layer
         self._window = window
-        self._kept = None if window is None else window + min(window, CROP_MARGIN)
+        self._kept = None if window is None else kept_tokens(window)
         most_tokens = None if self._kept is None else self._kept + setup.longest_step
         self._keys = TokenBuffer(most_tokens)  # Rotated to their true positions.
         self._values = TokenBuffer(most_tokens)

@@ -24,9 +24,9 @@ class InfLLMLayer:
     def __init__(self, setup: Setup, layer: LayerSetup) -> None:
         self._setup = setup
         self._layer = layer
-        self._tiers = Tiers(setup.sizes, setup.host)
+        self._tiers = Tiers(setup.sizes, setup.ledger)
         self._scores = TokenBuffer(window_tokens(setup.sizes))  # [heads, tokens, 1]
-        self._representatives = Slabs(setup.index_host, is_index=True)  # Entries are [heads, features].
+        self._representatives = Slabs(setup.ledger, is_index=True)  # Entries are [heads, features].
         self._caches: list[BlockCache] = []
         self._scores_before: dict[int, tuple[int, Tensor]] = {}  # For each draft token, so that it can be undone.
 

@@ -37,11 +37,11 @@ class SpanLayer:
         sizes = setup.sizes
         self._setup = setup
         self._layer = layer
-        self._tiers = Tiers(sizes, setup.host, lead=sizes.n_init + sizes.topk * sizes.block_size)
+        self._tiers = Tiers(sizes, setup.ledger, lead=sizes.lead)
         self._span_keys = TokenBuffer(sizes.span)
         self._layout: _Layout | None = None
         self._cache = self._empty_cache()
-        self.index = TokenIndex(setup.index_host) if layer.votes else None
+        self.index = TokenIndex(setup.ledger) if layer.votes else None
 
     def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         sizes, tiers = self._setup.sizes, self._tiers

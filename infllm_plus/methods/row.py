@@ -22,6 +22,7 @@ class Row:
         self.length = 0
         self.layers = [_make_layer(setup, layer) for layer in setup.layers]
         self.history = History()
+        setup.ledger.enter(self)
 
     def crop_obstacle(self, length: int) -> str | None:
         if length in (0, self.length):
@@ -42,6 +43,7 @@ class Row:
     def fork(self) -> "Row":
         twin = copy(self)
         twin.layers, twin.history = [layer.fork() for layer in self.layers], self.history.fork()
+        self.setup.ledger.enter(twin)
         return twin
 
     def export(self) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""What the methods need to know of a patched model. It never changes, so caches and their forks share it."""
+"""What the methods need to know of a patched model. All its caches and their forks share it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from infllm_plus.config import Config, Sizes
 from infllm_plus.memory.allocation import Host
+from infllm_plus.memory.ledger import Ledger
 from infllm_plus.ops.backends import Backend, choose_backend
 from infllm_plus.rope import Rope
 
@@ -27,14 +28,11 @@ class Setup:
     layers: tuple[LayerSetup, ...]
     rope_changes_after: int | None
     sum_over_ranks: Callable[[Tensor], Tensor]  # Under tensor parallelism each rank has only some of the heads.
+    ledger: Ledger
 
     @property
     def host(self) -> Host:
-        return Host(self.config.pin_memory, self.config.async_global_stream)
-
-    @property
-    def index_host(self) -> Host | None:
-        return self.host if self.config.faiss else None
+        return self.ledger.host
 
     @property
     def longest_step(self) -> int:

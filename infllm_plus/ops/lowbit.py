@@ -8,6 +8,7 @@ codes [blocks, block size, features / 2], and gives each block's largest product
 import torch
 from torch import Tensor
 
+RANGE_BYTES = 8
 _LEVELS = 15
 _INT8_ALIGNMENT = 8
 _INT8_FEWEST_KEYS = 17  # CUDA's int8 product refuses fewer rows.

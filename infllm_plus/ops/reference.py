@@ -30,10 +30,15 @@ def received_mass(queries: Tensor, keys: Tensor, band: Band, scoring: Scoring, l
     return mass
 
 
+def tile_width(queries: int, on_cpu: bool) -> int:
+    """The keys in one tile, for that many queries over all heads."""
+    return max(64, (_CPU_TILE if on_cpu else _ACCELERATOR_TILE) // queries)
+
+
 def _logit_tiles(queries: Tensor, keys: Tensor, band: Band, scoring: Scoring) -> Iterator[tuple[slice, Tensor]]:
     heads, count, features = queries.shape
     grouped = (queries.float() * scoring.scale).reshape(keys.shape[0], -1, features)
-    width = max(64, (_CPU_TILE if queries.is_cpu else _ACCELERATOR_TILE) // (heads * count))
+    width = tile_width(heads * count, queries.is_cpu)
     seen = band.seen_by_any(count, keys.shape[1])
     for first in seen[::width]:
         size = min(width, seen.stop - first)

@@ -9,18 +9,21 @@ from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.hf.families import check_supported
 from infllm_plus.hf.legacy.alibi import NEEDS_PATCH, AlibiLlamaConfig
 from infllm_plus.hf.loading.checkpoint import Checkpoint, open_checkpoint, read_hf_config
+from infllm_plus.hf.loading.planning import check_before_loading, plan_memory
 from infllm_plus.hf.loading.tokenizer import load_tokenizer
 from infllm_plus.hf.loading.weights import load_weights
 from infllm_plus.hf.patch import patch_model
 
-__all__ = ["load_model", "load_unpatched", "read_hf_config"]
+__all__ = ["load_model", "load_unpatched", "plan_memory", "read_hf_config"]
 
 
 def load_model(cfg: Any = None, **overrides: Any) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """Load the checkpoint at `path` and patch it. The arguments are those of `load_config`."""
+    """Plan, load and patch the checkpoint at `path`. The arguments are those of `load_config`."""
     config = load_config(cfg, **overrides)
     checkpoint = open_checkpoint(config)
     check_supported(checkpoint.hf_config, config)
+    if not checkpoint.runs_remote_code:
+        check_before_loading(checkpoint.hf_config, config)
     model, tokenizer = _load(checkpoint, config)
     return patch_model(model, config), tokenizer
 

@@ -21,15 +21,22 @@ def choose_device_map(config: Config) -> str:
     return config.device_map if config.device_map in _SPREADING_STRATEGIES else _existing_device(config.device_map)
 
 
+def may_offload(config: Config) -> bool:
+    """Under these strategies accelerate sends the weights that do not fit to the host or the disk."""
+    return config.device_map in _SPREADING_STRATEGIES
+
+
+def choose_devices(config: Config) -> list[torch.device]:
+    if may_offload(config):
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
+    return [torch.device(choose_device_map(config))]
+
+
 def choose_dtype(config: Config, hf_config: PreTrainedConfig) -> torch.dtype:
     """`dtype` if set. Otherwise one that the device has instructions for: emulation is several times slower."""
     if config.dtype is not None:
         return getattr(torch, config.dtype)
-    device_map = choose_device_map(config)
-    if device_map in _SPREADING_STRATEGIES:
-        devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
-    else:
-        devices = [torch.device(device_map)]
+    devices = choose_devices(config)
     saved_in_float16 = hf_config.dtype == torch.float16  # bfloat16 would round three bits off each weight.
     if devices[0].type == "cpu":
         return torch.bfloat16 if _cpu_has_bfloat16() else torch.float32

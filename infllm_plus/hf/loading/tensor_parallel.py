@@ -15,6 +15,7 @@ from transformers.distributed import utils as distributed_utils
 from infllm_plus.config import Config
 from infllm_plus.errors import ConfigError, UnsupportedModelError
 from infllm_plus.hf.loading.placement import choose_device_map
+from infllm_plus.hf.shapes import kv_heads
 
 
 def check_tensor_parallel(hf_config: PreTrainedConfig, config: Config) -> None:
@@ -25,15 +26,19 @@ def check_tensor_parallel(hf_config: PreTrainedConfig, config: Config) -> None:
         raise UnsupportedModelError(
             f"transformers has no tensor-parallel plan for {text_config.model_type}. Use `device_map: auto` instead."
         )
-    kv_heads = getattr(text_config, "num_key_value_heads", None) or text_config.num_attention_heads
-    if kv_heads % size:
-        raise ConfigError(f"tensor_parallel is {size}. Choose a divisor of the model's {kv_heads} KV heads.")
+    check_divisible(hf_config, config)
     processes = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     if processes % size:
         raise ConfigError(
             f"tensor_parallel is {size}, but the number of processes is {processes}. "
             f"Start the program with `torchrun --nproc-per-node {size}`, or with a multiple of {size}."
         )
+
+
+def check_divisible(hf_config: PreTrainedConfig, config: Config) -> None:
+    size, heads = config.tensor_parallel, kv_heads(hf_config.get_text_config())
+    if heads % size:
+        raise ConfigError(f"tensor_parallel is {size}. Choose a divisor of the model's {heads} KV heads.")
 
 
 @contextmanager

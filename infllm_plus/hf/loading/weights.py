@@ -8,7 +8,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from infllm_plus.config import Config
 from infllm_plus.errors import InfLLMError, MemoryBudgetError, MissingDependencyError, UnsupportedModelError
@@ -42,14 +48,16 @@ def load_weights(checkpoint: Checkpoint, config: Config) -> PreTrainedModel:
 
 
 def _model_class(checkpoint: Checkpoint) -> Any:
-    if checkpoint.runs_remote_code:
-        return AutoModelForCausalLM
-    config_class = type(checkpoint.hf_config)
+    return AutoModelForCausalLM if checkpoint.runs_remote_code else native_class(checkpoint.hf_config)
+
+
+def native_class(hf_config: PreTrainedConfig) -> Any:
+    config_class = type(hf_config)
     for candidate in config_class.__mro__:
         if candidate in MODEL_FOR_CAUSAL_LM_MAPPING:
             return MODEL_FOR_CAUSAL_LM_MAPPING[candidate]
     raise UnsupportedModelError(
-        f"{checkpoint.path} is a {config_class.model_type} model. Name a causal language model."
+        f"{hf_config.name_or_path} is a {config_class.model_type} model. Name a causal language model."
     )
 
 

@@ -1,0 +1,56 @@
+"""Checking a job against the budgets before any of it is read, and telling the ledger how much room there is."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from infllm_plus.errors import MemoryBudgetError
+from infllm_plus.hf.installed import Patch, decoder_of
+from infllm_plus.hf.placement import placement_of
+from infllm_plus.hf.shapes import loaded_shape
+from infllm_plus.methods.row import Row
+from infllm_plus.methods.setup import Setup
+from infllm_plus.plan.budgets import Budgets, find_budgets
+from infllm_plus.plan.report import Plan, make_plan
+from infllm_plus.plan.shape import Shape, Workload
+from infllm_plus.plan.stored import row_bytes, total
+from infllm_plus.plan.usage import fit, fit_block_cache
+
+
+def fitted_setup(patch: Patch) -> Setup:
+    shape, _, budgets = _situation(patch, patch.setup, Workload(()), ())
+    return fit_block_cache(shape, patch.setup, budgets)
+
+
+def admit(patch: Patch, setup: Setup, work: Workload, rows: Collection[Row] = ()) -> int:
+    """Make room for `work` on `rows`, or refuse it. Returns the tokens that may go through the model at once."""
+    shape, work, budgets = _situation(patch, setup, work, rows)
+    usage = fit(shape, setup, work, budgets)
+    if not usage.fits:
+        plan = make_plan(shape, setup, work, budgets)
+        raise MemoryBudgetError(f"Nothing was read. {' '.join(plan.problems)}\n{plan}")
+    setup.ledger.host_room = usage.host_room // shape.ranks
+    for share, device in zip(shape.shares, usage.devices, strict=True):
+        setup.ledger.limit_index(share.device, device.index_room)
+    return usage.chunk
+
+
+def current_plan(patch: Patch, setup: Setup, work: Workload, rows: Collection[Row]) -> Plan:
+    shape, work, budgets = _situation(patch, setup, work, rows)
+    return make_plan(shape, setup, work, budgets)
+
+
+def shape_of(patch: Patch) -> Shape:
+    placement = placement_of(decoder_of(patch.model))
+    if placement not in patch.shapes:
+        patch.shapes[placement] = loaded_shape(patch.model)
+    return patch.shapes[placement]
+
+
+def _situation(patch: Patch, setup: Setup, work: Workload, rows: Collection[Row]) -> tuple[Shape, Workload, Budgets]:
+    shape, living = shape_of(patch), [row for row in setup.ledger.rows() if row.length]
+    taken = []
+    for share in shape.shares:
+        held = total(row_bytes(shape, setup, share, row.length) for row in living)
+        taken.append(share.weights + held.window + held.block_cache + setup.ledger.used[share.device])
+    idle = tuple(row.length for row in living if row not in rows)
+    return shape, replace(work, idle=idle), find_budgets(shape, setup, taken)

@@ -1,0 +1,91 @@
+"""Where each new slab goes: the device, the host or the disk, whichever is the first with room.
+
+All caches of one patched model share a ledger, so the budgets bound their sum.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from infllm_plus.config.amounts import show_bytes
+from infllm_plus.errors import MemoryBudgetError
+from infllm_plus.memory.allocation import Held, Host, allocate, charged_bytes
+from infllm_plus.memory.spill import allocate_on_disk
+
+Place = torch.device | Literal["host", "disk"]
+
+
+class Slab:
+    """One allocation, charged to its place for as long as it lives. Forks share this object, so they see it move."""
+
+    def __init__(self, tensor: Tensor, place: Place, used: Counter[Place], charge: int) -> None:
+        self.tensor, self.place, self._used, self._charge = tensor, place, used, charge
+        used[place] += charge
+
+    def __del__(self) -> None:
+        self._used[self.place] -= self._charge
+
+    def held(self, is_index: bool) -> Held:
+        return Held(self.tensor, isinstance(self.place, torch.device), is_index, on_disk=self.place == "disk")
+
+
+class Ledger:
+    def __init__(self, host: Host, spill_dir: str | None = None) -> None:
+        self.host = host
+        self.spill_dir = spill_dir
+        self.used: Counter[Place] = Counter()
+        self.host_room: int | None = None
+        self._index_room: dict[torch.device, int] = {}
+        self._resident: WeakValueDictionary[int, Slab] = WeakValueDictionary()
+        self._rows: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+    def enter(self, row: Any) -> None:
+        self._rows[id(row)] = row
+
+    def rows(self) -> list[Any]:
+        """Every living row: each holds a window on the device."""
+        return _living(self._rows)
+
+    def new_slab(self, shape: Sequence[int], like: Tensor, is_index: bool) -> Slab:
+        size = torch.Size(shape).numel() * like.itemsize
+        if is_index and self.used[like.device] + size <= self._index_room.get(like.device, 0):
+            slab = Slab(allocate(shape, like.dtype, like.device), like.device, self.used, size)
+            self._resident[id(slab)] = slab
+            return slab
+        # A vote reads one head of the index at a time, which is gathered on the host, so pinning would gain nothing.
+        return self._off_device(shape, like.dtype, size, pinned=self.host.pinned and like.is_cuda and not is_index)
+
+    def borrowed(self, tensor: Tensor) -> Slab:
+        """Memory that somebody else provides, such as a saved document's file."""
+        return Slab(tensor, "host", self.used, 0)
+
+    def limit_index(self, device: torch.device, room: int) -> None:
+        """Leave the index `room` bytes on `device`, and move what exceeds that off it, the newest first."""
+        self._index_room[device] = room
+        for slab in reversed(_living(self._resident)) if self.used[device] > room else ():
+            if slab.place == device and self.used[device] > room:
+                moved = self._off_device(slab.tensor.shape, slab.tensor.dtype, slab.tensor.nbytes, pinned=False)
+                moved.tensor.copy_(slab.tensor)
+                # Trade places, so that `moved` takes the old memory and its charge along when it goes.
+                slab.tensor, slab.place, moved.tensor, moved.place = moved.tensor, moved.place, slab.tensor, slab.place
+                del moved, self._resident[id(slab)]
+
+    def _off_device(self, shape: Sequence[int], dtype: torch.dtype, size: int, pinned: bool) -> Slab:
+        charge = charged_bytes(size, pinned)
+        if self.host_room is None or self.used["host"] + charge <= self.host_room:
+            return Slab(allocate(shape, dtype, torch.device("cpu"), pinned), "host", self.used, charge)
+        if self.spill_dir is None:
+            raise MemoryBudgetError(
+                f"The stored blocks have filled host_memory ({show_bytes(self.host_room)}). "
+                "Raise it, or set spill_dir to a folder that may take the rest."
+            )
+        return Slab(allocate_on_disk(self.spill_dir, shape, dtype), "disk", self.used, size)
+
+
+def _living(objects: WeakValueDictionary) -> list[Any]:
+    """A snapshot that another thread cannot disturb."""
+    return [found for reference in objects.valuerefs() if (found := reference()) is not None]

@@ -1,0 +1,80 @@
+"""Why a job does not fit, and what to change."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from infllm_plus.config.amounts import show_bytes
+from infllm_plus.methods.setup import Setup
+from infllm_plus.plan.budgets import Budgets
+from infllm_plus.plan.shape import Shape, Workload
+from infllm_plus.plan.usage import Usage, fit
+
+LONGEST_SEARCHED = 1 << 32
+
+
+def longest_context(shape: Shape, setup: Setup, work: Workload, budgets: Budgets) -> int:
+    """The greatest length to which the job's rows could grow, with logits for the last token only."""
+    fitting, failing = 0, LONGEST_SEARCHED + 1
+    while failing - fitting > 1:
+        tokens = (fitting + failing) // 2
+        reads = tuple((min(before, tokens - 1), tokens) for before, _ in work.reads)
+        if fit(shape, setup, replace(work, reads=reads, logits=1, hidden_states=1), budgets).fits:
+            fitting = tokens
+        else:
+            failing = tokens
+    return fitting
+
+
+def problems(setup: Setup, usage: Usage) -> Iterator[str]:
+    config, device = setup.config, usage.fullest
+    budget = f"{_origin('device_memory', config.device_memory)} ({show_bytes(device.budget)})"
+    if device.items["weights"] > device.budget:
+        yield f"The weights alone ({show_bytes(device.items['weights'])}) exceed {budget}."
+    elif not usage.fits_devices:
+        yield f"The device needs {show_bytes(device.total)}, which exceeds {budget}."
+    if usage.beyond_host > usage.disk_room:
+        budget = f"{_origin('host_memory', config.host_memory)} ({show_bytes(usage.host_room)})"
+        disk = f"spill_dir has only {show_bytes(usage.disk_room)} free" if config.spill_dir else "no spill_dir is set"
+        yield f"The stored blocks exceed {budget} by {show_bytes(usage.beyond_host)}, and {disk}."
+
+
+def remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, usage: Usage) -> Iterator[str]:
+    if not usage.fits_devices:
+        yield f"Allow {_at_least(usage.fullest.total)} of device_memory, or use more devices."
+        yield from _device_remedies(shape, setup, work, budgets, usage)
+    if usage.beyond_host > usage.disk_room:
+        yield f"Allow {_at_least(usage.host + usage.beyond_host)} of host_memory."
+        yield f"Set spill_dir to a folder with {_at_least(usage.beyond_host)} free. The output stays the same."
+
+
+def _device_remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, usage: Usage) -> Iterator[str]:
+    config, sizes, device = setup.config, setup.sizes, usage.fullest
+
+    def would_fit(changed: Setup = setup, job: Workload = work) -> bool:
+        return fit(shape, changed, job, budgets).fits_devices
+
+    if work.hidden_states > 1 and would_fit(job=replace(work, logits=1, hidden_states=1)):
+        yield "Pass logits_to_keep=1, so that not every position's logits are held at once."
+    if work.idle and would_fit(job=replace(work, idle=())):
+        yield "Delete the caches and documents that are no longer needed."
+    if work.rows > 1 and would_fit(job=replace(work, rows=1)):
+        yield "Use fewer rows or beams."
+    least = {"chunk_size": sizes.exc_block_size, "max_cached_block": sizes.topk}
+    least = {key: value for key, value in least.items() if value < getattr(sizes, key)}
+    if least and would_fit(replace(setup, sizes=replace(sizes, **least))):
+        yield f"Set {' and '.join(f'{key}: {value}' for key, value in least.items())}. That costs only speed."
+    if not shape.unpacked_weight and device.items["weights"] > device.total // 4:
+        yield "Set quantization: 4bit, for weights of about a third of the size. That changes the output."
+    if device.total - device.items["window"] - device.items["block cache"] < device.budget:
+        smaller = "Choose a type other than origin" if config.type == "origin" else "Lower n_local or topk"
+        yield f"{smaller}. That changes the output."
+
+
+def _origin(key: str, setting: float | None) -> str:
+    return f"the free {key.replace('_', ' ')}" if setting is None else key
+
+
+def _at_least(count: int) -> str:
+    """Rounded up, so that the figure works as a setting."""
+    unit = 1024 ** min(4, (count.bit_length() - 1) // 10)
+    return show_bytes(count + unit // 20)

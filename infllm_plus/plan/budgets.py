@@ -1,0 +1,50 @@
+"""The bytes that a job may take on each tier: as the settings say, or else what is free."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from infllm_plus.methods.setup import Setup
+from infllm_plus.plan import machine
+from infllm_plus.plan.shape import Shape
+
+# Of memory that is merely free, this much is left to the allocator and to other programs.
+_SPARED_PART = 10
+_MOST_SPARED = 4 << 30
+
+
+@dataclass(frozen=True)
+class Budgets:
+    devices: tuple[int, ...]  # For each share of the model.
+    spared: int  # A job may need it, but the index never takes it.
+    host: int
+    host_includes_device: bool  # On a CPU both draw on the same free memory.
+    disk: int  # Free space.
+
+
+def find_budgets(shape: Shape, setup: Setup, taken: Sequence[int], card: int | None = None) -> Budgets:
+    """`taken` is what the model and its caches already hold on each device. `card` stands in for a device's size."""
+    config, ledger = setup.config, setup.ledger
+    devices, spared = [], 0
+    for share, own in zip(shape.shares, taken, strict=True):
+        if isinstance(config.device_memory, float):
+            devices.append(int(config.device_memory * (card or machine.device_memory(share.device).total)))
+        elif config.device_memory is not None:
+            devices.append(config.device_memory)
+        else:
+            memory = machine.device_memory(share.device)
+            devices.append(memory.free + own)
+            spared = max(spared, _spared(memory))
+
+    host: int | None = config.host_memory
+    shared = host is None and shape.on_cpu
+    if host is None:
+        memory = machine.host_memory()
+        host = max(0, memory.free - _spared(memory)) + shape.ranks * (ledger.used["host"] + shared * sum(taken))
+    disk = shutil.disk_usage(ledger.spill_dir).free if ledger.spill_dir else 0
+    return Budgets(tuple(devices), spared, host, shared, disk)
+
+
+def _spared(memory: machine.Memory) -> int:
+    """Never more than half of what is free, so that a small job still runs on a busy machine."""
+    return min(memory.total // _SPARED_PART, _MOST_SPARED, memory.free // 2)

@@ -1,0 +1,62 @@
+"""How much memory this process can have."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch
+
+# The limit, the usage, and the prefix of the counters that include child groups.
+_CGROUP_V2 = ("memory.max", "memory.current", "")
+_CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_NO_LIMIT = 1 << 60
+
+
+class Memory(NamedTuple):
+    free: int
+    total: int
+
+
+def device_memory(device: torch.device) -> Memory:
+    if device.type != "cuda":
+        return host_memory()
+    free, total = torch.cuda.mem_get_info(device)
+    return Memory(free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total)
+
+
+def host_memory(root: Path = Path("/")) -> Memory:
+    """The machine's, or less where a container or another control group limits it."""
+    machine = psutil.virtual_memory()
+    found = [Memory(machine.available, machine.total)]
+    for folder, (limit_file, usage_file, prefix) in _limited_groups(root):
+        with suppress(OSError, ValueError):
+            limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
+            counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            # Cached files, spilt blocks among them, count as usage but give way.
+            files = sum(int(counters.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+            found.append(Memory(max(0, limit - usage + files), limit))
+    return Memory(min(memory.free for memory in found), min(memory.total for memory in found))
+
+
+@cache
+def _limited_groups(root: Path) -> list[tuple[Path, tuple[str, str, str]]]:
+    limited = []
+    for folder, names in _own_groups(root):
+        with suppress(OSError, ValueError):  # A group with no limit has no such file, or "max" in it.
+            if int((folder / names[0]).read_text()) < _NO_LIMIT:
+                limited.append((folder, names))
+    return limited
+
+
+def _own_groups(root: Path) -> Iterator[tuple[Path, tuple[str, str, str]]]:
+    """With their ancestors, whose limits bind too. A container sees its own group as the topmost."""
+    membership, mount = root / "proc/self/cgroup", root / "sys/fs/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            base, names = (mount / "memory", _CGROUP_V1) if controllers else (mount, _CGROUP_V2)
+            group = Path(path.lstrip("/"))
+            yield from ((base / part, names) for part in (group, *group.parents))

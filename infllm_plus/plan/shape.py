@@ -1,0 +1,55 @@
+"""What the arithmetic needs to know of a model, and of the job."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+
+class Share(NamedTuple):
+    """The part of a model that one device computes."""
+
+    device: torch.device
+    weights: int  # Bytes.
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Under tensor parallelism it describes one of the `ranks`."""
+
+    hidden: int
+    heads: int
+    kv_heads: int
+    features: int
+    mlp_states: int  # Numbers for each token that an MLP holds at once.
+    vocabulary: int
+    dtype: torch.dtype
+    fuses_attention: bool  # Soft caps and ALiBi go through tiles of logits.
+    unpacked_weight: int  # Bytes of the largest quantised matrix, which a product expands.
+    shares: tuple[Share, ...]
+    ranks: int = 1
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.shares[0].device.type == "cpu"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Lengths count tokens."""
+
+    reads: tuple[tuple[int, int], ...]  # Each distinct row's length before and after.
+    rows: int = 1  # With those that are still alike, such as beams.
+    idle: tuple[int, ...] = ()  # The lengths of other caches' rows.
+    question: int = 0
+    logits: int = 1  # For each row.
+    hidden_states: int = 1
+
+    @property
+    def tokens(self) -> int:
+        return max(after for _, after in self.reads)
+
+    @property
+    def new_tokens(self) -> int:
+        return sum(after - before for before, after in self.reads)

@@ -1,0 +1,93 @@
+"""The bytes that one row of a cache holds."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from infllm_plus.memory.buffer import buffer_capacity
+from infllm_plus.memory.slabs import slabs_bytes
+from infllm_plus.memory.tiers import window_tokens
+from infllm_plus.methods.dense import kept_tokens
+from infllm_plus.methods.setup import Setup
+from infllm_plus.ops.lowbit import RANGE_BYTES
+from infllm_plus.plan.shape import Shape, Share
+
+_SCORE_BYTES = 4
+
+
+class Stored(NamedTuple):
+    window: int = 0
+    block_cache: int = 0
+    index: int = 0
+    blocks: int = 0
+
+
+def row_bytes(shape: Shape, setup: Setup, share: Share, tokens: int, question: int = 0) -> Stored:
+    """For the layers of `share`, once `tokens` have been read."""
+    if not tokens:
+        return Stored()
+    layers = (setup.layers[number] for number in share.layers)
+    kinds = Counter((layer.retrieves, layer.votes, layer.window) for layer in layers)
+    pinned = setup.config.pin_memory and share.device.type == "cuda"
+    parts = []
+    for (retrieves, votes, window), count in kinds.items():
+        if not retrieves:
+            one = Stored(_dense_window(shape, setup, window, tokens, question))
+        elif setup.config.type in ("inf-llm-plus", "inf-llm"):
+            one = _retrieving_layer(shape, setup, votes, pinned, tokens, question)
+        else:
+            one = Stored(_streaming_window(shape, setup, tokens))
+        parts.append(Stored(*(count * size for size in one)))
+    return total(parts)
+
+
+def total(parts: Iterable[Stored]) -> Stored:
+    return Stored(*map(sum, zip(*parts, strict=True)))
+
+
+def state_bytes(shape: Shape) -> int:
+    """One token's key, or its value, in one layer."""
+    return shape.kv_heads * shape.features * shape.dtype.itemsize
+
+
+def _retrieving_layer(shape: Shape, setup: Setup, votes: bool, pinned: bool, tokens: int, question: int) -> Stored:
+    sizes, blocks = setup.sizes, setup.sizes.evicted_blocks(tokens)
+    excess = max(0, question - sizes.exc_block_size)
+    waiting = _capacity(window_tokens(sizes), tokens, excess, slides=blocks > 0)
+    initial = 2 * sizes.n_init if blocks else 0
+    if setup.config.type == "inf-llm":
+        window = (2 * waiting + initial) * state_bytes(shape) + waiting * shape.heads * _SCORE_BYTES
+        index_entries = [shape.heads * shape.features * shape.dtype.itemsize]
+    else:
+        slides = blocks > sizes.topk
+        values = _capacity(window_tokens(sizes) + sizes.lead, tokens, excess, slides)
+        window = (waiting + values + _capacity(sizes.span, tokens, excess, slides) + initial) * state_bytes(shape)
+        keys = shape.kv_heads * sizes.block_size
+        index_entries = [keys * shape.features // 2, keys * RANGE_BYTES] if votes else []
+    block = 2 * sizes.block_size * state_bytes(shape)
+    return Stored(
+        window,
+        sizes.max_cached_block * block if blocks else 0,
+        sum(slabs_bytes(blocks, entry, is_index=True) for entry in index_entries),
+        slabs_bytes(blocks, block, pinned=pinned),
+    )
+
+
+def _dense_window(shape: Shape, setup: Setup, window: int | None, tokens: int, question: int) -> int:
+    if window is None:
+        return 2 * buffer_capacity(tokens, None) * state_bytes(shape)
+    kept, step = kept_tokens(window), setup.longest_step
+    # The first steps are taken as one, as far as the local window and the chunk reach.
+    longest = max(question, min(setup.sizes.n_local, setup.sizes.chunk_size) - kept)
+    return 2 * _capacity(kept + step, tokens, max(0, longest - step), slides=tokens > kept) * state_bytes(shape)
+
+
+def _streaming_window(shape: Shape, setup: Setup, tokens: int) -> int:
+    n_init = setup.sizes.n_init
+    initial = buffer_capacity(min(tokens, n_init), n_init) if n_init else 0
+    return _dense_window(shape, setup, setup.sizes.n_local, tokens, 0) + 2 * initial * state_bytes(shape)
+
+
+def _capacity(most_tokens: int, tokens: int, excess: int, slides: bool) -> int:
+    """`excess` is how far the longest step exceeds an ordinary one."""
+    return buffer_capacity(min(tokens, most_tokens + excess), most_tokens, slides)

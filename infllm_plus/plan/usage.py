@@ -1,0 +1,118 @@
+"""A job set against its budgets, and the sizes that make it fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from infllm_plus.methods.setup import Setup
+from infllm_plus.plan.budgets import Budgets
+from infllm_plus.plan.shape import Shape, Share, Workload
+from infllm_plus.plan.stored import Stored, row_bytes, total
+from infllm_plus.plan.working import activation_bytes, logit_bytes
+
+# Room is kept for a second window, since a question is put to a fork of its document.
+_ROWS_EXPECTED = 2
+
+
+class DeviceUsage(NamedTuple):
+    items: dict[str, int]
+    budget: int
+    index_room: int
+
+    @property
+    def total(self) -> int:
+        return sum(self.items.values())
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes off the device are those of all ranks."""
+
+    devices: tuple[DeviceUsage, ...]
+    chunk: int
+    index: int
+    blocks: int
+    host: int
+    host_room: int
+    beyond_host: int  # What this job adds to the disk.
+    disk_room: int
+
+    @property
+    def fullest(self) -> DeviceUsage:
+        return max(self.devices, key=lambda device: device.total - device.budget)
+
+    @property
+    def fits_devices(self) -> bool:
+        return self.fullest.total <= self.fullest.budget
+
+    @property
+    def fits(self) -> bool:
+        return self.fits_devices and self.beyond_host <= self.disk_room
+
+
+def fit(shape: Shape, setup: Setup, work: Workload, budgets: Budgets) -> Usage:
+    """The usage with the largest chunk that fits, or else with the smallest."""
+    for chunk in _chunks(shape, setup):
+        if (usage := _usage(shape, setup, work, budgets, chunk)).fits_devices:
+            break
+    return usage
+
+
+def fit_block_cache(shape: Shape, setup: Setup, budgets: Budgets) -> Setup:
+    """Where a smaller chunk is not enough for a long text, leave the block cache no spare slots."""
+    sizes = setup.sizes
+    if setup.config.max_cached_block is not None:
+        return setup
+    if fit(shape, setup, Workload(((0, 2 * sizes.span),), rows=_ROWS_EXPECTED), budgets).fits_devices:
+        return setup
+    return replace(setup, sizes=replace(sizes, max_cached_block=sizes.topk))
+
+
+def _chunks(shape: Shape, setup: Setup) -> Iterator[int]:
+    config, chunk, step = setup.config, setup.sizes.chunk_size, setup.sizes.exc_block_size
+    yield chunk
+    # Ranks must cut their chunks alike, and each sees other free memory.
+    while config.chunk_size is None and chunk > step and (shape.ranks == 1 or config.device_memory is not None):
+        yield (chunk := max(1, chunk // 2 // step) * step)
+
+
+def _usage(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, chunk: int) -> Usage:
+    used, devices = setup.ledger.used, []
+    index = blocks = moved = 0
+    for share, budget in zip(shape.shares, budgets.devices, strict=True):
+        row = row_bytes(shape, setup, share, work.tokens, work.question)
+        idle = total(row_bytes(shape, setup, share, tokens) for tokens in work.idle)
+        items = {
+            "weights": share.weights,
+            "window": work.rows * row.window,
+            "block cache": work.rows * row.block_cache,
+            "other caches": idle.window + idle.block_cache,
+            "activations": activation_bytes(shape, setup, work, chunk),
+            "logits": logit_bytes(shape, work),
+        }
+        expected = max(0, _ROWS_EXPECTED - work.rows - len(work.idle)) * (row.window + row.block_cache)
+        room = 0 if setup.config.faiss else max(0, budget - budgets.spared - expected - sum(items.values()))
+        growth = total(_growth(shape, setup, share, *read) for read in work.reads)
+        wanted = used[share.device] + growth.index
+        items["index"] = min(wanted, room)
+        devices.append(DeviceUsage(items, budget, room))
+        index, blocks, moved = index + wanted, blocks + growth.blocks, moved + wanted - items["index"]
+
+    host_room = budgets.host
+    if budgets.host_includes_device:
+        host_room = max(0, host_room - shape.ranks * sum(device.total for device in devices))
+    before, added = shape.ranks * used["host"], shape.ranks * (blocks + moved)
+    host = min(before + added, max(before, host_room))
+    index, blocks = shape.ranks * index, shape.ranks * blocks
+    return Usage(tuple(devices), chunk, index, blocks, host, host_room, before + added - host, budgets.disk)
+
+
+def _growth(shape: Shape, setup: Setup, share: Share, before: int, after: int) -> Stored:
+    """A row fills its last slabs first, and a fork starts small ones. Count whichever takes less."""
+    sizes = setup.sizes
+    added = sizes.evicted_blocks(after) - sizes.evicted_blocks(before)
+    if not added:
+        return Stored()
+    lengths = (before, after, sizes.block_start(added) + sizes.n_local)
+    old, new, afresh = (row_bytes(shape, setup, share, tokens) for tokens in lengths)
+    return Stored(index=min(new.index - old.index, afresh.index), blocks=min(new.blocks - old.blocks, afresh.blocks))

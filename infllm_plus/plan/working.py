@@ -1,0 +1,70 @@
+"""An estimate of the memory that is taken and given back while a chunk goes through the model."""
+
+from infllm_plus.memory.index import blocks_in_a_tile
+from infllm_plus.memory.slabs import slab_entries
+from infllm_plus.methods.setup import Setup
+from infllm_plus.ops.reference import tile_width
+from infllm_plus.plan.shape import Shape, Workload
+from infllm_plus.plan.stored import state_bytes
+
+_FLOAT32 = 4
+_ID_BYTES = 4 * 8  # generate() holds the ids, a mask, positions and a longer copy of one of them.
+
+
+def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> int:
+    size, sizes = shape.dtype.itemsize, setup.sizes
+    step = min(work.new_tokens, chunk if setup.config.type == "origin" else max(sizes.exc_block_size, work.question))
+    tokens = max(step, min(chunk, work.new_tokens))
+    queries, states = shape.heads * shape.features * size, state_bytes(shape)
+
+    residual = tokens * 4 * shape.hidden * size
+    # Each step keeps its cosines and sines for all layers. Those of inf-llm cover its whole window.
+    positions = tokens + (
+        tokens // step * min(work.tokens, sizes.n_local + step) if setup.config.type == "inf-llm" else 0
+    )
+    residual += positions * 2 * shape.features * _FLOAT32
+    norm = tokens * 2 * shape.hidden * _FLOAT32
+    mlp = tokens * shape.mlp_states * size + shape.unpacked_weight
+    projections = tokens * (4 * queries + 3 * states)  # With the temporaries of the model's own rotation.
+    attention = tokens * (2 * queries + 2 * states) + _step_bytes(shape, setup, work.tokens, step)
+    ballots, vote = _vote_bytes(shape, setup, work.tokens, step)
+    return max(residual + max(norm, mlp, projections, attention), vote) + ballots + work.new_tokens * _ID_BYTES
+
+
+def logit_bytes(shape: Shape, work: Workload) -> int:
+    sampling = 2 * shape.vocabulary * _FLOAT32 if work.logits else 0
+    outputs = work.logits * shape.vocabulary + work.hidden_states * shape.hidden
+    return work.rows * (outputs * shape.dtype.itemsize + sampling)
+
+
+def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int) -> int:
+    sizes, kind, states = setup.sizes, setup.config.type, state_bytes(shape)
+    rotating = 2 * states + shape.kv_heads * shape.features * _FLOAT32
+    far = min(sizes.topk, sizes.evicted_blocks(tokens)) * sizes.block_size
+    kept = 4 * step * shape.heads * shape.features * _FLOAT32  # Rotated queries, and outputs that are being merged.
+    if kind == "inf-llm":
+        seen = min(tokens, sizes.n_local + step)
+        copies = 2 * shape.heads // shape.kv_heads if setup.config.perhead else 1
+        kept += (seen + 2 * far * copies) * states
+        passing = seen * (rotating - states)
+    else:
+        seen = tokens if kind == "origin" else min(tokens, sizes.span)
+        passing = max(far * (2 * states + rotating), seen * states)  # A new span, or a buffer's copy while it grows.
+    if kind == "inf-llm" or setup.config.backend == "reference" or not shape.fuses_attention:
+        logits = shape.heads * step * min(seen, tile_width(shape.heads * step, shape.on_cpu))
+        passing = max(passing, 2 * logits * _FLOAT32)
+    return kept + passing
+
+
+def _vote_bytes(shape: Shape, setup: Setup, tokens: int, step: int) -> tuple[int, int]:
+    """The voting queries, and a scan. A scan holds a number for each block, so it alone grows with the length."""
+    sizes, blocks = setup.sizes, setup.sizes.evicted_blocks(tokens)
+    voting = sum(layer.votes for layer in setup.layers)
+    if not voting or blocks <= sizes.topk:
+        return 0, 0
+    queries = step * shape.heads // shape.kv_heads
+    tile = min(blocks, blocks_in_a_tile(max(queries, shape.features), sizes.block_size, shape.on_cpu))
+    tile = min(tile, slab_entries(blocks, 0, is_index=True))
+    products = tile * sizes.block_size * (2 * queries + shape.features)
+    ballots = voting * step * shape.heads * shape.features * shape.dtype.itemsize
+    return ballots, (products + blocks * (4 * queries + 2 * step)) * _FLOAT32

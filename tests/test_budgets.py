@@ -1,0 +1,216 @@
+"""Budgets hold, and never change the output."""
+
+import errno
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from infllm_plus import ConfigError, Document, MemoryBudgetError, MemoryCache, load_config, patch_model, plan_memory
+from infllm_plus.hf.patch import patch_of
+from infllm_plus.plan import machine
+from tests.peaks import PeakMemory
+from tests.runs import assert_close, feed, in_calls, patched
+from tests.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
+
+
+def answer(model, cache, tokens=900):
+    feed(model, cache, random_ids(tokens), logits_to_keep=1)
+    return in_calls(model, random_ids(40, seed=1), [1] * 40, cache)
+
+
+def needs(model, tokens):
+    """All but the index."""
+    plan = plan_memory(model, tokens=tokens)
+    return plan.device_bytes - plan.items["index"]
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("24GiB", 24 * 2**30),
+        ("24 GB", 24 * 10**9),
+        ("1.5g", 3 * 2**29),
+        (5e9, 5 * 10**9),
+        (0.3, 0.3),
+        ("30%", 0.3),
+        (1, 1.0),
+    ],
+)
+def test_sizes_are_read_as_people_write_them(written, meant):
+    config = load_config(load_config(device_memory=written))
+    assert (config.device_memory, type(config.device_memory)) == (meant, type(meant))
+
+
+@pytest.mark.parametrize("key", ["device_memory", "host_memory"])
+@pytest.mark.parametrize("value", [0, -1, "-4GiB", "0GB", "lots", 24, 1.5, "nan", "1e999GB", True, "4 GiBs", [1]])
+def test_a_bad_size_is_refused_by_its_key(key, value):
+    with pytest.raises(ConfigError, match=key):
+        load_config({key: value})
+
+
+def test_an_unusable_spill_dir_is_refused_before_any_work(tmp_path):
+    (tmp_path / "file").touch()
+    for name in ("file", "absent"):
+        with pytest.raises(ConfigError, match="spill_dir"):
+            patched(spill_dir=tmp_path / name)
+
+
+@pytest.mark.parametrize("kind", ["inf-llm-plus", "inf-llm"])
+def test_an_index_on_the_host_and_blocks_on_disk_give_the_same_output(kind, tmp_path):
+    free = patched(kind, chunk_size=8)
+    window = plan_memory(free, tokens=1004).cache_bytes - plan_memory(free, tokens=1004).index_bytes
+    budgets = {"device_memory": needs(free, 900) + window + 12_000, "host_memory": "100KiB", "spill_dir": tmp_path}
+    tight = patched(kind, chunk_size=8, **budgets)
+    plan, cache = plan_memory(tight, tokens=940), MemoryCache(tight)
+    assert torch.equal(answer(tight, cache), answer(free, MemoryCache(free)))
+    stats = cache.stats()
+    assert stats.device_bytes - window > 0
+    selections = sum(held.tensor.nbytes for held in cache._state.rows[0].history.held())
+    assert stats.host_bytes - selections <= 100 * 1024 < stats.disk_bytes
+    assert stats.host_bytes + stats.disk_bytes > plan_memory(free, tokens=940).host_bytes + 8000
+    assert sum(vars(stats)[tier] for tier in ("device_bytes", "host_bytes", "disk_bytes")) == pytest.approx(
+        plan.cache_bytes + plan.host_bytes + plan.disk_bytes, rel=0.05
+    )
+    assert not os.listdir(tmp_path)
+
+
+def test_the_index_gives_way_to_more_rows_and_forks_see_it_move():
+    free = patched(chunk_size=8)
+    window = plan_memory(free, tokens=900).cache_bytes - plan_memory(free, tokens=900).index_bytes
+    tight, logits = patched(chunk_size=8, device_memory=needs(free, 900) + 3 * window), []
+    for model in (free, tight):
+        cache = MemoryCache(model)
+        feed(model, cache, random_ids(900), logits_to_keep=1)
+        assert cache.stats().device_bytes == window + cache.stats().index_bytes
+        branch = cache.fork()
+        branch.batch_repeat_interleave(3)
+        logits.append(feed(model, branch, random_ids(8, rows=3), logits_to_keep=1))
+    assert cache.stats().device_bytes < window + cache.stats().index_bytes
+    assert torch.equal(*logits)
+
+
+@pytest.mark.parametrize("kind", ["inf-llm-plus", "inf-llm", "origin"])
+def test_a_tight_budget_shrinks_the_chunk_and_the_peak_stays_under_it(kind):
+    budget = needs(patched(kind, chunk_size=100), 500)
+    model, ids = patched(kind, device_memory=budget), random_ids(500)
+    plan = plan_memory(model, tokens=500)
+    assert plan.config.chunk_size < 100
+    with PeakMemory(model) as memory:
+        logits = model(ids, logits_to_keep=1).logits
+    assert memory.peak - plan.host_bytes <= budget
+    assert_close(logits, patched(kind)(ids, logits_to_keep=1).logits)
+
+
+def test_only_unset_sizes_shrink():
+    budget = needs(patched(chunk_size=8, max_cached_block=3), 200)
+    assert patch_of(patched(device_memory=budget)).sizes.max_cached_block == 3
+    patched(device_memory=budget)(random_ids(200), logits_to_keep=1)
+    with pytest.raises(MemoryBudgetError, match="Set chunk_size: 8 and max_cached_block: 3"):
+        patched(device_memory=budget, chunk_size=64, max_cached_block=9)(random_ids(200), logits_to_keep=1)
+
+
+def test_device_bytes_stay_under_the_budget_for_a_million_tokens():
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+    sizes = {"n_init": 0, "n_local": 256, "block_size": 256, "topk": 1, "exc_block_size": 256, "chunk_size": 4096}
+    model = tiny_model(**shape, num_hidden_layers=1, max_position_embeddings=2048)
+    budget, ids = 28 * 2**20, random_ids(2**16)
+    cache = MemoryCache(patch_model(model, sizes, device_memory=budget))
+    for _ in range(16):
+        feed(model, cache, ids, logits_to_keep=1)
+        assert cache.stats().device_bytes <= budget
+    stats = cache.stats()
+    assert stats.tokens == 2**20
+    assert stats.device_bytes < stats.index_bytes / 2
+
+
+def test_a_prompt_that_cannot_fit_is_refused_unread_and_the_cache_goes_on():
+    model, free = patched(host_memory="200KiB"), patched()
+    cache = MemoryCache(model)
+    with model.model.layers[0].register_forward_pre_hook(lambda *_: pytest.fail("It was read.")):
+        for read in (lambda ids: model.generate(ids, max_new_tokens=1), lambda ids: feed(model, cache, ids)):
+            with pytest.raises(MemoryBudgetError, match=r"(?s)host_memory.*longest context.*spill_dir"):
+                read(random_ids(5000))
+    assert torch.equal(feed(model, cache, random_ids(200)), free(random_ids(200)).logits)
+
+
+def test_a_document_is_checked_whole_before_it_is_read():
+    tokenizer = tiny_tokenizer()
+    model = patch_model(tiny_model(vocab_size=len(tokenizer)), TINY, host_memory="200KiB", chunk_size=64)
+    model.model.register_forward_pre_hook(lambda *_: pytest.fail("It was read."))
+    with pytest.raises(MemoryBudgetError, match="host_memory"):
+        Document.read(model, tokenizer, "word " * 1000)
+
+
+def test_caches_share_the_budget_and_give_it_back():
+    model = patched(host_memory="200KiB")
+    first = MemoryCache(model)
+    feed(model, first, random_ids(300))
+    with pytest.raises(MemoryBudgetError, match="host_memory"):
+        model(random_ids(300))
+    first.reset()
+    model(random_ids(300))
+
+
+def test_decoding_past_the_budget_stops_with_the_cause():
+    with pytest.raises(MemoryBudgetError, match="host_memory"):
+        patched(host_memory="80KiB").generate(random_ids(20), min_new_tokens=300, max_new_tokens=300)
+
+
+def test_logits_for_every_position_count():
+    model = patch_model(tiny_model(vocab_size=20_000), TINY, device_memory="16MiB")
+    with pytest.raises(MemoryBudgetError, match="logits_to_keep=1"):
+        model(random_ids(300))
+
+
+def test_unset_budgets_come_from_what_is_free(monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "host_memory", lambda: machine.Memory(free=600_000, total=10**6))
+    with pytest.raises(MemoryBudgetError, match="free host memory"):
+        patched()(random_ids(2000), logits_to_keep=1)
+    model = patched(spill_dir=tmp_path)
+    cache = MemoryCache(model)
+    feed(model, cache, random_ids(2000), logits_to_keep=1)
+    assert cache.stats().disk_bytes > 500_000
+
+
+@pytest.mark.parametrize(
+    ("membership", "folder", "limit", "usage", "prefix"),
+    [
+        ("0::/jobs/mine", "jobs", "memory.max", "memory.current", ""),
+        ("0::/", ".", "memory.max", "memory.current", ""),
+        ("3:cpu:/\n4:memory:/docker/abc", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ],
+)
+def test_a_containers_limit_counts(tmp_path, membership, folder, limit, usage, prefix):
+    group, counters = f"sys/fs/cgroup/{folder}", f"anon 5\n{prefix}inactive_file 1000\n"
+    files = {f"{group}/{limit}": "9000", f"{group}/{usage}": "5000", f"{group}/memory.stat": counters}
+    for name, text in {"proc/self/cgroup": membership, "sys/fs/cgroup/jobs/mine/memory.max": "max", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n" * (name != f"{group}/memory.stat"))
+    assert machine.host_memory(tmp_path) == (5000, 9000)
+
+
+def test_a_full_disk_is_a_clear_error(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    model = patched(host_memory="50KiB", spill_dir=tmp_path)
+    monkeypatch.setattr(os, "posix_fallocate", full, raising=False)
+    with pytest.raises(MemoryBudgetError, match=r"spill_dir.*No space left"):
+        model(random_ids(400))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_spill_files_are_private_hold_no_descriptor_and_die_with_a_killed_process(tmp_path):
+    script = f"""
+import os, torch
+from infllm_plus.memory.spill import allocate_on_disk
+slabs = [allocate_on_disk({str(tmp_path)!r}, (4096,), torch.uint8).fill_(1) for _ in range(200)]
+maps = [line for line in open("/proc/self/maps") if {str(tmp_path)!r} in line]
+print(sum("(deleted)" in line for line in maps), len(os.listdir("/proc/self/fd")) < 50, flush=True)
+os.kill(os.getpid(), 9)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, os.listdir(tmp_path)) == (-9, "200 True\n", [])

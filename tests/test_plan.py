@@ -1,0 +1,119 @@
+"""The plan against what is really allocated."""
+
+import json
+
+import pytest
+import torch
+
+from infllm_plus import ConfigError, MemoryCache, load_model, patch_model, plan_memory
+from infllm_plus.cli import main
+from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.memory.slabs import slab_entries, slabs_bytes
+from tests.peaks import PeakMemory
+from tests.runs import feed, patched
+from tests.tiny import FAMILY_SETTINGS, TINY, TYPES, random_ids, save_tiny_checkpoint, tiny_config, tiny_model
+
+ON_THE_CPU = {"device_map": "cpu", "dtype": "float32"}
+
+
+def assert_planned(plan, model, **options):
+    cache = MemoryCache(model)
+    feed(model, cache, random_ids(plan.tokens), logits_to_keep=1, read_only=True)
+    stats = cache.stats()
+    assert (plan.cache_bytes, plan.index_bytes, plan.host_bytes) == pytest.approx(
+        (stats.device_bytes, stats.index_bytes, stats.host_bytes), **options or {"abs": 0}
+    )
+
+
+@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("sizes", [{}, {"n_init": 0, "n_local": 70, "block_size": 5, "topk": 6, "exc_block_size": 16}])
+def test_the_plan_is_what_a_cache_holds(kind, sizes):
+    model = patched(kind, **sizes)
+    for tokens in (1, 40, 66, 100, 130, 700):
+        assert_planned(plan_memory(model, tokens=tokens), model)
+
+
+@pytest.mark.parametrize("family", FAMILY_SETTINGS)
+def test_every_family_is_planned_from_its_config_alone(family):
+    plan, model = plan_memory(tiny_config(family), TINY, tokens=120, **ON_THE_CPU), patched(family=family)
+    assert plan.items["weights"] == sum(weight.nbytes for weight in model.parameters())
+    assert_planned(plan, model, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "shape", "tokens"),
+    [
+        ("inf-llm-plus", "llama", {}, 300),
+        ("inf-llm-plus", "llama", {}, 2500),
+        ("inf-llm-plus", "llama", {"intermediate_size": 1024}, 1200),
+        ("inf-llm-plus", "qwen2", {"num_attention_heads": 8, "num_key_value_heads": 1, "vocab_size": 8000}, 1500),
+        ("inf-llm-plus", "mixtral", {}, 1200),
+        ("inf-llm-plus", "gemma2", {"sliding_window": 128}, 1200),
+        ("inf-llm", "llama", {"num_key_value_heads": 4}, 1500),
+        ("stream-llm", "llama", {}, 1200),
+        ("origin", "llama", {}, 1500),
+    ],
+)
+def test_the_plans_total_is_near_the_measured_peak(kind, family, shape, tokens):
+    wide = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 384, "max_position_embeddings": 1024}
+    sizes = {"n_init": 16, "n_local": 256, "block_size": 32, "topk": 6, "exc_block_size": 128, "chunk_size": 512}
+    model = patch_model(tiny_model(family, **wide | shape), sizes, type=kind)
+    plan = plan_memory(model, tokens=tokens)
+    with PeakMemory(model) as memory:
+        model.generate(random_ids(tokens), max_new_tokens=1)
+    assert plan.device_bytes + plan.host_bytes == pytest.approx(memory.peak, rel=0.15)
+
+
+@pytest.mark.parametrize("bits", ["4bit", "8bit"])
+def test_quantised_weights_are_planned_as_they_load(tmp_path, bits):
+    folder = save_tiny_checkpoint(tmp_path, hidden_size=256, intermediate_size=256, head_dim=64)
+    settings = {**TINY, **ON_THE_CPU, "quantization": bits}
+    model, _ = load_model(settings, path=folder)
+    planned, loaded = (plan_memory(source, settings, tokens=9).items["weights"] for source in (folder, model))
+    assert planned == pytest.approx(loaded, rel=0.02)
+    assert planned < 0.6 * plan_memory(folder, TINY, tokens=9, **ON_THE_CPU).items["weights"]
+
+
+def test_the_longest_context_is_the_last_that_fits():
+    def plan(tokens):
+        return plan_memory(tiny_config(), TINY, tokens=tokens, device_memory="1GiB", host_memory="3MiB")
+
+    longest = plan(10).longest_context
+    assert plan(longest).fits
+    assert not plan(longest + 1).fits
+    assert "spill_dir" in str(plan(longest + 1))
+
+
+def test_pinned_slabs_lose_little_to_rounding():
+    for entry in (3 * 2**13, 68 * 2**11, 5 * 2**20):
+        assert slab_entries(10_000, entry, is_index=False) * entry <= 2**26
+        assert 10_000 * entry <= slabs_bytes(10_000, entry, pinned=True) < 1.1 * 10_000 * entry
+
+
+@pytest.mark.parametrize("options", [{"tokens": 0}, {"tokens": "many"}, {"n_devices": -1}, {"host_memory": "-3GB"}])
+def test_a_bad_argument_is_named(options):
+    with pytest.raises(ConfigError, match=next(iter(options))):
+        plan_memory(tiny_config(), **{"tokens": 5, **options})
+
+
+def test_the_command_needs_only_a_config_and_fails_if_the_job_does_not_fit(tmp_path, capsys):
+    tiny_config(dtype=torch.float16).save_pretrained(tmp_path)
+    command = ["plan", str(tmp_path), "--tokens", "1M", "--device-memory", "24GiB", "--host-memory"]
+    assert main([*command, "1 GB", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["fits"]
+    assert plan["host_bytes"] == pytest.approx(2**20 * 2 * 2 * 2 * 16 * 2, rel=0.01)
+    assert main([*command, "100MiB"]) == 1
+    shown = capsys.readouterr()
+    assert "does not fit" in shown.out
+    assert "host_memory (100.0 MiB)" in shown.err
+
+
+def test_a_long_question_is_planned_for():
+    model = patched(n_local=64)
+    cache = MemoryCache(model)
+    model.generate(random_ids(300), max_new_tokens=1, question_tokens=64, **{CACHE_ARGUMENT: cache})
+    grown = cache.stats().device_bytes - cache.stats().index_bytes
+    usual = plan_memory(model, tokens=300).items
+    assert grown > usual["window"] + usual["block cache"]
+    assert grown <= sum(plan_memory(model, tokens=300, question_tokens=64).items[n] for n in ("window", "block cache"))
