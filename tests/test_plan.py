@@ -26,7 +26,7 @@ def assert_planned(plan, model, **options):
 
 
 @pytest.mark.parametrize("kind", TYPES)
-@pytest.mark.parametrize("sizes", [{}, {"n_init": 0, "n_local": 70, "block_size": 5, "topk": 6, "exc_block_size": 16}])
+@pytest.mark.parametrize("sizes", [{}, {"n_init": 0, "n_local": 70, "block_size": 5, "topk": 6, "kv_dtype": "int8"}])
 def test_the_plan_is_what_a_cache_holds(kind, sizes):
     model = patched(kind, **sizes)
     for tokens in (1, 40, 66, 100, 130, 700):

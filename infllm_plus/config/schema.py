@@ -35,6 +35,7 @@ class Config:
     device_memory: Bytes | Fraction | None = None
     host_memory: Bytes | None = None
     spill_dir: str | None = None
+    kv_dtype: Literal["bfloat16", "int8"] | None = None
     max_cached_block: int | None = None
     cache_strategy: CacheStrategy = "lru"
     score_decay: float = 0.1

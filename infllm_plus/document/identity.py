@@ -32,6 +32,8 @@ def _stored_settings(patch: Patch) -> dict[str, Any]:
     settings = {name: getattr(config, name) for name in ("type", "base", "distance_scale", "conv_type")}
     if config.type != "origin":
         settings |= {key: getattr(sizes, key) for key in ("n_init", "n_local", "block_size", "topk", "exc_block_size")}
+    if config.type in ("inf-llm-plus", "inf-llm"):
+        settings["kv_dtype"] = config.kv_dtype
     if config.type == "inf-llm":
         settings |= {"repr_topk": sizes.repr_topk, "perhead": config.perhead}
     return settings
@@ -53,7 +55,7 @@ def config_of(saved: dict[str, Any]) -> dict[str, Any]:
 
 def check_same(saved: dict[str, Any], current: dict[str, Any], folder: str) -> None:
     """Names are for messages only: a moved checkpoint is the same model, and one retrained in place is not."""
-    then, now = saved["settings"], current["settings"]
+    then, now = {"kv_dtype": None} | saved["settings"], current["settings"]  # The first saves did not name it.
     # Another dtype rounds the weights, so they tell nothing until that is put right.
     parts = ["config", "weights"] if then["dtype"] == now["dtype"] else ["config"]
     if differing := [part for part in parts if saved["model"][part] != current["model"][part]]:

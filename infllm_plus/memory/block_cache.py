@@ -7,6 +7,7 @@ from torch import Tensor
 
 from infllm_plus.config import Config
 from infllm_plus.memory.allocation import Held, Host, Tally, allocate
+from infllm_plus.memory.encoding import decode
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.memory.slots import SlotTable
 
@@ -27,15 +28,16 @@ class BlockCache:
             self._pool = allocate((*block.shape[:2], self._slot_count, *block.shape[2:]), block.dtype, device)
         return self._pool
 
-    def fetch(self, store: Slabs, blocks: Sequence[int], device: torch.device, tally: Tally) -> Tensor:
-        """The keys and values of `blocks`, end to end: [2, KV heads, tokens, features]."""
-        pool = self.reserve(store, device)
+    def fetch(self, store: Slabs, blocks: Sequence[int], like: Tensor, tally: Tally) -> Tensor:
+        """The keys and values of `blocks`, end to end: [2, KV heads, tokens, features], placed as `like` is."""
+        pool = self.reserve(store, like.device)
         slots, missing = self.table.place(blocks)
         for block in missing:
             self._host.copy(pool[:, :, self.table.slot_of(block)], store[block][:, self._heads])
         tally.misses += len(missing)
         tally.hits += len(blocks) - len(missing)
-        return pool.index_select(2, torch.tensor(slots, dtype=torch.long, device=device)).flatten(2, 3)
+        entries = pool.index_select(2, torch.tensor(slots, dtype=torch.long, device=like.device))
+        return decode(entries, like.dtype).flatten(2, 3)
 
     def held(self) -> Iterator[Held]:
         if self._pool is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from infllm_plus.config import Sizes
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.buffer import TokenBuffer
+from infllm_plus.memory.encoding import decode, encode, stored_dtype
 from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.slabs import Slabs
 
@@ -19,20 +20,30 @@ class Tiers:
     `values` keeps `lead` more positions before the window, which the owner may overwrite.
     """
 
-    def __init__(self, sizes: Sizes, ledger: Ledger, lead: int = 0) -> None:
+    def __init__(self, sizes: Sizes, ledger: Ledger, kv_dtype: str | None, lead: int = 0) -> None:
         self._sizes = sizes
+        self._kv_dtype = kv_dtype
         self._lead = lead
         self.keys = TokenBuffer(window_tokens(sizes))
         self.values = TokenBuffer(window_tokens(sizes) + lead)
         self.initial: Tensor | None = None  # [2, KV heads, n_init, features]
-        self.store = Slabs(ledger)  # Entries are [2, KV heads, block size, features].
+        self.store = Slabs(ledger)  # Entries are encoded blocks of [2, KV heads, block size, features].
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.keys.view().dtype
+
+    @property
+    def rounds(self) -> bool:
+        """Whether a block changes when it is stored."""
+        return self._kv_dtype is not None and stored_dtype(self._kv_dtype, self.dtype) != self.dtype
 
     def append(self, keys: Tensor, values: Tensor) -> None:
         self.keys.append(keys)
         self.values.append(values)
 
     def evict(self) -> Tensor | None:
-        """Move the blocks that are due to the host. Returns their keys, [blocks, KV heads, block size, features]."""
+        """Move the blocks that are due to the host. Returns their stored keys, [blocks, KV heads, size, features]."""
         stored, due = len(self.store), self._sizes.evicted_blocks(self.keys.end)
         if due == stored:
             return None
@@ -40,7 +51,11 @@ class Tiers:
             self.initial = self._between(0, self._sizes.n_init)
         first, stop = self._sizes.block_start(stored), self._sizes.block_start(due)
         blocks = self._between(first, stop).unflatten(2, (due - stored, -1)).movedim(2, 0)
-        self.store.extend(blocks)
+        entries = encode(blocks, stored_dtype(self._kv_dtype, blocks.dtype))
+        self.store.extend(entries)
+        if self.rounds:  # The newest blocks stay in a sliding span, and must equal what a fetch would bring.
+            blocks = decode(entries, blocks.dtype)
+            self.values.view(first, stop).copy_(blocks[:, 1].movedim(0, 1).flatten(1, 2))
         self.keys.drop_before(stop)
         self.values.drop_before(stop - self._lead)
         return blocks[:, 0]
@@ -54,7 +69,8 @@ class Tiers:
             return False
         assert self.initial is not None
         reaching = -(-(length - self._sizes.n_init) // self._sizes.block_size)
-        parts = [self.store[block].to(self.initial.device) for block in range(kept, min(reaching, len(self.store)))]
+        returning = range(kept, min(reaching, len(self.store)))
+        parts = [decode(self.store[block].to(self.initial.device), self.dtype) for block in returning]
         parts.append(self._between(self.keys.start, self.keys.end))
         if kept == 0:
             parts, self.initial = [self.initial, *parts], None

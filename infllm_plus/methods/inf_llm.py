@@ -24,7 +24,7 @@ class InfLLMLayer:
     def __init__(self, setup: Setup, layer: LayerSetup) -> None:
         self._setup = setup
         self._layer = layer
-        self._tiers = Tiers(setup.sizes, setup.ledger)
+        self._tiers = Tiers(setup.sizes, setup.ledger, setup.config.kv_dtype)
         self._scores = TokenBuffer(window_tokens(setup.sizes))  # [heads, tokens, 1]
         self._representatives = Slabs(setup.ledger, is_index=True)  # Entries are [heads, features].
         self._caches: list[BlockCache] = []
@@ -49,7 +49,7 @@ class InfLLMLayer:
             groups = [self._far_on_device(step)]
             if sizes.topk and len(tiers.store):
                 selection = self._select(step, far_queries)
-                block_keys, block_values = self._fetch(step, selection, keys.device)
+                block_keys, block_values = self._fetch(step, selection, keys)
                 groups.append((block_keys, block_values, Band(block_keys.shape[1])))
             far = (attend_at_distance(backend, far_queries, *group, scoring, distance) for group in groups)
             result = merge(result, *far)
@@ -83,9 +83,9 @@ class InfLLMLayer:
                 step.call.report(step.start, self._layer.number, blocks, scores)
         return selection
 
-    def _fetch(self, step: Step, selection: list[list[int]], device: torch.device) -> Tensor:
+    def _fetch(self, step: Step, selection: list[list[int]], like: Tensor) -> Tensor:
         fetched = [
-            cache.fetch(self._tiers.store, blocks, device, step.call.tally)
+            cache.fetch(self._tiers.store, blocks, like, step.call.tally)
             for cache, blocks in zip(self._caches_for(len(selection)), selection, strict=True)
         ]
         return fetched[0] if len(fetched) == 1 else torch.cat(fetched, 1)

@@ -14,6 +14,7 @@ from torch import Tensor
 from infllm_plus.memory.allocation import Held, Tally
 from infllm_plus.memory.block_cache import BlockCache
 from infllm_plus.memory.buffer import TokenBuffer
+from infllm_plus.memory.encoding import decode
 from infllm_plus.memory.index import TokenIndex
 from infllm_plus.memory.tiers import Tiers
 from infllm_plus.methods.setup import LayerSetup, Setup
@@ -37,7 +38,7 @@ class SpanLayer:
         sizes = setup.sizes
         self._setup = setup
         self._layer = layer
-        self._tiers = Tiers(sizes, setup.ledger, lead=sizes.lead)
+        self._tiers = Tiers(sizes, setup.ledger, setup.config.kv_dtype, lead=sizes.lead)
         self._span_keys = TokenBuffer(sizes.span)
         self._layout: _Layout | None = None
         self._cache = self._empty_cache()
@@ -64,6 +65,10 @@ class SpanLayer:
         if step.is_trial:
             self.crop(step.start)
         elif (evicted_keys := tiers.evict()) is not None:
+            if tiers.rounds:
+                rounded = evicted_keys.movedim(0, 1).flatten(1, 2)
+                first = tiers.keys.start - rounded.shape[1]
+                self._span_keys.view(first, tiers.keys.start).copy_(step.rotate(rope, rounded, first))
             self._span_keys.drop_before(tiers.values.start)
             self._cache.reserve(tiers.store, keys.device)
             if self.index is not None:
@@ -101,7 +106,7 @@ class SpanLayer:
     def _fetch(self, step: Step, is_new: bool) -> Tensor:
         store, fetched = self._tiers.store, Tally()
         blocks = step.choice.blocks if step.choice else range(max(0, len(store) - self._setup.sizes.topk), len(store))
-        states = self._cache.fetch(store, blocks, self._tiers.keys.view().device, fetched)
+        states = self._cache.fetch(store, blocks, self._tiers.keys.view(), fetched)
         step.call.tally.misses += fetched.misses
         if is_new:  # Moving a held selection along is no new use of its blocks.
             step.call.tally.hits += fetched.hits
@@ -138,7 +143,7 @@ class SpanLayer:
         self._tiers.restore(tensors, device)
         if self.index is not None:
             for blocks in self._tiers.store.pieces(_BLOCKS_INDEXED_AT_ONCE):
-                self.index.extend(blocks[:, 0].to(device))
+                self.index.extend(decode(blocks[:, 0].to(device), self._tiers.dtype))
 
     def held(self) -> Iterator[Held]:
         for part in (self._tiers, self._span_keys, self._cache, self.index):

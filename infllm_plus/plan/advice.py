@@ -45,6 +45,8 @@ def remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, usage
     if usage.beyond_host > usage.disk_room:
         yield f"Allow {_at_least(usage.host + usage.beyond_host)} of host_memory."
         yield f"Set spill_dir to a folder with {_at_least(usage.beyond_host)} free. The output stays the same."
+        if setup.config.kv_dtype != "int8":
+            yield "Set kv_dtype: int8, to store a little over one byte for each number. That changes the output."
 
 
 def _device_remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, usage: Usage) -> Iterator[str]:

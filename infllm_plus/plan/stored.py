@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from infllm_plus.memory.buffer import buffer_capacity
+from infllm_plus.memory.encoding import stored_dtype, stored_feature_bytes
 from infllm_plus.memory.slabs import slabs_bytes
 from infllm_plus.memory.tiers import window_tokens
 from infllm_plus.methods.dense import kept_tokens
@@ -64,7 +65,8 @@ def _retrieving_layer(shape: Shape, setup: Setup, votes: bool, pinned: bool, tok
         window = (waiting + values + _capacity(sizes.span, tokens, excess, slides) + initial) * state_bytes(shape)
         keys = shape.kv_heads * sizes.block_size
         index_entries = [keys * shape.features // 2, keys * RANGE_BYTES] if votes else []
-    block = 2 * sizes.block_size * state_bytes(shape)
+    feature = stored_feature_bytes(sizes.block_size, stored_dtype(setup.config.kv_dtype, shape.dtype))
+    block = 2 * shape.kv_heads * shape.features * feature
     return Stored(
         window,
         sizes.max_cached_block * block if blocks else 0,

@@ -50,6 +50,8 @@ def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int) -> int:
     else:
         seen = tokens if kind == "origin" else min(tokens, sizes.span)
         passing = max(far * (2 * states + rotating), seen * states)  # A new span, or a buffer's copy while it grows.
+    if setup.config.kv_dtype == "int8":  # Blocks are decoded in float32.
+        passing = max(passing, far * 2 * (shape.kv_heads * shape.features * (1 + _FLOAT32) + states))
     if kind == "inf-llm" or setup.config.backend == "reference" or not shape.fuses_attention:
         logits = shape.heads * step * min(seen, tile_width(shape.heads * step, shape.on_cpu))
         passing = max(passing, 2 * logits * _FLOAT32)
