@@ -214,3 +214,9 @@ os.kill(os.getpid(), 9)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout, os.listdir(tmp_path)) == (-9, "200 True\n", [])
+
+
+def test_the_longest_context_of_the_plan_can_be_generated_to_its_end():
+    model = patched(host_memory="80KiB")
+    longest = plan_memory(model, tokens=1).longest_context
+    assert model.generate(random_ids(longest - 20), min_new_tokens=20, max_new_tokens=20).shape == (1, longest)

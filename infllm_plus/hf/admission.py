@@ -23,11 +23,17 @@ def fitted_setup(patch: Patch) -> Setup:
 
 def admit(patch: Patch, setup: Setup, work: Workload, rows: Collection[Row] = ()) -> int:
     """Make room for `work` on `rows`, or refuse it. Returns the tokens that may go through the model at once."""
+    if (chunk := try_to_admit(patch, setup, work, rows)) is None:
+        plan = current_plan(patch, setup, work, rows)
+        raise MemoryBudgetError(f"The new tokens were not read. {' '.join(plan.problems)}\n{plan}")
+    return chunk
+
+
+def try_to_admit(patch: Patch, setup: Setup, work: Workload, rows: Collection[Row]) -> int | None:
     shape, work, budgets = _situation(patch, setup, work, rows)
     usage = fit(shape, setup, work, budgets)
     if not usage.fits:
-        plan = make_plan(shape, setup, work, budgets)
-        raise MemoryBudgetError(f"Nothing was read. {' '.join(plan.problems)}\n{plan}")
+        return None
     setup.ledger.host_room = usage.host_room // shape.ranks
     for share, device in zip(shape.shares, usage.devices, strict=True):
         setup.ledger.limit_index(share.device, device.index_room)

@@ -169,6 +169,10 @@ def open_cache(given: Any, patch: Patch, decoder: PreTrainedModel) -> tuple[Memo
     return given, state
 
 
+def state_of(cache: Any) -> BatchState | None:
+    return cache._state if isinstance(cache, MemoryCache) else None
+
+
 def _around(state: BatchState) -> MemoryCache:
     cache = object.__new__(MemoryCache)
     Cache.__init__(cache, layers=[])

@@ -1,24 +1,21 @@
 """The wrappers around the model's and its decoder's forward. They feed the stock code chunk by chunk."""
 
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from infllm_plus.errors import InputError, UnsupportedModelError
-from infllm_plus.hf.admission import admit
-from infllm_plus.hf.batch import Job, Request, commit, make_call, make_jobs, separate_rows, workload
+from infllm_plus.errors import InputError, MemoryBudgetError
+from infllm_plus.hf.batch import Request, make_jobs
 from infllm_plus.hf.cache import open_cache
 from infllm_plus.hf.installed import Patch
 from infllm_plus.hf.overrides import Replacement
-from infllm_plus.hf.passes import Pass, passes
-from infllm_plus.hf.placement import input_device, placement_of
-from infllm_plus.hf.seam import CACHE_ARGUMENT, NAME, stock_arguments
-from infllm_plus.hf.state import Admitted, BatchState
-from infllm_plus.methods.schedule import chunks
+from infllm_plus.hf.recovery import is_out_of_memory, spoil_if_advanced
+from infllm_plus.hf.run import Run
+from infllm_plus.hf.seam import CACHE_ARGUMENT, NAME
 
-_TOKENS_ADMITTED_AHEAD = 64
 _IMPOSSIBLE_OUTPUTS = {
     "output_attentions": "it never forms attention matrices. Use cache.trace() to see where it looked",
     "output_router_logits": "they serve training, and it runs inference only. Leave the option out",
@@ -40,8 +37,19 @@ class ModelForward(Replacement):
         request = Request(
             kwargs.get("attention_mask"), keep if isinstance(keep, int) else 0, read_only, score_from, True
         )
-        # The mask is the one argument that every family hands on, and a dict keeps them from building their own.
-        return self.stock(**{**kwargs, "attention_mask": {NAME: request}})
+        with spoil_if_advanced(kwargs.get(CACHE_ARGUMENT)):
+            return self._call_stock(kwargs, request)
+
+    def _call_stock(self, kwargs: dict[str, Any], message: Any) -> Any:
+        try:
+            # The mask is the one argument that every family hands on, and a dict keeps them from building their own.
+            return self.stock(**{**kwargs, "attention_mask": {NAME: message}})
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise MemoryBudgetError(
+                "Memory ran out in the model's head. Pass logits_to_keep=1, or leave more memory free."
+            ) from error
 
 
 class DecoderForward(Replacement):
@@ -65,57 +73,18 @@ class DecoderForward(Replacement):
         if not any(len(job.inputs) for job in jobs):
             raise InputError("The prompt is empty: its attention mask hides every token. Pass at least one token.")
 
-        self._admit(state, jobs, request, inputs)
-        separate_rows(jobs)
-
         every_layer = self._option(kwargs, "output_hidden_states")
-        gathered = _Gathered(len(inputs), inputs.shape[1], 0 if every_layer else request.last_columns)
-        with torch.no_grad(), state.changing():
-            output_class = self._run(state, jobs, request, name, gathered, every_layer)
-            commit(state, jobs, inputs.shape[1])
-            state.placement = placement_of(decoder)
-
-        last, *layers = gathered.states
+        if every_layer:
+            request = replace(request, last_columns=0)
+        run = Run(self._patch, state, jobs, request, inputs.shape[1])
+        output_class, (last, *layers) = run.through(
+            partial(self.stock, output_hidden_states=every_layer), decoder, name
+        )
         if torch.is_grad_enabled():
             last = _NoGradient.apply(last.requires_grad_())
         returned = cache if given is not None or self._option(kwargs, "use_cache") else None
         output = output_class(last_hidden_state=last, hidden_states=tuple(layers) or None, **{CACHE_ARGUMENT: returned})
         return output if self._option(kwargs, "return_dict") else output.to_tuple()
-
-    def _admit(self, state: BatchState, jobs: list[Job], request: Request, inputs: Tensor) -> None:
-        """Decoding is admitted for many tokens at once, so that most of its steps pay only for the first test."""
-        rows, width = inputs.shape[:2]
-        is_decoding = width == 1 or state.is_generating
-        if is_decoding and state.columns + width <= state.admitted.columns and rows == state.admitted.rows:
-            return
-        ahead = _TOKENS_ADMITTED_AHEAD if is_decoding else 0
-        chunk = admit(self._patch, state.setup, workload(state, jobs, request, width, ahead), state.rows)
-        state.admitted = Admitted(state.columns + width + ahead, rows, chunk)
-
-    def _run(
-        self, state: BatchState, jobs: list[Job], request: Request, name: str, into: "_Gathered", every_layer: Any
-    ) -> type:
-        decoder, device = self.module, input_device(self.module)
-        starts = {id(job): job.row.length for job in jobs}
-        schedules = [(job, chunks(job.row, make_call(state, job, request))) for job in jobs]
-        for current in passes(self._patch, schedules, state.admitted.chunk):
-            spans = [
-                slice(steps[0].start - starts[id(job)], steps[-1].stop - starts[id(job)])
-                for job, steps in current.parts
-            ]
-            tokens = torch.cat([job.inputs[span] for (job, _), span in zip(current.parts, spans, strict=True)])
-            output = self.stock(
-                **{name: tokens[None].to(device)},
-                **stock_arguments(decoder, current, current.positions(device)),
-                output_hidden_states=every_layer,
-            )
-            if current.layers_seen != len(self._patch.setup.layers):
-                raise UnsupportedModelError(
-                    f"The patch took effect in {current.layers_seen} of {len(self._patch.setup.layers)} layers. "
-                    "If the model was changed after it was patched, call patch_model again."
-                )
-            into.add(current, spans, [output.last_hidden_state, *(output.hidden_states or ())])
-        return type(output)
 
     def _option(self, kwargs: dict[str, Any], name: str) -> Any:
         return getattr(self.module.config, name, False) if kwargs.get(name) is None else kwargs[name]
@@ -139,31 +108,6 @@ def _check_inputs(ids: Tensor | None, embeddings: Tensor | None) -> tuple[str, T
     if not inputs.numel():
         raise InputError("The prompt is empty. Pass at least one token.")
     return name, inputs
-
-
-class _Gathered:
-    """Hidden states for the last columns of the call. Those of padding are zero."""
-
-    def __init__(self, batch: int, width: int, last_columns: int) -> None:
-        self._shape = (batch, min(width, last_columns or width))
-        self._first_column = width - self._shape[1]
-        self.states: list[Any] = []
-
-    def add(self, current: Pass, spans: list[slice], outputs: Sequence[Tensor | None]) -> None:
-        if not self.states:
-            self.states = [None if out is None else out.new_zeros(*self._shape, out.shape[-1]) for out in outputs]
-        end = 0
-        for (job, steps), span in zip(current.parts, spans, strict=True):
-            end += span.stop - span.start
-            first = max(span.start, job.tokens_before(self._first_column))
-            if steps[0].is_trial or first >= span.stop:
-                continue
-            columns: Tensor | slice = slice(first - self._first_column, span.stop - self._first_column)
-            if job.columns is not None:
-                columns = job.columns[first : span.stop] - self._first_column
-            for state, output in zip(self.states, outputs, strict=True):
-                for number in job.numbers if output is not None else ():
-                    state[number, columns] = output[0, end - (span.stop - first) : end]  # type: ignore[index]
 
 
 class _NoGradient(torch.autograd.Function):

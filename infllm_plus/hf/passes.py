@@ -19,10 +19,10 @@ class Pass:
     def __init__(self, patch: Patch, parts: list[Part]) -> None:
         self.parts = parts
         self.layers_seen = 0
+        self.is_between_layers = True  # No layer holds only a part of the pass.
         self._patch = patch
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        self.layers_seen += 1
         if self._patch.slopes is not None:
             slopes = self._patch.ranks.own_heads(self._patch.slopes, len(queries))
             scoring = scoring._replace(slopes=slopes.to(queries.device))
@@ -30,6 +30,7 @@ class Pass:
             queries, keys = queries.to(values.dtype), keys.to(values.dtype)
         output = queries.new_empty(queries.shape[1], queries.shape[0], queries.shape[2])
         device, first = queries.device.type, 0
+        self.is_between_layers = False
         with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
             for job, steps in self.parts:
                 for step in steps:
@@ -37,6 +38,7 @@ class Pass:
                     result = job.row.layers[layer].attend(step, queries[:, own], keys[:, own], values[:, own], scoring)
                     output[own] = result.transpose(0, 1)
                     first = own.stop
+        self.layers_seen, self.is_between_layers = self.layers_seen + 1, True
         return output
 
     @property
@@ -73,16 +75,8 @@ class Pass:
         return positions if self._patch.config.type == "origin" else positions.clamp_(max=self._patch.sizes.span - 1)
 
 
-def passes(patch: Patch, schedules: list[tuple[Job, Iterator[list[Step]]]], most_tokens: int) -> Iterator[Pass]:
-    """Each must run before the next is asked for."""
-    for whole in _packed(patch, schedules):
-        waiting = whole.split(most_tokens)
-        while waiting:
-            yield waiting.pop(0)
-
-
-def _packed(patch: Patch, schedules: list[tuple[Job, Iterator[list[Step]]]]) -> Iterator[Pass]:
-    """Pack the rows' chunks into passes of at most `chunk_size` tokens."""
+def passes(patch: Patch, schedules: list[tuple[Job, Iterator[list[Step]]]]) -> Iterator[Pass]:
+    """Pack the rows' chunks into passes of at most `chunk_size` tokens. Each must run before the next is asked for."""
     while schedules:
         parts: list[Part] = []
         unfinished, tokens = [], 0

@@ -56,6 +56,7 @@ class BatchState:
     generation: Generation | None = None
     undo_from: int | None = None  # The column back to which drafts may be cropped.
     admitted: Admitted = Admitted()
+    largest_chunk: int | None = None  # Since a larger one ran out of memory.
     is_whole: bool = True
 
     @property

@@ -1,0 +1,109 @@
+"""One call's jobs on their way through the stock decoder: admitted, run pass by pass, and committed."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from infllm_plus.errors import MemoryBudgetError, UnsupportedModelError
+from infllm_plus.hf.admission import admit, current_plan, shape_of, try_to_admit
+from infllm_plus.hf.batch import Job, Request, commit, make_call, separate_rows, workload
+from infllm_plus.hf.gathered import Gathered
+from infllm_plus.hf.installed import Patch
+from infllm_plus.hf.passes import Pass, passes
+from infllm_plus.hf.placement import input_device, placement_of
+from infllm_plus.hf.recovery import can_take_back, is_out_of_memory, take_back
+from infllm_plus.hf.seam import stock_arguments
+from infllm_plus.hf.state import Admitted, BatchState
+from infllm_plus.methods.schedule import chunks
+from infllm_plus.plan.shape import Workload
+
+_TOKENS_ADMITTED_AHEAD = 64
+
+
+class Run:
+    def __init__(self, patch: Patch, state: BatchState, jobs: list[Job], request: Request, width: int) -> None:
+        self._patch, self._state, self._jobs, self._request, self._width = patch, state, jobs, request, width
+        self._rows = sum(len(job.numbers) for job in jobs)
+        self._starts = {id(job): job.row.length for job in jobs}
+        self._is_decoding = width == 1 or state.is_generating
+        self._gathered = Gathered(self._rows, width, request.last_columns)
+        self._output_class: Any = None
+
+    def through(self, stock: Callable[..., Any], decoder: PreTrainedModel, input_name: str) -> tuple[Any, list[Any]]:
+        """Returns the class of the stock output, and the hidden states."""
+        state, jobs = self._state, self._jobs
+        self._admit()
+        try:
+            separate_rows(jobs)
+            with torch.no_grad(), state.changing():
+                schedules = [(job, chunks(job.row, make_call(state, job, self._request))) for job in jobs]
+                for whole in passes(self._patch, schedules):
+                    self._run_in_pieces(whole, partial(self._run, stock, decoder, input_name))
+                commit(state, jobs, self._width)
+                state.placement = placement_of(decoder)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise MemoryBudgetError(
+                "Memory ran out although the plan allowed this call, so something else is using it. Free that, or "
+                "set device_memory and host_memory to what is really there, and start from a new cache or a fork.\n"
+                f"{current_plan(self._patch, state.setup, self._workload(), state.rows)}"
+            ) from error
+        return self._output_class, self._gathered.states
+
+    def _admit(self) -> None:
+        """Decoding is admitted for many tokens at once, so that most of its steps pay only for the first test."""
+        state, end = self._state, self._state.columns + self._width
+        if self._is_decoding:
+            if end <= state.admitted.columns and self._rows == state.admitted.rows:
+                return
+            if chunk := try_to_admit(self._patch, state.setup, self._workload(_TOKENS_ADMITTED_AHEAD), state.rows):
+                state.admitted = Admitted(end + _TOKENS_ADMITTED_AHEAD, self._rows, chunk)
+                return
+        state.admitted = Admitted(end, self._rows, admit(self._patch, state.setup, self._workload(), state.rows))
+
+    def _workload(self, ahead: int = 0) -> Workload:
+        return workload(self._state, self._jobs, self._request, self._width, ahead)
+
+    def _run_in_pieces(self, whole: Pass, run: Callable[[Pass], None]) -> None:
+        state, waiting = self._state, [whole]
+        while waiting:
+            most_tokens = min(state.admitted.chunk, state.largest_chunk or state.admitted.chunk)
+            current, *waiting[:1] = waiting[0].split(most_tokens)
+            try:
+                run(current)
+                continue
+            except (RuntimeError, MemoryError) as error:
+                if not (is_out_of_memory(error) and (smaller := self._smaller_chunk(current))):
+                    raise
+            # Only here has the exception let go of the failed pass's tensors.
+            take_back(current)
+            warnings.warn(f"A chunk ran out of memory. Going on with chunks of {smaller} tokens.", stacklevel=1)
+            state.largest_chunk = smaller
+            waiting[:0] = current.split(smaller)
+
+    def _smaller_chunk(self, failed: Pass) -> int | None:
+        smaller = max(self._patch.sizes.exc_block_size, failed.tokens // 2)
+        # The other ranks of a split model would be left waiting.
+        possible = shape_of(self._patch).ranks == 1 and len(failed.split(smaller)) > 1 and can_take_back(failed)
+        return smaller if possible else None
+
+    def _run(self, stock: Callable[..., Any], decoder: PreTrainedModel, input_name: str, current: Pass) -> None:
+        device, starts, layers = input_device(decoder), self._starts, len(self._patch.setup.layers)
+        spans = [
+            slice(steps[0].start - starts[id(job)], steps[-1].stop - starts[id(job)]) for job, steps in current.parts
+        ]
+        tokens = torch.cat([job.inputs[span] for (job, _), span in zip(current.parts, spans, strict=True)])
+        arguments = stock_arguments(decoder, current, current.positions(device))
+        output = stock(**{input_name: tokens[None].to(device)}, **arguments)
+        if current.layers_seen != layers:
+            raise UnsupportedModelError(
+                f"The patch took effect in {current.layers_seen} of {layers} layers. "
+                "If the model was changed after it was patched, call patch_model again."
+            )
+        self._output_class = type(output)
+        self._gathered.add(current, spans, [output.last_hidden_state, *(output.hidden_states or ())])
