@@ -12,6 +12,7 @@ from infllm_plus.errors import (
     InputError,
     MemoryBudgetError,
     MissingDependencyError,
+    NotFiniteError,
     UnsupportedModelError,
 )
 
@@ -34,6 +35,7 @@ __all__ = [
     "MemoryBudgetError",
     "MemoryCache",
     "MissingDependencyError",
+    "NotFiniteError",
     "UnsupportedModelError",
     "load_config",
     "load_model",

@@ -31,3 +31,7 @@ class MissingDependencyError(InfLLMError, ImportError):
 
 class MemoryBudgetError(InfLLMError, MemoryError):
     """The job does not fit the memory that is available."""
+
+
+class NotFiniteError(InfLLMError, FloatingPointError):
+    """The model computed NaN or infinity."""

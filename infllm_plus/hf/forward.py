@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from infllm_plus.errors import InputError, MemoryBudgetError
 from infllm_plus.hf.batch import Request, make_jobs
 from infllm_plus.hf.cache import open_cache
+from infllm_plus.hf.finite import check_logits
 from infllm_plus.hf.installed import Patch
 from infllm_plus.hf.overrides import Replacement
 from infllm_plus.hf.recovery import is_out_of_memory, spoil_if_advanced
@@ -30,15 +31,17 @@ class ModelForward(Replacement):
         kwargs = self.by_name(args, kwargs)
         if kwargs.get("pixel_values") is not None or any((kwargs.get("mm_encoder_outputs") or {}).values()):
             raise InputError("A patched model reads text only. Leave the images out, or call unpatch_model(model).")
-        if kwargs.get("input_ids") is not None:
-            _check_inputs(kwargs["input_ids"], None)
+        _, inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
         rename_cache_argument(kwargs)
         keep = kwargs.get("logits_to_keep", 0)
         request = Request(
             kwargs.get("attention_mask"), keep if isinstance(keep, int) else 0, read_only, score_from, True
         )
         with spoil_if_advanced(kwargs.get(CACHE_ARGUMENT)):
-            return self._call_stock(kwargs, request)
+            output = self._call_stock(kwargs, request)
+            if inputs.shape[1] > 1 and hasattr(output, "logits"):
+                check_logits(output.logits)
+        return output
 
     def _call_stock(self, kwargs: dict[str, Any], message: Any) -> Any:
         try:

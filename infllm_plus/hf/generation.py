@@ -7,6 +7,7 @@ from transformers import GenerationMixin, MaxLengthCriteria, PreTrainedModel
 
 from infllm_plus.errors import InputError
 from infllm_plus.hf.cache import MemoryCache, open_cache
+from infllm_plus.hf.finite import check_decoded
 from infllm_plus.hf.forward import rename_cache_argument
 from infllm_plus.hf.installed import Patch, decoder_of
 from infllm_plus.hf.overrides import Overrides, Replacement
@@ -48,9 +49,15 @@ class _Generate(Replacement):
 
         state.generation = Generation(prompt_end, question_tokens)
         try:
-            return self.stock(**{**kwargs, CACHE_ARGUMENT: cache})
+            output = self.stock(**{**kwargs, CACHE_ARGUMENT: cache})
+        except RuntimeError as error:
+            if "`nan`" in str(error):  # torch refuses to sample, and cannot say where they came from.
+                check_decoded(state)
+            raise
         finally:
             state.generation = state.undo_from = None
+        check_decoded(state)
+        return output
 
     def _check_options(self, kwargs: dict[str, Any], question_tokens: int | None) -> None:
         def option(name: str) -> Any:

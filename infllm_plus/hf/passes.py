@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from infllm_plus.hf.batch import Job
+from infllm_plus.hf.finite import sample
 from infllm_plus.hf.installed import Patch
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Scoring
@@ -20,9 +21,12 @@ class Pass:
         self.parts = parts
         self.layers_seen = 0
         self.is_between_layers = True  # No layer holds only a part of the pass.
+        self.samples: list[Tensor] | None = None  # Each layer adds its own, if there is a list.
         self._patch = patch
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        if self.samples is not None:
+            self.samples.append(sample(keys, values))
         if self._patch.slopes is not None:
             slopes = self._patch.ranks.own_heads(self._patch.slopes, len(queries))
             scoring = scoring._replace(slopes=slopes.to(queries.device))

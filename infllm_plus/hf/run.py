@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from infllm_plus.errors import MemoryBudgetError, UnsupportedModelError
 from infllm_plus.hf.admission import admit, current_plan, shape_of, try_to_admit
 from infllm_plus.hf.batch import Job, Request, commit, make_call, separate_rows, workload
+from infllm_plus.hf.finite import check_decoded, check_states
 from infllm_plus.hf.gathered import Gathered
 from infllm_plus.hf.installed import Patch
 from infllm_plus.hf.passes import Pass, passes
@@ -58,13 +59,14 @@ class Run:
     def _admit(self) -> None:
         """Decoding is admitted for many tokens at once, so that most of its steps pay only for the first test."""
         state, end = self._state, self._state.columns + self._width
-        if self._is_decoding:
-            if end <= state.admitted.columns and self._rows == state.admitted.rows:
-                return
-            if chunk := try_to_admit(self._patch, state.setup, self._workload(_TOKENS_ADMITTED_AHEAD), state.rows):
-                state.admitted = Admitted(end + _TOKENS_ADMITTED_AHEAD, self._rows, chunk)
-                return
-        state.admitted = Admitted(end, self._rows, admit(self._patch, state.setup, self._workload(), state.rows))
+        if self._is_decoding and end <= state.admitted.columns and self._rows == state.admitted.rows:
+            return
+        check_decoded(state)
+        ahead = _TOKENS_ADMITTED_AHEAD if self._is_decoding else 0
+        if ahead and (chunk := try_to_admit(self._patch, state.setup, self._workload(ahead), state.rows)):
+            state.admitted = Admitted(end + ahead, self._rows, chunk)
+        else:
+            state.admitted = Admitted(end, self._rows, admit(self._patch, state.setup, self._workload(), state.rows))
 
     def _workload(self, ahead: int = 0) -> Workload:
         return workload(self._state, self._jobs, self._request, self._width, ahead)
@@ -99,11 +101,16 @@ class Run:
         ]
         tokens = torch.cat([job.inputs[span] for (job, _), span in zip(current.parts, spans, strict=True)])
         arguments = stock_arguments(decoder, current, current.positions(device))
+        current.samples = None if self._is_decoding else []
         output = stock(**{input_name: tokens[None].to(device)}, **arguments)
         if current.layers_seen != layers:
             raise UnsupportedModelError(
                 f"The patch took effect in {current.layers_seen} of {layers} layers. "
                 "If the model was changed after it was patched, call patch_model again."
             )
+        if current.samples is None:
+            self._state.unchecked = output.last_hidden_state
+        else:
+            check_states(output.last_hidden_state, current.samples)
         self._output_class = type(output)
         self._gathered.add(current, spans, [output.last_hidden_state, *(output.hidden_states or ())])

@@ -57,6 +57,7 @@ class BatchState:
     undo_from: int | None = None  # The column back to which drafts may be cropped.
     admitted: Admitted = Admitted()
     largest_chunk: int | None = None  # Since a larger one ran out of memory.
+    unchecked: torch.Tensor | None = None  # The latest decoded hidden states, which nobody has searched for NaN.
     is_whole: bool = True
 
     @property
@@ -89,6 +90,7 @@ class BatchState:
             for row, length in lengths.items():
                 row.crop(length)
             self.columns, self.padding = columns, padding
+        self.unchecked = None
         if self.undo_from is not None:
             self.undo_from = columns
 

@@ -1,0 +1,63 @@
+"""Tracing a NaN or an infinity to the layer that made it.
+
+One such number in a token's hidden state spoils all of its keys and values in the next layer. So the first layer with
+such a token is the one after the culprit, and nothing needs to be watched or run again.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from infllm_plus.errors import NotFiniteError
+from infllm_plus.hf.state import BatchState
+
+_SAMPLED_FEATURES = 4
+
+
+def sample(keys: Tensor, values: Tensor) -> Tensor:
+    """A few numbers for each token, which tell as much as all would."""
+    return torch.cat([keys[0, :, :_SAMPLED_FEATURES], values[0, :, :_SAMPLED_FEATURES]], -1)
+
+
+def check_states(states: Tensor, samples: Iterable[Tensor]) -> None:
+    """`states` are the decoder's output, and `samples` come from each layer in turn. This waits for the device."""
+    if states.isfinite().all():
+        return
+    layer = 0
+    for layer, numbers in enumerate(samples):
+        if (~numbers.isfinite()).all(-1).any():
+            raise _error(f"layer {layer - 1}" if layer else "the embeddings", states.dtype)
+    raise _error(f"layer {layer} or the norm after it", states.dtype)
+
+
+def check_decoded(state: BatchState) -> None:
+    """Decoding steps are not checked one by one. A spoilt token spoils those after it, and stays in the window."""
+    latest, state.unchecked = state.unchecked, None
+    if latest is not None:
+        with state.changing():
+            check_states(latest, _window_samples(state))
+
+
+def check_logits(logits: Tensor) -> None:
+    if not logits[:, -1].amax() < torch.inf:
+        raise _error("the head", logits.dtype)
+
+
+def _window_samples(state: BatchState) -> Iterator[Tensor]:
+    for layers in zip(*(row.layers for row in dict.fromkeys(state.rows) if row.length), strict=True):
+        windows = (
+            held["window"] if "window" in held else (held["rotated_keys"], held["values"])
+            for held in (layer.export() for layer in layers)
+        )
+        yield torch.cat([sample(keys, values) for keys, values in windows])
+
+
+def _error(place: str, dtype: torch.dtype) -> NotFiniteError:
+    advice = "Check the weights there, and any adapter or quantisation of them."
+    if dtype == torch.float16:
+        advice = (
+            "float16 ends at 65,504, which some models pass. Set dtype to bfloat16, or on a card without it to "
+            "float32; if that fails too, check the weights there."
+        )
+    return NotFiniteError(f"The model computed NaN or infinity, first in {place}. {advice}")
