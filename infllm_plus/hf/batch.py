@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from infllm_plus.errors import CacheError, InputError
+from infllm_plus.hf.loss import POSITIONS_AT_ONCE, RunningLoss
 from infllm_plus.hf.state import BatchState, Padding
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.step import Call
@@ -22,6 +23,8 @@ class Request:
     read_only: bool = False
     score_from: int | None = None
     has_head: bool = False
+    has_labels: bool = False
+    loss: RunningLoss | None = None  # With none, the stock model takes the loss of the logits that it returns.
 
 
 @dataclass
@@ -85,7 +88,8 @@ def workload(state: BatchState, jobs: list[Job], request: Request, width: int, a
     question = state.generation.question_tokens if state.generation else None
     columns = min(width, request.last_columns or width)
     rows = sum(len(job.numbers) for job in jobs)
-    return Workload(reads, rows, question=question or 0, logits=columns * request.has_head, hidden_states=columns)
+    scored = min(width, POSITIONS_AT_ONCE) if request.loss else rows * columns * request.has_labels
+    return Workload(reads, rows, (), question or 0, columns * request.has_head, columns, scored)
 
 
 def make_call(state: BatchState, job: Job, request: Request) -> Call:

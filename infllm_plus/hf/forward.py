@@ -6,13 +6,16 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from infllm_plus.errors import InputError, MemoryBudgetError
 from infllm_plus.hf.batch import Request, make_jobs
 from infllm_plus.hf.cache import open_cache
 from infllm_plus.hf.finite import check_logits
-from infllm_plus.hf.installed import Patch
+from infllm_plus.hf.installed import Patch, decoder_of
+from infllm_plus.hf.loss import RunningLoss
 from infllm_plus.hf.overrides import Replacement
+from infllm_plus.hf.placement import input_device
 from infllm_plus.hf.recovery import is_out_of_memory, spoil_if_advanced
 from infllm_plus.hf.run import Run
 from infllm_plus.hf.seam import CACHE_ARGUMENT, NAME
@@ -33,17 +36,28 @@ class ModelForward(Replacement):
             raise InputError("A patched model reads text only. Leave the images out, or call unpatch_model(model).")
         _, inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
         rename_cache_argument(kwargs)
-        keep = kwargs.get("logits_to_keep", 0)
-        request = Request(
-            kwargs.get("attention_mask"), keep if isinstance(keep, int) else 0, read_only, score_from, True
-        )
+        keep, labels, loss = kwargs.get("logits_to_keep", 0), kwargs.get("labels"), None
+        keep = keep if isinstance(keep, int) else 0
+        if labels is not None and 0 < keep < inputs.shape[1] and kwargs.get("shift_labels") is None:
+            loss = RunningLoss(kwargs.pop("labels"), inputs, self._head)
+        request = Request(kwargs.get("attention_mask"), keep, read_only, score_from, True, labels is not None, loss)
         with spoil_if_advanced(kwargs.get(CACHE_ARGUMENT)):
             output = self._call_stock(kwargs, request)
             if inputs.shape[1] > 1 and hasattr(output, "logits"):
                 check_logits(output.logits)
-        return output
+        if loss is None:
+            return output
+        mean = loss.mean(kwargs.get("num_items_in_batch"))
+        if isinstance(output, tuple):
+            return (mean.to(output[0].device), *output)
+        return type(output)(loss=mean.to(output.logits.device), **output)
 
-    def _call_stock(self, kwargs: dict[str, Any], message: Any) -> Any:
+    def _head(self, decoded: ModelOutput) -> Tensor:
+        """Families scale and cap logits in their own ways, so the stock model is run around a finished decoder."""
+        ids = torch.zeros(1, 1, dtype=torch.long, device=input_device(decoder_of(self.module)))
+        return self._call_stock({"input_ids": ids, "return_dict": True}, decoded).logits
+
+    def _call_stock(self, kwargs: dict[str, Any], message: Request | ModelOutput) -> Any:
         try:
             # The mask is the one argument that every family hands on, and a dict keeps them from building their own.
             return self.stock(**{**kwargs, "attention_mask": {NAME: message}})
@@ -66,6 +80,8 @@ class DecoderForward(Replacement):
         rename_cache_argument(kwargs)
         mask: Any = kwargs.get("attention_mask")
         request = mask[NAME] if isinstance(mask, dict) and NAME in mask else Request(mask, 0, read_only, score_from)
+        if isinstance(request, ModelOutput):
+            return request
         for option, reason in _IMPOSSIBLE_OUTPUTS.items():
             if self._option(kwargs, option):
                 raise InputError(f"A patched model cannot honour {option}: {reason}.")
@@ -80,13 +96,14 @@ class DecoderForward(Replacement):
         if every_layer:
             request = replace(request, last_columns=0)
         run = Run(self._patch, state, jobs, request, inputs.shape[1])
-        output_class, (last, *layers) = run.through(
-            partial(self.stock, output_hidden_states=every_layer), decoder, name
-        )
+        gathered = run.through(partial(self.stock, output_hidden_states=every_layer), decoder, name)
+        last, *layers = gathered.states
         if torch.is_grad_enabled():
             last = _NoGradient.apply(last.requires_grad_())
         returned = cache if given is not None or self._option(kwargs, "use_cache") else None
-        output = output_class(last_hidden_state=last, hidden_states=tuple(layers) or None, **{CACHE_ARGUMENT: returned})
+        output = gathered.output_class(
+            last_hidden_state=last, hidden_states=tuple(layers) or None, **{CACHE_ARGUMENT: returned}
+        )
         return output if self._option(kwargs, "return_dict") else output.to_tuple()
 
     def _option(self, kwargs: dict[str, Any], name: str) -> Any:

@@ -1,27 +1,34 @@
 """The hidden states that a call returns, collected pass by pass."""
 
-from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from infllm_plus.hf.loss import RunningLoss
 from infllm_plus.hf.passes import Pass
 
 
 class Gathered:
     """Hidden states for the last columns of the call. Those of padding are zero."""
 
-    def __init__(self, batch: int, width: int, last_columns: int) -> None:
+    def __init__(self, batch: int, width: int, last_columns: int, loss: RunningLoss | None) -> None:
+        self._loss = loss
         self._shape = (batch, min(width, last_columns or width))
         self._first_column = width - self._shape[1]
         self.states: list[Any] = []
+        self.output_class: Any = None
 
-    def add(self, current: Pass, spans: list[slice], outputs: Sequence[Tensor | None]) -> None:
+    def add(self, current: Pass, spans: list[slice], result: Any) -> None:
+        self.output_class, outputs = type(result), [result.last_hidden_state, *(result.hidden_states or ())]
         if not self.states:
             self.states = [None if out is None else out.new_zeros(*self._shape, out.shape[-1]) for out in outputs]
         end = 0
         for (job, steps), span in zip(current.parts, spans, strict=True):
             end += span.stop - span.start
+            if self._loss is not None and not steps[0].is_trial:
+                scored = torch.arange(span.start, span.stop) if job.columns is None else job.columns[span]
+                self._loss.add(type(result), outputs[0][0, end - len(scored) : end], job.numbers, scored)
             first = max(span.start, job.tokens_before(self._first_column))
             if steps[0].is_trial or first >= span.stop:
                 continue
@@ -30,4 +37,4 @@ class Gathered:
                 columns = job.columns[first : span.stop] - self._first_column
             for state, output in zip(self.states, outputs, strict=True):
                 for number in job.numbers if output is not None else ():
-                    state[number, columns] = output[0, end - (span.stop - first) : end]  # type: ignore[index]
+                    state[number, columns] = output[0, end - (span.stop - first) : end]

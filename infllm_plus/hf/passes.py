@@ -20,7 +20,7 @@ class Pass:
     def __init__(self, patch: Patch, parts: list[Part]) -> None:
         self.parts = parts
         self.layers_seen = 0
-        self.is_between_layers = True  # No layer holds only a part of the pass.
+        self.is_reversible = True  # Not while a layer holds only a part of the pass.
         self.samples: list[Tensor] | None = None  # Each layer adds its own, if there is a list.
         self._patch = patch
 
@@ -34,7 +34,7 @@ class Pass:
             queries, keys = queries.to(values.dtype), keys.to(values.dtype)
         output = queries.new_empty(queries.shape[1], queries.shape[0], queries.shape[2])
         device, first = queries.device.type, 0
-        self.is_between_layers = False
+        self.is_reversible = False
         with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
             for job, steps in self.parts:
                 for step in steps:
@@ -42,7 +42,7 @@ class Pass:
                     result = job.row.layers[layer].attend(step, queries[:, own], keys[:, own], values[:, own], scoring)
                     output[own] = result.transpose(0, 1)
                     first = own.stop
-        self.layers_seen, self.is_between_layers = self.layers_seen + 1, True
+        self.layers_seen, self.is_reversible = self.layers_seen + 1, True
         return output
 
     @property

@@ -21,7 +21,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def can_take_back(failed: Pass) -> bool:
-    return failed.is_between_layers and not any(
+    return failed.is_reversible and not any(
         job.row.setup.config.kv_dtype or layer.crop_obstacle(steps[0].start)
         for job, steps in failed.parts
         for layer in job.row.layers[: failed.layers_seen]

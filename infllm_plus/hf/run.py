@@ -31,11 +31,9 @@ class Run:
         self._rows = sum(len(job.numbers) for job in jobs)
         self._starts = {id(job): job.row.length for job in jobs}
         self._is_decoding = width == 1 or state.is_generating
-        self._gathered = Gathered(self._rows, width, request.last_columns)
-        self._output_class: Any = None
+        self._gathered = Gathered(self._rows, width, request.last_columns, request.loss)
 
-    def through(self, stock: Callable[..., Any], decoder: PreTrainedModel, input_name: str) -> tuple[Any, list[Any]]:
-        """Returns the class of the stock output, and the hidden states."""
+    def through(self, stock: Callable[..., Any], decoder: PreTrainedModel, input_name: str) -> Gathered:
         state, jobs = self._state, self._jobs
         self._admit()
         try:
@@ -54,7 +52,7 @@ class Run:
                 "set device_memory and host_memory to what is really there, and start from a new cache or a fork.\n"
                 f"{current_plan(self._patch, state.setup, self._workload(), state.rows)}"
             ) from error
-        return self._output_class, self._gathered.states
+        return self._gathered
 
     def _admit(self) -> None:
         """Decoding is admitted for many tokens at once, so that most of its steps pay only for the first test."""
@@ -112,5 +110,5 @@ class Run:
             self._state.unchecked = output.last_hidden_state
         else:
             check_states(output.last_hidden_state, current.samples)
-        self._output_class = type(output)
-        self._gathered.add(current, spans, [output.last_hidden_state, *(output.hidden_states or ())])
+        current.is_reversible = False  # A loss that is half added cannot be taken back.
+        self._gathered.add(current, spans, output)

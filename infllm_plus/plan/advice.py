@@ -18,7 +18,7 @@ def longest_context(shape: Shape, setup: Setup, work: Workload, budgets: Budgets
     while failing - fitting > 1:
         tokens = (fitting + failing) // 2
         reads = tuple((min(before, tokens - 1), tokens) for before, _ in work.reads)
-        if fit(shape, setup, replace(work, reads=reads, logits=1, hidden_states=1), budgets).fits:
+        if fit(shape, setup, replace(work, reads=reads, logits=1, hidden_states=1, scored=0), budgets).fits:
             fitting = tokens
         else:
             failing = tokens
@@ -55,7 +55,7 @@ def _device_remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budget
     def would_fit(changed: Setup = setup, job: Workload = work) -> bool:
         return fit(shape, changed, job, budgets).fits_devices
 
-    if work.hidden_states > 1 and would_fit(job=replace(work, logits=1, hidden_states=1)):
+    if work.hidden_states > 1 and would_fit(job=replace(work, logits=1, hidden_states=1, scored=0)):
         yield "Pass logits_to_keep=1, so that not every position's logits are held at once."
     if work.idle and would_fit(job=replace(work, idle=())):
         yield "Delete the caches and documents that are no longer needed."

@@ -45,6 +45,7 @@ class Workload:
     question: int = 0
     logits: int = 1  # For each row.
     hidden_states: int = 1
+    scored: int = 0  # Positions whose loss is taken at once.
 
     @property
     def tokens(self) -> int:

@@ -19,7 +19,7 @@ _SCORE_BYTES = 4
 class Stored(NamedTuple):
     window: int = 0
     block_cache: int = 0
-    index: int = 0
+    indexed: int = 0
     blocks: int = 0
 
 

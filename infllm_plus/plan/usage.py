@@ -93,7 +93,7 @@ def _usage(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, chunk: 
         expected = max(0, _ROWS_EXPECTED - work.rows - len(work.idle)) * (row.window + row.block_cache)
         room = 0 if setup.config.faiss else max(0, budget - budgets.spared - expected - sum(items.values()))
         growth = total(_growth(shape, setup, share, *read) for read in work.reads)
-        wanted = used[share.device] + growth.index
+        wanted = used[share.device] + growth.indexed
         items["index"] = min(wanted, room)
         devices.append(DeviceUsage(items, budget, room))
         index, blocks, moved = index + wanted, blocks + growth.blocks, moved + wanted - items["index"]
@@ -115,4 +115,6 @@ def _growth(shape: Shape, setup: Setup, share: Share, before: int, after: int) -
         return Stored()
     lengths = (before, after, sizes.block_start(added) + sizes.n_local)
     old, new, afresh = (row_bytes(shape, setup, share, tokens) for tokens in lengths)
-    return Stored(index=min(new.index - old.index, afresh.index), blocks=min(new.blocks - old.blocks, afresh.blocks))
+    return Stored(
+        indexed=min(new.indexed - old.indexed, afresh.indexed), blocks=min(new.blocks - old.blocks, afresh.blocks)
+    )

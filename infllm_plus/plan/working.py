@@ -34,7 +34,7 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
 def logit_bytes(shape: Shape, work: Workload) -> int:
     sampling = 2 * shape.vocabulary * _FLOAT32 if work.logits else 0
     outputs = work.logits * shape.vocabulary + work.hidden_states * shape.hidden
-    return work.rows * (outputs * shape.dtype.itemsize + sampling)
+    return work.rows * (outputs * shape.dtype.itemsize + sampling) + work.scored * shape.vocabulary * 3 * _FLOAT32
 
 
 def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int) -> int:

@@ -1,0 +1,42 @@
+"""The loss of a long text, summed while it is read, so that the logits of all positions never exist together."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import nll_loss, pad
+
+from infllm_plus.errors import InputError
+
+POSITIONS_AT_ONCE = 256
+_IGNORED = -100
+
+
+class RunningLoss:
+    """`head` turns a decoder's output into logits, as only the model knows how."""
+
+    def __init__(self, labels: Tensor, inputs: Tensor, head: Callable[[Any], Tensor]) -> None:
+        if labels.shape != inputs.shape[:2]:
+            raise InputError(
+                f"labels is {tuple(labels.shape)}. Pass {tuple(inputs.shape[:2])}: one for each token of the input, "
+                f"and {_IGNORED} for those that do not count."
+            )
+        self._targets = pad(labels[:, 1:], (0, 1), value=_IGNORED).cpu().long()
+        self._head = head
+        self._sums: list[float] = []
+        self._count = 0
+
+    def add(self, output_class: type, states: Tensor, rows: list[int], columns: Tensor) -> None:
+        """`states` [tokens, hidden] stand at `columns` in each of `rows`."""
+        for piece, piece_columns in zip(states.split(POSITIONS_AT_ONCE), columns.split(POSITIONS_AT_ONCE), strict=True):
+            targets = self._targets[torch.tensor(rows)[:, None], piece_columns]
+            if count := int((targets != _IGNORED).sum()):
+                logits = self._head(output_class(last_hidden_state=piece[None]))[0]
+                log_probabilities = logits.float().log_softmax(-1)
+                for own in targets.to(logits.device):
+                    self._sums.append(float(nll_loss(log_probabilities, own, reduction="sum")))
+                self._count += count
+
+    def mean(self, count: int | Tensor | None = None) -> Tensor:
+        return torch.tensor(sum(self._sums), dtype=torch.float32) / (self._count if count is None else int(count))
