@@ -220,3 +220,13 @@ def test_the_longest_context_of_the_plan_can_be_generated_to_its_end():
     model = patched(host_memory="80KiB")
     longest = plan_memory(model, tokens=1).longest_context
     assert model.generate(random_ids(longest - 20), min_new_tokens=20, max_new_tokens=20).shape == (1, longest)
+
+
+def test_a_question_is_checked_before_its_document_is_forked(monkeypatch):
+    tokenizer = tiny_tokenizer()
+    model = patch_model(tiny_model(vocab_size=len(tokenizer)), TINY, device_memory="1MiB")
+    document = Document.read(model, tokenizer, "word " * 40, progress=False)
+    document.ask("Why?", 2)
+    monkeypatch.setattr(MemoryCache, "fork", lambda _: pytest.fail("It was forked."))
+    with pytest.raises(MemoryBudgetError, match="fewer rows or beams"):
+        document.ask("Why?", 2, num_beams=12)

@@ -56,7 +56,7 @@ class Document:
         check_text(text, "The document")
         patch = _require_patch(model)
         ids, starts = PromptFormat(tokenizer, patch.config.conv_type).encode_document(text)
-        admit(patch, patch.setup, Workload(((0, len(ids)),)))
+        admit(patch, patch.setup, Workload(((0, len(ids)),), rows=2))  # A question gets a window of its own.
         cache = MemoryCache(model)
         _read_into(cache, model, ids[:-UNREAD_TOKENS], progress)
         return cls(model, tokenizer, _Content(text, tuple(sources), ids, starts), cache)
@@ -104,10 +104,12 @@ class Document:
         if config.type != "origin":
             options["question_tokens"] = self._checked_length(question_ids)
 
+        beams, asked = beam_count(model, options), kept + len(question_ids)
+        admit(self._patch, self._patch.setup, Workload(((kept, asked),), rows=beams, question=len(question_ids)))
         cache = self._cache.fork()
         if kept < cache.get_seq_length():
             cache.crop(kept - cache.get_seq_length())
-        if (beams := beam_count(model, options)) > 1:
+        if beams > 1:
             cache.batch_repeat_interleave(beams)
         ids = torch.tensor([content.ids[:kept] + question_ids], device=model.device)
         with cache.trace() as trace:

@@ -60,7 +60,7 @@ def _device_remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budget
     if work.idle and would_fit(job=replace(work, idle=())):
         yield "Delete the caches and documents that are no longer needed."
     if work.rows > 1 and would_fit(job=replace(work, rows=1)):
-        yield "Use fewer rows or beams."
+        yield "Use fewer rows or beams. A Document takes two: its own, and a question's."
     least = {"chunk_size": sizes.exc_block_size, "max_cached_block": sizes.topk}
     least = {key: value for key, value in least.items() if value < getattr(sizes, key)}
     if least and would_fit(replace(setup, sizes=replace(sizes, **least))):
