@@ -99,9 +99,7 @@ class NaiveModel:
             queries = layer.rotate(layer.queries[:, start:end], self.sizes.n_local - 1)
             logits = queries @ four_bit_copy(layer.rotate(layer.keys, 0)).mT * layer.scaling
             block_logits = torch.stack([logits[..., block].amax(-1) for block in self._evicted()], dim=-1)
-            initial_logits = queries @ layer.rotate(layer.keys, 0)[:, : self.sizes.n_init].mT * layer.scaling
-            probabilities = torch.cat([initial_logits, block_logits], dim=-1).softmax(-1)[..., self.sizes.n_init :]
-            total = total + probabilities.square().sum(0)
+            total = total + block_logits.softmax(-1).square().sum(0)
         return total.amax(0)
 
     def _select(self, votes):

@@ -70,14 +70,11 @@ class SpanLayer:
                 self.index.extend(evicted_keys)
         return with_sinks(result, scoring).output
 
-    def far_products(self, queries: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """By KV head: each evicted block's best product, and each initial token's, as [keys, heads, queries]."""
-        assert self.index is not None and self._tiers.initial is not None
-        initial_keys = self._tiers.initial[0]
-        queries = queries.to(initial_keys.device)
-        by_head = self.index.block_logits(queries, self._setup.backend(queries))
-        for blocks, keys, group in zip(by_head, initial_keys, queries.chunk(len(initial_keys)), strict=True):
-            yield blocks, torch.einsum("kf,hqf->khq", keys.float(), group.float())
+    def block_products(self, queries: Tensor) -> Iterator[Tensor]:
+        """For each KV head, every evicted block's best product: [blocks, the heads that share it, queries]."""
+        assert self.index is not None
+        queries = queries.to(self._tiers.keys.view().device)
+        return self.index.block_logits(queries, self._setup.backend(queries))
 
     def _arrange(self, step: Step, wanted: _Layout) -> None:
         """Bring the span before the step up to date. Nothing is done between one eviction or vote and the next."""

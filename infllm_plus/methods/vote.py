@@ -14,11 +14,9 @@ def count_votes(setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]]) -> Ten
     """Each evicted block's vote, on the CPU."""
     support: Tensor | None = None  # [blocks, queries]
     for (queries, scale), layer in voters:
-        for blocks, initial in layer.far_products(queries):
-            # A head that is not looking for anything rests on the initial tokens, and so abstains.
-            probabilities = torch.cat([blocks, initial]).mul_(scale).softmax(0)[: len(blocks)]
+        for products in layer.block_products(queries):
             # Squaring lets a head that is sure outweigh many that are not.
-            share = probabilities.square_().sum(1)
+            share = products.mul_(scale).softmax(0).square_().sum(1)
             support = share if support is None else support.add_(share.to(support.device))
     assert support is not None
     # The maximum, since in a sum the document's last lines would drown the question.
