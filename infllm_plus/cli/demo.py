@@ -55,6 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
     stats = document.stats()
     print(f"Device memory: {stats.device_bytes:,} bytes, without the weights.")
     print(f"Host memory:   {stats.host_bytes:,} bytes.")
+    if stats.disk_bytes:
+        print(f"Disk:          {stats.disk_bytes:,} bytes.")
     print(f"Of these, the index takes {stats.index_bytes:,} bytes.")
 
 

@@ -40,10 +40,10 @@ def problems(setup: Setup, usage: Usage) -> Iterator[str]:
 
 def remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, usage: Usage) -> Iterator[str]:
     if not usage.fits_devices:
-        yield f"Allow {_at_least(usage.fullest.total)} of device_memory, or use more devices."
+        yield f"{_allow('device_memory', setup.config.device_memory, usage.fullest.total)}, or use more devices."
         yield from _device_remedies(shape, setup, work, budgets, usage)
     if usage.beyond_host > usage.disk_room:
-        yield f"Allow {_at_least(usage.host + usage.beyond_host)} of host_memory."
+        yield f"{_allow('host_memory', setup.config.host_memory, usage.host + usage.beyond_host)}."
         yield f"Set spill_dir to a folder with {_at_least(usage.beyond_host)} free. The output stays the same."
         if setup.config.kv_dtype != "int8":
             yield "Set kv_dtype: int8, to store a little over one byte for each number. That changes the output."
@@ -74,6 +74,12 @@ def _device_remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budget
 
 def _origin(key: str, setting: float | None) -> str:
     return f"the free {key.replace('_', ' ')}" if setting is None else key
+
+
+def _allow(key: str, setting: float | None, count: int) -> str:
+    if setting is None:
+        return f"Make {_at_least(count)} of {key.replace('_', ' ')} free"
+    return f"Allow {_at_least(count)} of {key}"
 
 
 def _at_least(count: int) -> str:

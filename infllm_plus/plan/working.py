@@ -69,4 +69,4 @@ def _vote_bytes(shape: Shape, setup: Setup, tokens: int, step: int) -> tuple[int
     tile = min(tile, slab_entries(blocks, 0, is_index=True))
     products = tile * sizes.block_size * (2 * queries + shape.features)
     ballots = voting * step * shape.heads * shape.features * shape.dtype.itemsize
-    return ballots, (products + blocks * (4 * queries + 2 * step)) * _FLOAT32
+    return ballots, (products + blocks * (3 * queries + 2 * step)) * _FLOAT32
