@@ -9,6 +9,10 @@ from infllm_plus.config import derive_sizes, load_config
 from tests.naive_host import HostModel
 
 
+def steps_cut_from_the_end(ids, size):
+    return [step.flip(1) for step in reversed(ids.flip(1).split(size, dim=1)) if step.numel()]
+
+
 class NaiveModel:
     """Keeps every query, key and value of every call.
 
@@ -49,9 +53,9 @@ class NaiveModel:
             return [self._step(step) for step in ids.split(size, dim=1)]
         if length == 1 and not read_only:
             return [self._decode(ids)]
-        cuts = sorted(range(length - (question_tokens or size), 0, -size))
-        *steps, last = ids.tensor_split(cuts, dim=1)
-        return [self._read(step) for step in steps] + [self._read(last) if read_only else self._ask(last)]
+        question = length if read_only else max(0, length - (question_tokens or size))
+        logits = [self._read(step) for step in steps_cut_from_the_end(ids[:, :question], size)]
+        return logits if read_only else logits + self._ask(steps_cut_from_the_end(ids[:, question:], size))
 
     def _step(self, ids):
         logits = self.host.run(ids, self.seen, self._attend)
@@ -62,13 +66,18 @@ class NaiveModel:
         self.held = self.clock_start = None
         return self._step(ids)
 
-    def _ask(self, ids):
-        self.prompt_votes = torch.zeros(0)
-        if self._must_choose():
-            self.host.run(ids, self.seen, self._attend)  # The second pass overwrites what this one stores.
-            self.prompt_votes = self._vote(self.seen, self.seen + ids.shape[1])
+    def _ask(self, steps):
+        self.prompt_votes, logits = torch.zeros(0), []
+        while steps and not self._must_choose():
+            logits.append(self._step(steps.pop(0)))
+        if steps:
+            start = self.seen
+            for step in steps:
+                self._step(step)
+            end, self.seen = self.seen, start  # The second pass overwrites what the first stored.
+            self.prompt_votes = self._vote(start, end)
             self._select(self.prompt_votes)
-        logits = self._step(ids)
+        logits += [self._step(step) for step in steps]
         self.clock_start = self.seen
         return logits
 

@@ -143,6 +143,8 @@ def test_an_interrupt_between_layers_makes_the_cache_refuse_until_reset():
         ({"attention_mask": torch.zeros(1, 5)}, InputError, "empty"),
         ({"position_ids": torch.arange(5)[None]}, InputError, "position_ids"),
         ({"output_attentions": True}, InputError, "trace"),
+        ({"score_form": 2}, InputError, "score_form"),
+        ({"is_causal": False}, InputError, "is_causal"),
         ({"score_from": 6}, InputError, "0 to 5"),
         ({"ids": random_ids(0)}, InputError, "empty"),
         ({"ids": random_ids(5)[0]}, InputError, "2D"),
@@ -172,6 +174,14 @@ def test_a_cache_is_refused_by_a_model_that_did_not_fill_it(change, message):
     cache = filled(model)
     with pytest.raises(CacheError, match=message):
         feed(change(model), cache, random_ids(5))
+
+
+def test_a_cache_filled_under_autocast_is_refused_outside_it():
+    model = patched()
+    with torch.autocast("cpu", torch.bfloat16):
+        cache = filled(model)
+    with pytest.raises(CacheError, match="autocast"):
+        feed(model, cache, random_ids(5))
 
 
 def test_a_foreign_cache_is_refused():

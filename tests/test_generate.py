@@ -6,6 +6,9 @@ from transformers import GenerationConfig, StoppingCriteria, TextIteratorStreame
 
 from infllm_plus import InputError, MemoryCache, patch_model
 from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.methods.setup import Setup
+from infllm_plus.ops import fused, lowbit
+from infllm_plus.ops.backends import Backend
 from tests.naive import NaiveModel
 from tests.runs import assert_close, feed, patched
 from tests.tiny import TINY, TYPES, random_ids, tiny_model, tiny_tokenizer
@@ -104,10 +107,49 @@ def test_beams_start_from_a_text_that_was_read_before():
     assert torch.equal(greedy(model, num_beams=2, **{CACHE_ARGUMENT: cache}), greedy(model, num_beams=2))
 
 
-def test_the_question_is_the_step_that_votes():
-    model, naive = patched(), NaiveModel(tiny_model(), type="inf-llm-plus", **TINY)
-    output = greedy(model, tokens=1, question_tokens=21, return_dict_in_generate=True, output_logits=True)
-    assert_close(output.logits[0], naive.call(PROMPT, question_tokens=21)[:, -1])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize(("length", "question"), [(150, 3), (150, 21), (150, 32), (90, 32), (60, 32)])
+def test_the_whole_question_votes(family, length, question):
+    model, naive = patched(family=family), NaiveModel(tiny_model(family), type="inf-llm-plus", **TINY)
+    ids = PROMPT[:, :length]
+    output = greedy(model, ids, 2, question_tokens=question, return_dict_in_generate=True, output_logits=True)
+    assert_close(output.logits[0], naive.call(ids, question_tokens=question)[:, -1])
+    assert_close(output.logits[1], naive.call(output.sequences[:, -2:-1])[:, -1])
+
+
+def test_a_long_question_stays_within_the_span(monkeypatch):
+    model, attended, unmasked = patched(), [], fused.attend
+    backend = Backend(lambda q, k, *rest: attended.append(k.shape[1]) or unmasked(q, k, *rest), lowbit.scan_float32)
+    monkeypatch.setattr(Setup, "backend", lambda *_: backend)
+    greedy(model, tokens=1, question_tokens=32)
+    assert 60 < max(attended) <= 4 + 3 * 8 + 32 + 8 + 8
+
+
+def test_a_lone_new_token_after_reading_still_votes():
+    model = patched(**RENEWING)
+    cache = MemoryCache(model)
+    feed(model, cache, PROMPT[:, :-1], read_only=True)
+    with cache.trace() as trace:
+        greedy(model, tokens=8, **{CACHE_ARGUMENT: cache})
+    assert [entry.position for entry in trace] == [149, 156]
+
+
+@pytest.mark.parametrize("drafter", ["lookup", "model"])
+def test_drafted_decoding_from_a_text_that_was_read_before(drafter):
+    model = patched(**RENEWING)
+    cache = MemoryCache(model)
+    feed(model, cache, PROMPT[:, :134], read_only=True)
+    options = {"prompt_lookup_num_tokens": 5} if drafter == "lookup" else {"assistant_model": tiny_model()}
+    assert torch.equal(greedy(model, tokens=12, **options, **{CACHE_ARGUMENT: cache}), greedy(model, tokens=12))
+    assert cache.get_seq_length() == 161
+
+
+def test_options_in_the_models_own_generation_config_are_checked_too():
+    model = patched()
+    model.generation_config.cache_implementation = "static"
+    with pytest.raises(InputError, match="static"):
+        greedy(model)
+    assert torch.equal(greedy(model, cache_implementation=None), greedy(patched()))
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -157,6 +199,9 @@ def test_pipeline_streamer_and_stopping_criteria(caplog):
         ({"attention_mask": torch.ones(1, 1, 150, 150)}, "4D"),
         ({"attention_mask": torch.zeros(1, 150, dtype=torch.long)}, "empty"),
         ({"ids": random_ids(0)}, "empty"),
+        ({"attention_mask": (torch.arange(150) < 80).long()[None]}, "padding_side"),
+        ({"position_ids": 3 * torch.arange(150)[None]}, "position_ids"),
+        ({"ids": random_ids(5), "question_tokens": 6}, "1 to 5"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_raises(options, message):

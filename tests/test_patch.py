@@ -122,6 +122,21 @@ def test_lora_adapters_apply():
     assert torch.equal(model.generate(IDS, max_new_tokens=5), merged.generate(IDS, max_new_tokens=5))
 
 
+def test_an_adapter_that_lengthens_the_prompt_is_refused():
+    from peft import PromptTuningConfig, get_peft_model
+
+    model = get_peft_model(patched(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=20))
+    with pytest.raises(InputError, match="prompt tuning"):
+        model.generate(IDS, max_new_tokens=2)
+
+
+def test_a_model_and_its_decoder_cannot_both_be_patched():
+    model = patched()
+    with pytest.raises(UnsupportedModelError, match="already patched"):
+        patch_model(model.model, TINY)
+    assert torch.equal(model(IDS).logits, patched()(IDS).logits)
+
+
 def test_hooks_that_accelerate_adds_later_survive_unpatching():
     model = patched()
     for module in (model, model.model):

@@ -20,6 +20,7 @@ class Request:
     last_columns: int = 0  # Hidden states are needed for these only; 0 means all.
     read_only: bool = False
     score_from: int | None = None
+    unknown_keywords: tuple[str, ...] = ()
 
 
 @dataclass
@@ -42,12 +43,14 @@ def make_jobs(state: BatchState, inputs: Tensor, request: Request, position_ids:
     """Check the call, and leave the cache as it was. Each job gets a row of its own."""
     batch, width = inputs.shape[:2]
     past, generation = state.columns, state.generation
-    _check_request(request, width)
+    _check_request(state, request, width)
     rows, paddings = _rows_for(state, batch)
     is_decoding = generation is not None and past >= generation.prompt_end
     # Reading a mask would make a GPU wait at every token, and generated tokens are never padding.
     mask = None if is_decoding else _new_columns(request.mask, batch, width, past, paddings)
-    if generation is None and position_ids is not None:
+    if generation is not None and mask is not None:
+        _check_prompt_ends(mask[:, generation.prompt_end - past - 1])
+    if not is_decoding and position_ids is not None:
         _check_positions(position_ids.cpu(), mask, rows, past, width)
 
     jobs: list[Job] = []
@@ -57,8 +60,6 @@ def make_jobs(state: BatchState, inputs: Tensor, request: Request, position_ids:
         if mask is not None and not mask[number].all():
             columns = mask[number].nonzero()[:, 0]
             tokens, padding = tokens[columns.to(tokens.device)], padding + _runs(~mask[number], past)
-        if generation is not None and not len(tokens):
-            raise InputError(f"Row {number} of the prompt is empty: its mask hides every new token. Give it some text.")
         siblings = by_row.setdefault(row, [])
         twin = next((job for job in siblings if job.padding == padding and torch.equal(job.inputs, tokens)), None)
         if twin is not None:
@@ -76,7 +77,9 @@ def make_call(state: BatchState, job: Job, request: Request) -> Call:
         prompt = job.tokens_before(generation.prompt_end - state.columns)
     elif request.score_from is not None:
         prompt = job.tokens_before(request.score_from)
-    if prompt == 1 and not request.read_only:
+    # A lone token is decoding, unless generate() starts from it and would otherwise never vote.
+    needs_vote = generation is not None and (generation.question_tokens or not job.row.history.has_prompt)
+    if prompt == 1 and not request.read_only and not needs_vote:
         prompt = 0
     if undo_from is not None:
         undo_from = max(undo_from, generation.prompt_end if generation else 0) - sum(map(len, job.padding))
@@ -99,7 +102,19 @@ def commit(state: BatchState, jobs: list[Job], width: int) -> None:
     state.columns += width
 
 
-def _check_request(request: Request, width: int) -> None:
+def _check_request(state: BatchState, request: Request, width: int) -> None:
+    if state.generation is not None:  # generate() checks its own keywords.
+        expected = state.generation.prompt_end - state.columns
+        if expected > 0 and width != expected and (width < expected or state.undo_from is None):
+            raise InputError(
+                f"generate() was given {expected} new tokens, but {width} reached the model, so the question cannot "
+                "be found. Adapters and hooks that add tokens, such as prompt tuning, are not supported: remove them."
+            )
+    elif request.unknown_keywords:
+        raise InputError(
+            f"A patched model does not take {', '.join(request.unknown_keywords)}, and will not ignore it. "
+            "Check the spelling: the patch adds read_only and score_from."
+        )
     if request.score_from is None:
         return
     if request.read_only:
@@ -107,6 +122,14 @@ def _check_request(request: Request, width: int) -> None:
     if not isinstance(request.score_from, int) or not 0 <= request.score_from <= width:
         raise InputError(
             f"score_from is {request.score_from!r}. Give a column of this call's input, from 0 to {width}."
+        )
+
+
+def _check_prompt_ends(last_column: Tensor) -> None:
+    if not last_column.all():
+        raise InputError(
+            f"Row {int(last_column.int().argmin())} of the prompt is empty or ends in padding, so there is no token "
+            "to go on from. Give every row some text, and tokenize with padding_side='left'."
         )
 
 
@@ -146,7 +169,8 @@ def _new_columns(mask: Tensor | None, batch: int, width: int, past: int, padding
         if not torch.equal(mask[:, :past], expected):
             raise InputError(
                 "The attention mask differs from the one with which the cached tokens were read, and they cannot be "
-                "hidden or shown afterwards. Pass that mask again, extended for the new tokens."
+                "hidden or shown afterwards. Pass that mask, extended for the new tokens: given none, generate() "
+                "hides every pad token."
             )
     return mask[:, -width:]
 

@@ -125,6 +125,9 @@ class MemoryCache(Cache):
         if self._state.undo_from is None:
             self._state.undo_from = self._state.columns
 
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return 0
+
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise CacheError("This MemoryCache was given to a model that is not patched. Patch it, or pass no cache.")
 
@@ -159,7 +162,7 @@ def open_cache(given: Any, patch: Patch, decoder: PreTrainedModel) -> tuple[Memo
         raise CacheError("This cache was made for another model, or under other settings. Make a new one.")
     if state.placement not in (None, placement_of(decoder)):
         raise CacheError(
-            f"This cache was filled with the model at {state.placement}, and it is now at {placement_of(decoder)}. "
+            f"This cache was filled with the model on {state.placement}, and it is now on {placement_of(decoder)}. "
             "Move the model back, or read the text again into a new MemoryCache(model)."
         )
     return given, state

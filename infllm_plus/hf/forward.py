@@ -13,7 +13,7 @@ from infllm_plus.hf.installed import Patch
 from infllm_plus.hf.overrides import Replacement
 from infllm_plus.hf.passes import Pass, passes
 from infllm_plus.hf.placement import input_device, placement_of
-from infllm_plus.hf.seam import CACHE_ARGUMENT, NAME, stock_arguments
+from infllm_plus.hf.seam import CACHE_ARGUMENT, NAME, register_attention, stock_arguments
 from infllm_plus.hf.state import BatchState
 from infllm_plus.methods.schedule import chunks
 
@@ -22,9 +22,26 @@ _IMPOSSIBLE_OUTPUTS = {
     "output_router_logits": "they serve training, and it runs inference only. Leave the option out",
 }
 
+# What transformers takes through **kwargs, and the patch honours or refuses by name.
+_GENERIC_KEYWORDS = {
+    *_IMPOSSIBLE_OUTPUTS,
+    "output_hidden_states",
+    "return_dict",
+    "position_ids",
+    "num_items_in_batch",
+    "shift_labels",
+    "ignore_index",
+    "token_type_ids",
+    "cache_position",
+}
+
 
 class ModelForward(Replacement):
     """Tells the decoder what only the whole model's caller knows."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._keywords = _GENERIC_KEYWORDS | set(self.__signature__.parameters)
 
     @torch.compiler.disable
     def __call__(self, *args: Any, read_only: bool = False, score_from: int | None = None, **kwargs: Any) -> Any:
@@ -35,7 +52,9 @@ class ModelForward(Replacement):
             _check_inputs(kwargs["input_ids"], None)
         rename_cache_argument(kwargs)
         keep = kwargs.get("logits_to_keep", 0)
-        request = Request(kwargs.get("attention_mask"), keep if isinstance(keep, int) else 0, read_only, score_from)
+        unknown = tuple(name for name, value in kwargs.items() if value is not None and name not in self._keywords)
+        last_columns = keep if isinstance(keep, int) else 0
+        request = Request(kwargs.get("attention_mask"), last_columns, read_only, score_from, unknown)
         # The mask is the one argument that every family hands on, and a dict keeps them from building their own.
         return self.stock(**{**kwargs, "attention_mask": {NAME: request}})
 
@@ -44,6 +63,10 @@ class DecoderForward(Replacement):
     def __init__(self, module: nn.Module, patch: Patch) -> None:
         super().__init__(module)
         self._patch = patch
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        register_attention()  # torch.load may bring the model into a process that has patched nothing.
 
     @torch.compiler.disable
     def __call__(self, *args: Any, read_only: bool = False, score_from: int | None = None, **kwargs: Any) -> Any:

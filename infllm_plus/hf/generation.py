@@ -26,8 +26,7 @@ def patch_generation(model: PreTrainedModel, patch: Patch, overrides: Overrides)
     overrides.install(_PrepareCache(model))
     overrides.install(_StoppingCriteria(model))
     overrides.install(_GenerateBatch(model))
-    if model.config.model_type == "phi3":
-        overrides.install(_KeepCache(model))
+    overrides.install(_PrepareInputs(model, patch))
 
 
 class _Generate(Replacement):
@@ -40,41 +39,46 @@ class _Generate(Replacement):
     def __call__(self, *args: Any, question_tokens: int | None = None, **kwargs: Any) -> Any:
         kwargs = self.by_name(args, kwargs)
         rename_cache_argument(kwargs)
-        self._check_options(kwargs, question_tokens)
+        self._check_options(kwargs)
         cache, state = open_cache(kwargs.get(CACHE_ARGUMENT), self._patch, decoder_of(self.module))
-        prompt_end = _prompt_end(kwargs, cache)
+        prompt_end, is_whole = _prompt_end(kwargs, cache)
+        self._check_question(question_tokens, prompt_end - cache.get_seq_length())
         if getattr(kwargs.get("generation_config"), "is_assistant", False) and cache.get_seq_length():
             prompt_end = cache.get_seq_length()  # What an assistant has yet to see was generated.
 
-        state.generation = Generation(prompt_end, question_tokens)
+        state.generation = Generation(prompt_end, question_tokens, is_whole)
         try:
             return self.stock(**{**kwargs, CACHE_ARGUMENT: cache})
         finally:
             state.generation = state.undo_from = None
 
-    def _check_options(self, kwargs: dict[str, Any], question_tokens: int | None) -> None:
+    def _check_options(self, kwargs: dict[str, Any]) -> None:
         def option(name: str) -> Any:
-            return kwargs.get(name, getattr(kwargs.get("generation_config"), name, None))
+            configs = (kwargs.get("generation_config"), self.module.generation_config)
+            return kwargs.get(name, next(filter(None, (getattr(config, name, None) for config in configs)), None))
 
         if (kind := option("cache_implementation")) not in _ORDINARY_CACHES:
             raise InputError(
-                f"A patched model keeps its own cache, and cannot use cache_implementation={kind!r}. Leave it out."
+                f"A patched model keeps its own cache, and cannot use cache_implementation={kind!r}. Set it to None."
             )
         for name, reason in _CANNOT_HONOUR.items():
             if option(name):
                 raise InputError(f"A patched model cannot honour {name}: {reason}. Leave it out.")
-        most = self._patch.sizes.n_local
+
+    def _check_question(self, question_tokens: int | None, new_tokens: int) -> None:
+        most = min(self._patch.sizes.n_local, new_tokens)
         if question_tokens is not None and not (isinstance(question_tokens, int) and 0 < question_tokens <= most):
             raise InputError(
-                f"question_tokens is {question_tokens!r}, but a question must have 1 to {most} tokens (n_local). "
-                "Shorten it, or raise n_local."
+                f"question_tokens is {question_tokens!r}, but a question must have 1 to {most} tokens: it must fit "
+                "n_local, and must not be in the cache yet. Shorten it, or raise n_local."
             )
 
 
-def _prompt_end(kwargs: dict[str, Any], cache: MemoryCache) -> int:
+def _prompt_end(kwargs: dict[str, Any], cache: MemoryCache) -> tuple[int, bool]:
+    """Where the prompt ends, and whether the input holds all of it."""
     given = [kwargs[name] for name in ("inputs_embeds", "inputs", "input_ids") if kwargs.get(name) is not None]
     if not given:
-        return cache.get_seq_length() + 1  # generate() starts from the BOS token.
+        return cache.get_seq_length() + 1, False  # generate() starts from the BOS token.
     mask = kwargs.get("attention_mask")
     if any(getattr(tensor, "ndim", 0) < 2 for tensor in given):
         raise InputError("The prompt must be a tensor of [rows, tokens]. Tokenize with return_tensors='pt'.")
@@ -88,7 +92,7 @@ def _prompt_end(kwargs: dict[str, Any], cache: MemoryCache) -> int:
             f"The cache already holds {cache.get_seq_length()} tokens, and the prompt has {end}. "
             "Pass the whole sequence, with at least one new token after those in the cache."
         )
-    return end
+    return end, end == given[0].shape[1]
 
 
 class _PrepareCache(Replacement):
@@ -126,10 +130,22 @@ class _GenerateBatch(Replacement):
         raise InputError("Continuous batching keeps a cache of its own. Call generate() with a padded batch instead.")
 
 
-class _KeepCache(Replacement):
-    """Phi-3 throws its cache away where its rotation changes. The patch rotates the keys again instead."""
-
+class _PrepareInputs(Replacement):
     method = "prepare_inputs_for_generation"
 
+    def __init__(self, module: nn.Module, patch: Patch) -> None:
+        super().__init__(module)
+        self._patch = patch
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return GenerationMixin.prepare_inputs_for_generation(self.module, *args, **kwargs)
+        kwargs = self.by_name(args, kwargs)
+        cache = kwargs.get(CACHE_ARGUMENT)
+        if isinstance(cache, MemoryCache) and cache.get_seq_length() and kwargs.get("next_sequence_length") is None:
+            # The first pass of assisted decoding would feed the cached tokens a second time.
+            generation = open_cache(cache, self._patch, decoder_of(self.module))[1].generation
+            if generation is not None and generation.repeats_cached_tokens:
+                kwargs["next_sequence_length"] = kwargs["input_ids"].shape[1] - cache.get_seq_length()
+        if self.module.config.model_type == "phi3":
+            # Phi-3 throws its cache away where its rotation changes. The patch rotates the keys again instead.
+            return GenerationMixin.prepare_inputs_for_generation(self.module, **kwargs)
+        return self.stock(**kwargs)

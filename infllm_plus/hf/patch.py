@@ -38,6 +38,10 @@ def patch_model(model: Model, cfg: ConfigSource = None, **overrides: Any) -> Mod
     _refuse_remote_code(target)
     families.check_supported(target.config, config)
     previous = patch_of(target)
+    if previous is None and isinstance(vars(decoder_of(target)).get("forward"), DecoderForward):
+        raise UnsupportedModelError(
+            "This model's decoder is already patched through another object. Call unpatch_model on that one first."
+        )
     unpatch_model(target)
     try:
         _install(target, config, previous.model_identity if previous else object())

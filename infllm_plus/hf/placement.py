@@ -12,8 +12,12 @@ def input_device(decoder: PreTrainedModel) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device  # Offloaded weights stay there.
 
 
-def placement_of(decoder: PreTrainedModel) -> tuple[torch.device, torch.dtype]:
-    return input_device(decoder), decoder.get_input_embeddings().weight.dtype
+def placement_of(decoder: PreTrainedModel) -> str:
+    """Where, and in which dtype, the decoder's states are made just now."""
+    device = input_device(decoder)
+    if torch.is_autocast_enabled(device.type):
+        return f"{device} under autocast to {torch.get_autocast_dtype(device.type)}"
+    return f"{device} in {decoder.get_input_embeddings().weight.dtype}"
 
 
 def layer_devices(decoder: PreTrainedModel) -> list[torch.device]:

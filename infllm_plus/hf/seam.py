@@ -35,8 +35,12 @@ def attention_modules(decoder: PreTrainedModel) -> list[nn.Module]:
     return found
 
 
-def redirect_attention(decoder: PreTrainedModel, overrides: Overrides) -> None:
+def register_attention() -> None:
     AttentionInterface.register(NAME, _attention)
+
+
+def redirect_attention(decoder: PreTrainedModel, overrides: Overrides) -> None:
+    register_attention()
     for module in attention_modules(decoder):
         if _is_mpt(decoder):
             overrides.install(_MptAttention(module))

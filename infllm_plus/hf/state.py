@@ -32,6 +32,7 @@ class Generation(NamedTuple):
 
     prompt_end: int
     question_tokens: int | None
+    repeats_cached_tokens: bool  # Its input is the whole sequence, not only what is new.
 
 
 @dataclass
@@ -41,7 +42,7 @@ class BatchState:
     rows: list[Row] = field(default_factory=list)  # Rows that are still alike are one object.
     padding: list[Padding] = field(default_factory=list)
     columns: int = 0
-    placement: tuple[torch.device, torch.dtype] | None = None
+    placement: str | None = None
     tally: Tally = field(default_factory=Tally)
     traces: list[list[Selection]] = field(default_factory=list)
     report_layer_votes: Callable[[int, torch.Tensor], None] | None = None

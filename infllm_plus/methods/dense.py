@@ -44,9 +44,7 @@ class DenseLayer:
             Band(step.start - first, self._window),
             scoring,
         )
-        if step.is_trial:
-            self.crop(step.start)
-        elif self._kept is not None:
+        if step.evicts and self._kept is not None:
             settled = step.stop if step.call.undo_from is None else min(step.stop, step.call.undo_from)
             self._keys.drop_before(settled - self._kept)
             self._values.drop_before(settled - self._kept)

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from copy import copy
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from infllm_plus.memory.allocation import Held
-from infllm_plus.methods.step import Ballot, Choice
+from infllm_plus.methods.step import Ballot, Choice, join_ballots
 
 Ballots = dict[int, Ballot]
 _Waiting = tuple[tuple[int, Ballots], ...]  # Decoded steps that will vote in the next renewal, by first position.
@@ -32,6 +31,11 @@ class History:
     def current(self) -> Term:
         return self._terms[-1][0]
 
+    @property
+    def has_prompt(self) -> bool:
+        """Whether a prompt has ended since the last plain reading."""
+        return self.current.choice is not None or self.current.renew_at is not None
+
     def begin(self, term: Term) -> None:
         on_host = tuple(
             (start, {layer: Ballot(queries.cpu(), scale) for layer, (queries, scale) in ballots.items()})
@@ -46,9 +50,7 @@ class History:
         return self._waiting[-1][1]
 
     def waiting_ballot(self, layer: int) -> Ballot:
-        ballots = [step_ballots[layer] for _, step_ballots in self._waiting]
-        device = ballots[-1].queries.device  # After a crop, the first may be on the host.
-        return Ballot(torch.cat([ballot.queries.to(device) for ballot in ballots], 1), ballots[0].scale)
+        return join_ballots(ballots[layer] for _, ballots in self._waiting)
 
     def crop(self, length: int) -> None:
         while self.current.start >= length:

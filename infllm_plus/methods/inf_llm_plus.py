@@ -61,9 +61,7 @@ class SpanLayer:
             voters = step.rotate_against_unrotated(rope, queries, sizes.n_local - 1)
             step.ballots[self._layer.number] = Ballot(voters.clone(), scoring.scale)
 
-        if step.is_trial:
-            self.crop(step.start)
-        elif (evicted_keys := tiers.evict()) is not None:
+        if step.evicts and (evicted_keys := tiers.evict()) is not None:
             self._span_keys.drop_before(tiers.values.start)
             self._cache.reserve(tiers.store, keys.device)
             if self.index is not None:

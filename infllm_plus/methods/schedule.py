@@ -1,13 +1,15 @@
 """Cutting a row's call into steps and chunks, with the votes between them."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import pairwise
 
 import torch
 
 from infllm_plus.methods.history import Term
 from infllm_plus.methods.inf_llm_plus import SpanLayer
 from infllm_plus.methods.row import Row
-from infllm_plus.methods.step import Call, Choice, Step
+from infllm_plus.methods.step import Call, Choice, Step, join_ballots
 from infllm_plus.methods.vote import choose_blocks, count_votes
 
 # Among steps, `None` says that all before it must have gone through the model before the schedule can go on.
@@ -66,31 +68,42 @@ def _voting_schedule(row: Row, call: Call, start: int) -> _Steps:
 
 
 def _prompt_steps(row: Row, call: Call, start: int, end: int) -> _Steps:
-    sizes, history = row.setup.sizes, row.history
-    last = end if call.read_only else max(start, end - (call.question_tokens or sizes.exc_block_size))
-    edges = [start, *reversed(range(last, start, -sizes.exc_block_size))]
-    if last > start:
-        history.begin(Term(start))
-    if call.read_only:
-        yield from _reading_steps(row, call, edges, end)
-        return
-    if not _must_choose(row, last):
-        yield from _reading_steps(row, call, [*edges, end], end)
-        history.begin(Term(last, renew_at=_renewal_after(row, end)))
-        return
+    history, size = row.history, row.setup.sizes.exc_block_size
+    question = end if call.read_only else max(start, end - (call.question_tokens or size))
+    edges = sorted({start, *range(question, start, -size), *range(end, question, -size)})
+    voting = [edge for edge in edges[:-1] if edge >= question and _must_choose(row, edge)]
+    reading = edges[: edges.index(voting[0]) + 1] if voting else edges
 
-    yield from _reading_steps(row, call, edges, end)
-    trial = Step(call, last, end - last, end, history.current.choice, ballots={}, is_trial=True)
+    if len(reading) > 1:
+        history.begin(Term(start))
+        yield from _reading_steps(row, call, reading, end)
+    if voting:
+        yield from _question_steps(row, call, [*voting, end])
+    elif not call.read_only:
+        history.begin(Term(question, renew_at=_renewal_after(row, end)))
+
+
+def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
+    """Run the question, let it vote, take it back, and run it again under the selection."""
+    history, start, end = row.history, edges[0], edges[-1]
+    spans = [(first, stop - first) for first, stop in pairwise(edges)]
+    undoable = replace(call, undo_from=start)
+    trials = [Step(undoable, *span, end, history.current.choice, ballots={}, is_trial=True) for span in spans]
+    trials[-1].evicts = False
     yield None
-    yield trial
+    yield from trials
     yield None
-    assert trial.ballots is not None
-    votes = count_votes(row.setup, [(trial.ballots[number], layer) for number, layer in _voting_layers(row)])
+    for layer in row.layers:
+        layer.crop(start)
+
+    boxes = [trial.ballots or {} for trial in trials]
+    voters = {number: (join_ballots(box[number] for box in boxes), layer) for number, layer in _voting_layers(row)}
+    votes = count_votes(row.setup, voters.values())
     if call.report_layer_votes:
-        for number, layer in _voting_layers(row):
-            call.report_layer_votes(number, count_votes(row.setup, [(trial.ballots[number], layer)]))
-    history.begin(Term(last, _choose(row, call, last, votes), votes, _renewal_after(row, end)))
-    yield Step(call, last, end - last, end, history.current.choice)
+        for number, voter in voters.items():
+            call.report_layer_votes(number, count_votes(row.setup, [voter]))
+    history.begin(Term(start, _choose(row, call, start, votes), votes, _renewal_after(row, end)))
+    yield from (Step(call, *span, end, history.current.choice) for span in spans)
 
 
 def _renew(row: Row, call: Call, position: int) -> None:

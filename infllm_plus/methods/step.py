@@ -1,6 +1,6 @@
 """A step, and what every kind of layer does with one."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -24,6 +24,12 @@ class Ballot(NamedTuple):
 
     queries: Tensor
     scale: float
+
+
+def join_ballots(ballots: Iterable[Ballot]) -> Ballot:
+    *earlier, last = ballots  # After a crop, the earlier ones may be on the host.
+    queries = [ballot.queries.to(last.queries.device) for ballot in earlier]
+    return Ballot(torch.cat([*queries, last.queries], 1), last.scale)
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,8 @@ class Step:
     reach: int  # Positions that the unpatched model would have in use.
     choice: Choice | None = None  # With none, the most recently evicted blocks.
     ballots: dict[int, Ballot] | None = None  # Where the voting layers leave their queries.
-    is_trial: bool = False  # It leaves no trace in the cache.
+    is_trial: bool = False  # It runs only to vote, and is then cropped away.
+    evicts: bool = True
     _tables: dict[tuple, Table] = field(default_factory=dict)
 
     @property
