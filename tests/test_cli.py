@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 import subprocess
 import sys
 
@@ -62,6 +63,20 @@ def test_a_file_standard_input_and_a_saved_document_give_the_librarys_answer(
             assert passages == [(p.start, p.text, source) for p in answer.passages]
 
 
+def test_a_saved_document_answers_alike_from_another_folder(tmp_path, model_options, capsys, monkeypatch):
+    shutil.copytree(model_options[1], tmp_path / "tiny")
+    options = [*model_options, "--model", "./tiny", "--set=retrieval_layers=[0]", "--save", "saved"]
+    first = answers(capsys, "book.txt", "-q", "Who?", *options)
+    monkeypatch.chdir(tmp_path / "saved")
+    assert answers(capsys, ".", "-q", "Who?") == first
+
+
+def test_a_long_question_is_refused_before_the_reading(model_options, capsys):
+    assert main(["ask", "book.txt", "-q", "Who?", "-q", "Why? " * 20, *model_options]) == 1
+    error = capsys.readouterr().err
+    assert "local window holds 48" in error and "Reading" not in error
+
+
 def test_plain_output_shows_the_answer_and_its_passages(model_options, capsys):
     arguments = ["book.txt", "-q", "Who?", "--answer-prefix", "It is", "--max-new-tokens", "2", "--passages", "1"]
     assert main(["ask", *arguments, *model_options]) == 0
@@ -78,6 +93,7 @@ def test_control_characters_do_not_reach_the_terminal():
     [
         (["ask", "book.txt"], "nothing to do"),
         (["ask", "book.txt", "-q", " "], "question is empty"),
+        (["ask", "book.txt", "-q", "Who?", "--answer-prefix", "\udce9"], "answer prefix holds"),
         (["ask", "absent.txt", "-q", "Who?"], "Cannot read absent.txt"),
         (["ask", "empty.txt", "-q", "Who?"], "empty.txt is empty"),
         (["ask", "image.png", "-q", "Who?"], "binary file"),
@@ -86,6 +102,7 @@ def test_control_characters_do_not_reach_the_terminal():
         (["ask", "book.txt", "saved", "-q", "Who?"], "Pass it alone"),
         (["ask", "saved", "-q", "Who?"], "truncated"),
         (["demo", "--file", "empty.txt"], "empty.txt is empty"),
+        (["calibrate", "--file", "empty.txt", "--encoding", "cp1252"], "empty.txt is empty"),
         (["demo", "--facts", "9999"], "distinct facts"),
     ],
 )

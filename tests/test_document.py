@@ -2,6 +2,8 @@ import random
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from infllm_plus import Document, InputError, UnsupportedModelError, patch_model
 from tests.tiny import TYPES, tiny_model, tiny_tokenizer
@@ -113,6 +115,21 @@ def test_the_streamed_pieces_are_the_answer(document):
     assert "".join(pieces) == answer.text
 
 
+@pytest.mark.parametrize(("prefix", "expected"), [("It is", " a\n b 曹"), ("", "a\n b 曹")])
+def test_a_sentencepiece_answer_keeps_its_spaces(prefix, expected):
+    reply = ["▁a", "<0x0A>", "▁b", "▁", *(f"<0x{byte:02X}>" for byte in "曹".encode())]
+    vocabulary = ["▁", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    backend = Tokenizer(models.BPE({piece: n for n, piece in enumerate(vocabulary)}, [], byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    backend.decoder = decoders.Sequence(steps)
+    document = Document.read(patched_model(), PreTrainedTokenizerFast(tokenizer_object=backend), "Hi.", progress=False)
+    pieces, forced = [], map(vocabulary.index, reply)
+    answer = document.ask(
+        "Who?", len(reply), prefix, stream=pieces.append, prefix_allowed_tokens_fn=lambda row, ids: [next(forced)]
+    )
+    assert answer.text == "".join(pieces) == expected
+
+
 def test_reading_shows_progress(capsys):
     Document.read(patched_model(), TOKENIZER, TEXT[:50])
     assert "100%" in capsys.readouterr().err
@@ -130,6 +147,7 @@ def test_a_bad_document_is_refused(text, cause):
         ("", {}, "question is empty"),
         ("Why? " * 20, {}, "local window holds 48"),
         ("Who?", {"max_new_tokens": 0}, "at least 1"),
+        ("Who?", {"answer_prefix": None}, "answer prefix must be a str"),
         ("Who?", {"use_cache": False}, "use_cache"),
         ("Who?", {"do_sample": True, "num_return_sequences": 2}, "one answer"),
         ("Who?", {"num_beams": 2, "stream": print}, "beam search"),

@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
-from infllm_plus import CacheError, Document, InputError, patch_model
+from infllm_plus import CacheError, Document, InputError, UnsupportedModelError, patch_model
 from infllm_plus.document import storage
 from tests.test_document import SIZES, TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
 from tests.tiny import TYPES, tiny_tokenizer
@@ -100,6 +101,24 @@ def test_another_model_or_tokenizer_is_refused(saved):
     tokenizer.chat_template = "Hello. " + tokenizer.chat_template
     with pytest.raises(CacheError, match="another tokenizer"):
         Document.load(saved, patched_model(), tokenizer)
+
+
+def test_weights_on_disk_are_recognised_like_those_in_memory(tmp_path):
+    plain_model().save_pretrained(tmp_path / "model")
+    places = {f"model.{part}": "cpu" for part in ("embed_tokens", "layers.0", "norm", "rotary_emb")}
+    places |= {"lm_head": "cpu", "model.layers.1": "disk"}
+    spread = patch_model(AutoModelForCausalLM.from_pretrained(tmp_path / "model", device_map=places), **SIZES)
+    document = read(patched_model())
+    document.save(tmp_path / "saved")
+    assert_same_answers(document, Document.load(tmp_path / "saved", spread, TOKENIZER))
+    assert spread.model.layers[1].mlp.up_proj.weight.is_meta
+
+
+def test_one_ranks_heads_are_not_saved_as_the_whole(tmp_path):
+    document = read(model := patched_model(), "A text.")
+    model._tp_size = 2
+    with pytest.raises(UnsupportedModelError, match="tensor parallelism"):
+        document.save(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -137,3 +137,17 @@ def test_unreadable_pdfs_name_the_cause(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pypdf", None)
     with pytest.raises(MissingDependencyError, match=r"infllm-plus\[pdf\]"):
         read_text(written(tmp_path, b"%PDF-1.7"))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "gb18030"])
+def test_naming_an_encoding_still_skips_a_folders_binary_files(tmp_path, encoding):
+    written(tmp_path, TYPOGRAPHIC.encode(encoding))
+    written(tmp_path, random.Random(0).randbytes(2000), "image.png")
+    with pytest.warns(UserWarning, match="image.png"):
+        assert read_files([tmp_path], encoding)[0].endswith(TYPOGRAPHIC)
+
+
+def test_a_lone_path_is_not_taken_for_a_list_of_letters(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    written(tmp_path, b"A text.", "book")
+    assert read_files("book") == ("A text.", [Source(0, "book")])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from, positive_integer
 from infllm_plus.cli.terminal import excerpt, printable
 from infllm_plus.errors import InputError
-from infllm_plus.files import STANDARD_INPUT, check_text, read_files
+from infllm_plus.files import STANDARD_INPUT, check_question, read_files
 
 if TYPE_CHECKING:
     from infllm_plus.document import Document
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.passages < 0:
         raise InputError(f"--passages is {arguments.passages}. Give 0 or more.")
     for question in arguments.question:
-        check_text(question, "The question")
+        check_question(question, arguments.answer_prefix)
     if not arguments.files and sys.stdin.isatty():
         raise InputError("There is nothing to read. Name a file, or pipe text to standard input.")
 
@@ -53,9 +53,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _open(paths: list[str], arguments: argparse.Namespace) -> "Document":
-    """Whatever can be refused is refused before the model loads."""
+    """Whatever can be refused is refused before the model loads, or at least before it reads."""
     from infllm_plus import Document, load_model
     from infllm_plus.document import identity, storage
+    from infllm_plus.document.document import check_question_fits
 
     if arguments.save is not None:
         storage.check_destination(arguments.save)
@@ -68,7 +69,10 @@ def _open(paths: list[str], arguments: argparse.Namespace) -> "Document":
         return Document.load(saved[0], *load_model(config_from(arguments, default=used)))
     config = config_from(arguments)
     text, sources = read_files(paths, arguments.encoding)
-    return Document.read(*load_model(config), text, sources=sources)
+    model, tokenizer = load_model(config)
+    for question in arguments.question:
+        check_question_fits(model, tokenizer, text, question, arguments.answer_prefix)
+    return Document.read(model, tokenizer, text, sources=sources)
 
 
 def _print_json(document: "Document", question: str, arguments: argparse.Namespace) -> None:

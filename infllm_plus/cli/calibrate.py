@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from infllm_plus.cli.options import add_model_options, config_from, positive_integer
+from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from, positive_integer
 from infllm_plus.facts import default_haystack, first_tokens
-from infllm_plus.files import read_text
+from infllm_plus.files import check_text, read_text
 
 SUMMARY = "Find the layers that retrieve best, and print a retrieval_layers line for the YAML file."
 SPANS_READ = 3
@@ -17,11 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=positive_integer, metavar="N", help="how much of it to use (default: 3 spans)")
     parser.add_argument("--facts", type=positive_integer, default=16, metavar="N", help="default: 16")
     parser.add_argument("--layers", type=positive_integer, default=4, metavar="N", help="how many to keep (default: 4)")
+    add_encoding_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
-    haystack = default_haystack() if arguments.file is None else read_text(arguments.file)
+    haystack = default_haystack() if arguments.file is None else read_text(arguments.file, arguments.encoding)
+    check_text(haystack, arguments.file or "Python's language reference")
 
     from infllm_plus import load_model
     from infllm_plus.calibration import score_layers

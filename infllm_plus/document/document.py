@@ -14,9 +14,10 @@ from infllm_plus.document import identity, storage
 from infllm_plus.document.answer import Answer
 from infllm_plus.document.generation import beam_count, generation_options
 from infllm_plus.document.passages import Span, attended_tokens, cut_passages
-from infllm_plus.document.prompt import PromptFormat
+from infllm_plus.document.prompt import REJOINED_CHARACTERS, PromptFormat
+from infllm_plus.document.reply import ReplyDecoder, ReplyStreamer
 from infllm_plus.errors import InputError, UnsupportedModelError
-from infllm_plus.files import Source, check_text
+from infllm_plus.files import Source, check_question, check_text
 from infllm_plus.hf.cache import CACHE_ARGUMENT, CacheStats, MemoryCache
 from infllm_plus.hf.installed import Patch, patch_of
 
@@ -93,13 +94,16 @@ class Document:
         **generation: Any,
     ) -> Answer:
         """Answer one question. `stream` gets each new piece of text; other keywords go to `generate()`."""
-        check_text(question, "The question")
+        check_question(question, answer_prefix)
         model, content, config = self._model, self._content, self._patch.config
         generation["max_new_tokens"] = max_new_tokens
-        options = generation_options(model, self._tokenizer, config.conv_type, stream, generation)
+        decoder = ReplyDecoder(self._tokenizer, follows_text=bool(answer_prefix))
+        streamer = None if stream is None else ReplyStreamer(decoder, stream)
+        options = generation_options(model, self._tokenizer, config.conv_type, streamer, generation)
         kept, question_ids = self._format.encode_question(self.text, content.ids, question, answer_prefix)
+        _check_length(question_ids, self._patch)
         if config.type != "origin":
-            options["question_tokens"] = self._checked_length(question_ids)
+            options["question_tokens"] = len(question_ids)
 
         cache = self._cache.fork()
         if kept < cache.get_seq_length():
@@ -110,7 +114,7 @@ class Document:
         with cache.trace() as trace:
             output = model.generate(ids, attention_mask=torch.ones_like(ids), **{CACHE_ARGUMENT: cache}, **options)
 
-        text = self._tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+        text = decoder.decode(output[0, ids.shape[1] :].tolist())
         tokens = [Span(0, kept)] if config.type == "origin" else attended_tokens(trace, self._patch.sizes, kept)
         passages = cut_passages(self.text, [self._in_characters(span, kept) for span in tokens], content.sources)
         return Answer(question, text, passages, len(self.text), answer_prefix)
@@ -131,18 +135,25 @@ class Document:
     def __repr__(self) -> str:
         return f"Document({len(self.text):,} characters, {self.tokens:,} tokens)"
 
-    def _checked_length(self, question_ids: list[int]) -> int:
-        if len(question_ids) > (n_local := self._patch.sizes.n_local):
-            raise InputError(
-                f"The question is {len(question_ids):,} tokens long with its template and answer prefix, but the local "
-                f"window holds {n_local:,}. Shorten it, move its material into the document, or raise n_local."
-            )
-        return len(question_ids)
-
     def _in_characters(self, span: Span, question_start: int) -> Span:
         start = self._content.character_at(span.start) if span.start else 0
         end = self._content.character_at(span.end) if span.end < question_start else len(self.text)
         return span._replace(start=start, end=end)
+
+
+def check_question_fits(model: Any, tokenizer: Any, text: str, question: str, answer_prefix: str) -> None:
+    """Refuse a question that `ask` would find too long, without reading `text` first."""
+    patch, end = _require_patch(model), text[-REJOINED_CHARACTERS:]
+    prompt = PromptFormat(tokenizer, patch.config.conv_type)
+    _check_length(prompt.encode_question(end, prompt.encode_document(end)[0], question, answer_prefix)[1], patch)
+
+
+def _check_length(question_ids: list[int], patch: Patch) -> None:
+    if patch.config.type != "origin" and len(question_ids) > (n_local := patch.sizes.n_local):
+        raise InputError(
+            f"The question is {len(question_ids):,} tokens long with its template and answer prefix, but the local "
+            f"window holds {n_local:,}. Shorten it, move its material into the document, or raise n_local."
+        )
 
 
 def _read_into(cache: MemoryCache, model: Any, ids: list[int], progress: bool) -> None:

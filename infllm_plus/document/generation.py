@@ -1,10 +1,8 @@
 """The arguments that a question passes to the model's own `generate()`."""
 
-from collections.abc import Callable
 from typing import Any
 
-from transformers import TextStreamer
-
+from infllm_plus.document.reply import ReplyStreamer
 from infllm_plus.errors import InputError
 from infllm_plus.hf.prompts import stop_ids
 
@@ -22,7 +20,7 @@ _SET_BY_ASK = {
 
 
 def generation_options(
-    model: Any, tokenizer: Any, conv_type: str | None, stream: Callable[[str], object] | None, given: dict[str, Any]
+    model: Any, tokenizer: Any, conv_type: str | None, streamer: ReplyStreamer | None, given: dict[str, Any]
 ) -> dict[str, Any]:
     """The caller's options over ours: greedy decoding that stops at the end of the model's turn."""
     if reserved := sorted(_SET_BY_ASK & given.keys()):
@@ -35,10 +33,10 @@ def generation_options(
         defaults |= {"eos_token_id": stops, "pad_token_id": stops[0]}
     if "stop_strings" in given:
         defaults["tokenizer"] = tokenizer
-    if stream is not None:
+    if streamer is not None:
         if "streamer" in given or beam_count(model, given) > 1:
             raise InputError("stream cannot be combined with streamer or with beam search. Leave one out.")
-        defaults["streamer"] = _CallbackStreamer(tokenizer, stream)
+        defaults["streamer"] = streamer
     if _in_force(model, given, "num_return_sequences") > 1:
         raise InputError("ask() returns one answer, so num_return_sequences must be 1. Ask again for another sample.")
     return defaults | given | options
@@ -51,13 +49,3 @@ def beam_count(model: Any, options: dict[str, Any]) -> int:
 def _in_force(model: Any, options: dict[str, Any], name: str) -> int:
     configs = (options.get("generation_config"), model.generation_config)
     return next(filter(None, [options.get(name), *(getattr(config, name, None) for config in configs)]), 1)
-
-
-class _CallbackStreamer(TextStreamer):
-    def __init__(self, tokenizer: Any, callback: Callable[[str], object]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self._callback = callback
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if text:
-            self._callback(text)

@@ -1,12 +1,14 @@
 """What a saved document must share with the model, tokenizer and settings that load it."""
 
+import os
 from typing import Any
 
 import torch
 import xxhash
+from accelerate.utils import align_module_device
 
 from infllm_plus.document.storage import json_digest
-from infllm_plus.errors import CacheError
+from infllm_plus.errors import CacheError, UnsupportedModelError
 from infllm_plus.hf.installed import Patch
 
 SAMPLES_PER_WEIGHT = 1024
@@ -23,6 +25,8 @@ _ARCHITECTURE_KEYS = (
     "rms_norm_eps",
     "hidden_act",
 )
+# These may differ on loading. They are kept so that a document opened without a config answers as it did.
+_REMEMBERED_SETTINGS = ("quantization", "allow_unlisted", "retrieval_layers", "renew_every", "renew_queries")
 _TOKENIZER_PROBE = " Naïve DON'T  12345,\n\tｆｉ 三国 x_y()"
 
 
@@ -38,17 +42,24 @@ def _stored_settings(patch: Patch) -> dict[str, Any]:
 
 
 def describe(model: Any, tokenizer: Any, patch: Patch) -> dict[str, Any]:
+    if (getattr(model, "_tp_size", None) or 1) > 1:
+        raise UnsupportedModelError(
+            "A document cannot be saved or loaded under tensor parallelism, where each rank holds only its own heads. "
+            "Spread the model with `device_map: auto` instead."
+        )
     return {
+        "remembered": {name: getattr(patch.config, name) for name in _REMEMBERED_SETTINGS},
         "settings": _stored_settings(patch) | {"dtype": str(model.dtype).removeprefix("torch.")},
-        "model": {"name": model.name_or_path, "config": _config_digest(model), "weights": _weights_digest(model)},
-        "tokenizer": {"name": tokenizer.name_or_path, "digest": _tokenizer_digest(tokenizer)},
+        "model": {"name": _name(model), "config": _config_digest(model), "weights": _weights_digest(model)},
+        "tokenizer": {"name": _name(tokenizer), "digest": _tokenizer_digest(tokenizer)},
     }
 
 
 def config_of(saved: dict[str, Any]) -> dict[str, Any]:
     """Settings under which a saved document loads again."""
     paths = {"path": saved["model"]["name"], "tokenizer_path": saved["tokenizer"]["name"]}
-    return {key: value for key, value in (saved["settings"] | paths).items() if value not in (None, "")}
+    remembered = {name: saved.get("remembered", {}).get(name) for name in _REMEMBERED_SETTINGS}
+    return {key: value for key, value in (remembered | saved["settings"] | paths).items() if value not in (None, "")}
 
 
 def check_same(saved: dict[str, Any], current: dict[str, Any], folder: str) -> None:
@@ -72,8 +83,14 @@ def check_same(saved: dict[str, Any], current: dict[str, Any], folder: str) -> N
         )
 
 
+def _name(loaded: Any) -> str:
+    """A Hub id, or a folder as it is found from anywhere."""
+    name = str(loaded.name_or_path)
+    return os.path.abspath(name) if os.path.isdir(name) else name
+
+
 def _config_digest(model: Any) -> str:
-    return json_digest({key: getattr(model.config, key, None) for key in _ARCHITECTURE_KEYS})
+    return json_digest({key: getattr(model.config.get_text_config(), key, None) for key in _ARCHITECTURE_KEYS})
 
 
 def _weights_digest(model: Any) -> str:
@@ -81,11 +98,20 @@ def _weights_digest(model: Any) -> str:
     digest = xxhash.xxh3_128()
     for name, weight in sorted(model.named_parameters()):
         digest.update(f"{name}{tuple(weight.shape)}".encode())
-        if not weight.is_meta:  # offloaded weights hold no values here
+        if weight.is_meta:
+            weight = _offloaded_weight(model, name)
+        if not weight.is_meta:
             values = weight.data.reshape(-1)
             stride = values.numel() // SAMPLES_PER_WEIGHT | 1  # odd, so as not to walk down one column
             digest.update(values[::stride].to("cpu", torch.float32).numpy().astype("<f4").tobytes())
     return digest.hexdigest()
+
+
+def _offloaded_weight(model: Any, name: str) -> torch.Tensor:
+    owner_name, _, attribute = name.rpartition(".")
+    owner = model.get_submodule(owner_name)
+    with align_module_device(owner):
+        return getattr(owner, attribute).data
 
 
 def _tokenizer_digest(tokenizer: Any) -> str:

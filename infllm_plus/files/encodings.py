@@ -44,6 +44,8 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
     except LookupError:
         raise InputError(f"{encoding!r} is not a text encoding. Use a name such as utf-8, cp1252 or gb18030.") from None
     except UnicodeDecodeError as error:
+        if _is_binary(data[:SAMPLE_BYTES].decode(encoding, errors="replace")):
+            raise _binary_error(name) from None
         raise InputError(f"{name} is not valid {encoding} at byte {error.start:,}. {_REMEDY}") from None
     if _is_binary(text):
         raise _binary_error(name)

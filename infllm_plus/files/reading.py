@@ -35,8 +35,9 @@ def read_text(path: PathLike, encoding: str | None = None) -> str:
     return "".join(text for _, text in _read_pages(path, encoding))
 
 
-def read_files(paths: Iterable[PathLike], encoding: str | None = None) -> tuple[str, list[Source]]:
+def read_files(paths: PathLike | Iterable[PathLike], encoding: str | None = None) -> tuple[str, list[Source]]:
     """Several files and folders as one text. With more than one file, each is headed by its name."""
+    paths = [paths] if isinstance(paths, str | os.PathLike) else paths
     files = [entry for path in paths for entry in _expand(path)]
     parts: list[str] = []
     sources: list[Source] = []
@@ -76,6 +77,13 @@ def check_text(text: object, name: str) -> None:
         raise InputError(f"{name} is empty. Give some text.")
     if re.search(r"[\0\ud800-\udfff]", text):
         raise InputError(f"{name} holds binary data or wrongly decoded bytes. Decode it with its true encoding.")
+
+
+def check_question(question: object, answer_prefix: object) -> None:
+    """A prefix, unlike a question, may be blank."""
+    check_text(question, "The question")
+    if not isinstance(answer_prefix, str) or answer_prefix.strip():
+        check_text(answer_prefix, "The answer prefix")
 
 
 def _check_length(characters: int, name: str) -> None:
