@@ -2,7 +2,7 @@
 # Sourced by the other scripts: `prepare_environment [EXTRAS]` sets $PYTHON to an interpreter that has the package
 # and those comma-separated extras. The working directory stays as it is. docs/install.md lists the variables.
 
-ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
+ROOT="$(CDPATH="" cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 
 prepare_environment() {
     if [ -n "${INFLLM_PLUS_PYTHON:-}" ]; then
@@ -10,13 +10,15 @@ prepare_environment() {
     else
         local venv="${INFLLM_PLUS_VENV:-$ROOT/.venv${INFLLM_PLUS_TRANSFORMERS:+-transformers-$INFLLM_PLUS_TRANSFORMERS}}"
         make_venv "$venv"
-        venv="$(cd "$venv" && pwd)"
+        venv="$(CDPATH="" cd "$venv" && pwd)"
         PYTHON="$venv/bin/python"
         install_own_torch "$venv"
         install_package "$venv" "${1:-}"
     fi
     # The benchmarks are not installed, and must run from any folder.
     export PYTHON PYTHONPATH="$ROOT${PYTHONPATH:+:$PYTHONPATH}"
+    # From Python 3.11, this keeps a benchmark.py or random.py in the working directory from being imported instead.
+    export PYTHONSAFEPATH=1
     check_nvidia_card
 }
 

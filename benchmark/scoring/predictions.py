@@ -31,7 +31,9 @@ def score_folder(folder: Path, scorer: Scorer, e_sets: bool = False) -> ScoredFo
     rows = {}
     for task in TASKS.values():
         if task in files:
-            scored = [_score(task, row, place, scorer, record is not None) for place, row in read_rows(files[task])]
+            # With a record, a row that a kill tore is counted among the missing.
+            stored = read_rows(files[task], drop_torn_end=record is not None)
+            scored = [_score(task, row, place, scorer, record is not None) for place, row in stored]
             if not scored and record is None:
                 raise InputError(f"{files[task]} holds no predictions. Run that task again, or remove the file.")
             rows[task] = scored if record is None else in_order(scored)

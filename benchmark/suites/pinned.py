@@ -15,6 +15,7 @@ from infllm_plus.errors import InputError
 MIRROR_VARIABLE = "INFLLM_PLUS_GITHUB_RAW"
 LARGEST_FILE_BYTES = 1 << 20
 _LONGBENCH = "THUDM/LongBench/2e00731f8d0bff23dc4325161044d0ed8af94c1e"
+_LONGBENCH_V2 = "THUDM/LongBench/072a5a739b05ab3c98ff1ea922c5293ebe317b75"
 _INFINITEBENCH = "OpenBMB/InfiniteBench/88b3daa6989da2fbe0077170d7a3c84c25d5ae58"
 
 
@@ -38,7 +39,7 @@ PINNED = {
         "72966b3c0933e214591637fb085798c5e687ebff4ddaab5d99bbc31120532022",
     ),
     "longbench/v2/0shot.txt": Pinned(
-        f"{_LONGBENCH}/prompts/0shot.txt",
+        f"{_LONGBENCH_V2}/prompts/0shot.txt",
         "68a162252bc9ff71d5d7abca3d69bb31aac3c35f832d657a2866f2018b8a6950",
     ),
     "infinitebench/prompts.json": Pinned(

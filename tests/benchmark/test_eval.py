@@ -165,3 +165,13 @@ def test_scripts_pass_on_arguments_and_status(tmp_path, script, arguments, statu
     process = subprocess.run([ROOT / f"scripts/{script}.sh", *arguments], cwd=tmp_path, env=environment)
     assert process.returncode == expected
     assert (tmp_path / "calls").read_text().endswith(f"{last_call}\n")
+
+
+@pytest.mark.skipif(os.name != "posix" or sys.version_info < (3, 11), reason="needs bash and PYTHONSAFEPATH")
+def test_a_script_runs_from_a_folder_with_a_benchmark_of_its_own(tmp_path):
+    (tmp_path / "benchmark.py").write_text("raise SystemExit(9)")
+    (tmp_path / "checkout").symlink_to(ROOT)
+    environment = os.environ | {"INFLLM_PLUS_PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": "", "CDPATH": "."}
+    command = ["checkout/scripts/download.sh", "--data_dir", "absent"]
+    process = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert process.returncode == 1 and process.stderr.startswith("error: The data folder absent does not exist")

@@ -150,9 +150,10 @@ def test_kill_and_resume(inputs, reference, tmp_path, asked):
                 time.sleep(0.05)
         finally:
             process.kill()
-    assert evaluation.main(["--dir_path", str(tmp_path)]) == 1
     with path.open("ab") as file:
         file.write('{"index": 2, "pred": "é'.encode()[:-1])
+    assert evaluation.main(["--dir_path", str(tmp_path)]) == 1
+    assert json.loads((tmp_path / "result_details.json").read_text())["tasks"]["hotpotqa"]["missing"] == 4
     assert pred.main(command) == 0
     assert asked == [2, 3, 4, 5, 0, 1, 2]
     assert predictions(tmp_path) == predictions(reference)

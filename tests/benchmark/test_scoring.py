@@ -56,7 +56,7 @@ def test_every_officially_scored_row(shared_data, suite, version, key):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_scores_worked_by_hand(task, prediction, answers, expected):
+def test_scores_of_small_examples(task, prediction, answers, expected):
     assert score(task, prediction, answers) == pytest.approx(expected, abs=1e-6)
 
 
