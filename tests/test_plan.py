@@ -109,11 +109,11 @@ def test_the_command_needs_only_a_config_and_fails_if_the_job_does_not_fit(tmp_p
     assert "host_memory (100.0 MiB)" in shown.err
 
 
-def test_a_long_question_is_planned_for():
-    model = patched(n_local=64)
-    cache = MemoryCache(model)
-    model.generate(random_ids(300), max_new_tokens=1, question_tokens=64, **{CACHE_ARGUMENT: cache})
-    grown = cache.stats().device_bytes - cache.stats().index_bytes
-    usual = plan_memory(model, tokens=300).items
-    assert grown > usual["window"] + usual["block cache"]
-    assert grown <= sum(plan_memory(model, tokens=300, question_tokens=64).items[n] for n in ("window", "block cache"))
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_long_question_is_planned_for(family):
+    model = patched(family=family, n_local=64, chunk_size=8)
+    cache, plan = MemoryCache(model), plan_memory(model, tokens=300, question_tokens=64)
+    with PeakMemory(model) as memory:
+        model.generate(random_ids(300), max_new_tokens=1, question_tokens=64, **{CACHE_ARGUMENT: cache})
+    assert cache.stats().device_bytes == pytest.approx(plan.cache_bytes, rel=0.05)
+    assert plan.device_bytes + plan.host_bytes == pytest.approx(memory.peak, rel=0.15)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from infllm_plus import CacheError, MemoryBudgetError, MemoryCache
+from infllm_plus.hf.cache import CACHE_ARGUMENT
 from tests.runs import assert_close, feed, in_calls, patched
 from tests.tiny import random_ids
 
@@ -63,3 +64,14 @@ def test_other_errors_pass_through():
     model = patched()
     with limited(model.model.layers[0].mlp, 4, RuntimeError("shapes")), pytest.raises(RuntimeError, match="^shapes$"):
         model(random_ids(50))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_the_trial_of_a_long_question_can_be_retried(family):
+    model, ids = patched(family=family), random_ids(200)
+    options = {"max_new_tokens": 3, "question_tokens": 32, "output_logits": True, "return_dict_in_generate": True}
+    cache = MemoryCache(model)
+    feed(model, cache, ids[:, :168], read_only=True)
+    expected = model.generate(ids, **{CACHE_ARGUMENT: cache.fork()}, **options).logits
+    with limited(model.model.layers[1].mlp, 20), pytest.warns(match="chunks of"):
+        assert_close(model.generate(ids, **{CACHE_ARGUMENT: cache}, **options).logits, expected)

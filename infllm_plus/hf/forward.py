@@ -18,16 +18,33 @@ from infllm_plus.hf.overrides import Replacement
 from infllm_plus.hf.placement import input_device
 from infllm_plus.hf.recovery import is_out_of_memory, spoil_if_advanced
 from infllm_plus.hf.run import Run
-from infllm_plus.hf.seam import CACHE_ARGUMENT, NAME
+from infllm_plus.hf.seam import CACHE_ARGUMENT, NAME, register_attention
 
 _IMPOSSIBLE_OUTPUTS = {
     "output_attentions": "it never forms attention matrices. Use cache.trace() to see where it looked",
     "output_router_logits": "they serve training, and it runs inference only. Leave the option out",
 }
 
+# What transformers takes through **kwargs, and the patch honours or refuses by name.
+_GENERIC_KEYWORDS = {
+    *_IMPOSSIBLE_OUTPUTS,
+    "output_hidden_states",
+    "return_dict",
+    "position_ids",
+    "num_items_in_batch",
+    "shift_labels",
+    "ignore_index",
+    "token_type_ids",
+    "cache_position",
+}
+
 
 class ModelForward(Replacement):
     """Tells the decoder what only the whole model's caller knows."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._keywords = _GENERIC_KEYWORDS | set(self.__signature__.parameters)
 
     @torch.compiler.disable
     def __call__(self, *args: Any, read_only: bool = False, score_from: int | None = None, **kwargs: Any) -> Any:
@@ -36,11 +53,14 @@ class ModelForward(Replacement):
             raise InputError("A patched model reads text only. Leave the images out, or call unpatch_model(model).")
         _, inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
         rename_cache_argument(kwargs)
+        unknown = tuple(name for name, value in kwargs.items() if value is not None and name not in self._keywords)
         keep, labels, loss = kwargs.get("logits_to_keep", 0), kwargs.get("labels"), None
         keep = keep if isinstance(keep, int) else 0
         if labels is not None and 0 < keep < inputs.shape[1] and kwargs.get("shift_labels") is None:
-            loss = RunningLoss(kwargs.pop("labels"), inputs, self._head)
-        request = Request(kwargs.get("attention_mask"), keep, read_only, score_from, True, labels is not None, loss)
+            loss = RunningLoss(kwargs.pop("labels"), inputs, self._head, kwargs.get("ignore_index"))
+        request = Request(
+            kwargs.get("attention_mask"), keep, read_only, score_from, unknown, True, labels is not None, loss
+        )
         with spoil_if_advanced(kwargs.get(CACHE_ARGUMENT)):
             output = self._call_stock(kwargs, request)
             if inputs.shape[1] > 1 and hasattr(output, "logits"):
@@ -73,6 +93,10 @@ class DecoderForward(Replacement):
     def __init__(self, module: nn.Module, patch: Patch) -> None:
         super().__init__(module)
         self._patch = patch
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        register_attention()  # torch.load may bring the model into a process that has patched nothing.
 
     @torch.compiler.disable
     def __call__(self, *args: Any, read_only: bool = False, score_from: int | None = None, **kwargs: Any) -> Any:

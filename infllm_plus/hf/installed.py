@@ -24,7 +24,7 @@ class Patch:
     overrides: Overrides
     model_identity: object  # Caches remember it. It survives patching again; a copy of the model gets its own.
     model: PreTrainedModel = field(repr=False)
-    shapes: dict[tuple, Shape] = field(default_factory=dict)  # By placement, since the model may be moved.
+    shapes: dict[str, Shape] = field(default_factory=dict)  # By placement, since the model may be moved.
 
     @property
     def config(self) -> Config:

@@ -16,13 +16,14 @@ _IGNORED = -100
 class RunningLoss:
     """`head` turns a decoder's output into logits, as only the model knows how."""
 
-    def __init__(self, labels: Tensor, inputs: Tensor, head: Callable[[Any], Tensor]) -> None:
+    def __init__(self, labels: Tensor, inputs: Tensor, head: Callable[[Any], Tensor], ignored: int | None) -> None:
+        self._ignored = _IGNORED if ignored is None else ignored
         if labels.shape != inputs.shape[:2]:
             raise InputError(
                 f"labels is {tuple(labels.shape)}. Pass {tuple(inputs.shape[:2])}: one for each token of the input, "
-                f"and {_IGNORED} for those that do not count."
+                f"and {self._ignored} for those that do not count."
             )
-        self._targets = pad(labels[:, 1:], (0, 1), value=_IGNORED).cpu().long()
+        self._targets = pad(labels[:, 1:], (0, 1), value=self._ignored).cpu().long()
         self._head = head
         self._sums: list[float] = []
         self._count = 0
@@ -31,11 +32,13 @@ class RunningLoss:
         """`states` [tokens, hidden] stand at `columns` in each of `rows`."""
         for piece, piece_columns in zip(states.split(POSITIONS_AT_ONCE), columns.split(POSITIONS_AT_ONCE), strict=True):
             targets = self._targets[torch.tensor(rows)[:, None], piece_columns]
-            if count := int((targets != _IGNORED).sum()):
+            if count := int((targets != self._ignored).sum()):
                 logits = self._head(output_class(last_hidden_state=piece[None]))[0]
                 log_probabilities = logits.float().log_softmax(-1)
                 for own in targets.to(logits.device):
-                    self._sums.append(float(nll_loss(log_probabilities, own, reduction="sum")))
+                    self._sums.append(
+                        float(nll_loss(log_probabilities, own, ignore_index=self._ignored, reduction="sum"))
+                    )
                 self._count += count
 
     def mean(self, count: int | Tensor | None = None) -> Tensor:

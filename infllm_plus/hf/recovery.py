@@ -25,13 +25,12 @@ def can_take_back(failed: Pass) -> bool:
         job.row.setup.config.kv_dtype or layer.crop_obstacle(steps[0].start)
         for job, steps in failed.parts
         for layer in job.row.layers[: failed.layers_seen]
-        if not steps[0].is_trial
     )
 
 
 def take_back(failed: Pass) -> None:
     for job, steps in failed.parts:
-        for layer in job.row.layers[: failed.layers_seen] if not steps[0].is_trial else ():
+        for layer in job.row.layers[: failed.layers_seen]:
             layer.crop(steps[0].start)
 
 

@@ -43,6 +43,9 @@ class Ledger:
         self._resident: WeakValueDictionary[int, Slab] = WeakValueDictionary()
         self._rows: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
+    def __reduce__(self) -> tuple:
+        return Ledger, (self.host, self.spill_dir)  # A saved model takes no caches along.
+
     def enter(self, row: Any) -> None:
         self._rows[id(row)] = row
 

@@ -62,9 +62,7 @@ class SpanLayer:
             voters = step.rotate_against_unrotated(rope, queries, sizes.n_local - 1)
             step.ballots[self._layer.number] = Ballot(voters.clone(), scoring.scale)
 
-        if step.is_trial:
-            self.crop(step.start)
-        elif (evicted_keys := tiers.evict()) is not None:
+        if step.evicts and (evicted_keys := tiers.evict()) is not None:
             if tiers.rounds:
                 rounded = evicted_keys.movedim(0, 1).flatten(1, 2)
                 first = tiers.keys.start - rounded.shape[1]

@@ -35,7 +35,7 @@ def row_bytes(shape: Shape, setup: Setup, share: Share, tokens: int, question: i
         if not retrieves:
             one = Stored(_dense_window(shape, setup, window, tokens, question))
         elif setup.config.type in ("inf-llm-plus", "inf-llm"):
-            one = _retrieving_layer(shape, setup, votes, pinned, tokens, question)
+            one = _retrieving_layer(shape, setup, votes, pinned, tokens)
         else:
             one = Stored(_streaming_window(shape, setup, tokens))
         parts.append(Stored(*(count * size for size in one)))
@@ -51,18 +51,17 @@ def state_bytes(shape: Shape) -> int:
     return shape.kv_heads * shape.features * shape.dtype.itemsize
 
 
-def _retrieving_layer(shape: Shape, setup: Setup, votes: bool, pinned: bool, tokens: int, question: int) -> Stored:
+def _retrieving_layer(shape: Shape, setup: Setup, votes: bool, pinned: bool, tokens: int) -> Stored:
     sizes, blocks = setup.sizes, setup.sizes.evicted_blocks(tokens)
-    excess = max(0, question - sizes.exc_block_size)
-    waiting = _capacity(window_tokens(sizes), tokens, excess, slides=blocks > 0)
+    waiting = _capacity(window_tokens(sizes), tokens, slides=blocks > 0)
     initial = 2 * sizes.n_init if blocks else 0
     if setup.config.type == "inf-llm":
         window = (2 * waiting + initial) * state_bytes(shape) + waiting * shape.heads * _SCORE_BYTES
         index_entries = [shape.heads * shape.features * shape.dtype.itemsize]
     else:
         slides = blocks > sizes.topk
-        values = _capacity(window_tokens(sizes) + sizes.lead, tokens, excess, slides)
-        window = (waiting + values + _capacity(sizes.span, tokens, excess, slides) + initial) * state_bytes(shape)
+        values = _capacity(window_tokens(sizes) + sizes.lead, tokens, slides)
+        window = (waiting + values + _capacity(sizes.span, tokens, slides) + initial) * state_bytes(shape)
         keys = shape.kv_heads * sizes.block_size
         index_entries = [keys * shape.features // 2, keys * RANGE_BYTES] if votes else []
     feature = stored_feature_bytes(sizes.block_size, stored_dtype(setup.config.kv_dtype, shape.dtype))
@@ -79,9 +78,9 @@ def _dense_window(shape: Shape, setup: Setup, window: int | None, tokens: int, q
     if window is None:
         return 2 * buffer_capacity(tokens, None) * state_bytes(shape)
     kept, step = kept_tokens(window), setup.longest_step
-    # The first steps are taken as one, as far as the local window and the chunk reach.
+    # A question stays until it has voted, and the first steps are taken as one.
     longest = max(question, min(setup.sizes.n_local, setup.sizes.chunk_size) - kept)
-    return 2 * _capacity(kept + step, tokens, max(0, longest - step), slides=tokens > kept) * state_bytes(shape)
+    return 2 * _capacity(kept + step, tokens, tokens > kept, excess=max(0, longest - step)) * state_bytes(shape)
 
 
 def _streaming_window(shape: Shape, setup: Setup, tokens: int) -> int:
@@ -90,6 +89,6 @@ def _streaming_window(shape: Shape, setup: Setup, tokens: int) -> int:
     return _dense_window(shape, setup, setup.sizes.n_local, tokens, 0) + 2 * initial * state_bytes(shape)
 
 
-def _capacity(most_tokens: int, tokens: int, excess: int, slides: bool) -> int:
-    """`excess` is how far the longest step exceeds an ordinary one."""
+def _capacity(most_tokens: int, tokens: int, slides: bool, excess: int = 0) -> int:
+    """`excess` is how far what arrives between two drops can exceed a step."""
     return buffer_capacity(min(tokens, most_tokens + excess), most_tokens, slides)

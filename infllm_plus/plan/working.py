@@ -2,6 +2,7 @@
 
 from infllm_plus.memory.index import blocks_in_a_tile
 from infllm_plus.memory.slabs import slab_entries
+from infllm_plus.memory.tiers import window_tokens
 from infllm_plus.methods.setup import Setup
 from infllm_plus.ops.reference import tile_width
 from infllm_plus.plan.shape import Shape, Workload
@@ -13,7 +14,7 @@ _ID_BYTES = 4 * 8  # generate() holds the ids, a mask, positions and a longer co
 
 def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> int:
     size, sizes = shape.dtype.itemsize, setup.sizes
-    step = min(work.new_tokens, chunk if setup.config.type == "origin" else max(sizes.exc_block_size, work.question))
+    step = min(work.new_tokens, chunk if setup.config.type == "origin" else sizes.exc_block_size)
     tokens = max(step, min(chunk, work.new_tokens))
     queries, states = shape.heads * shape.features * size, state_bytes(shape)
 
@@ -27,7 +28,7 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
     mlp = tokens * shape.mlp_states * size + shape.unpacked_weight
     projections = tokens * (4 * queries + 3 * states)  # With the temporaries of the model's own rotation.
     attention = tokens * (2 * queries + 2 * states) + _step_bytes(shape, setup, work.tokens, step)
-    ballots, vote = _vote_bytes(shape, setup, work.tokens, step)
+    ballots, vote = _vote_bytes(shape, setup, work.tokens, max(step, work.question))
     return max(residual + max(norm, mlp, projections, attention), vote) + ballots + work.new_tokens * _ID_BYTES
 
 
@@ -58,15 +59,17 @@ def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int) -> int:
     return kept + passing
 
 
-def _vote_bytes(shape: Shape, setup: Setup, tokens: int, step: int) -> tuple[int, int]:
+def _vote_bytes(shape: Shape, setup: Setup, tokens: int, voters: int) -> tuple[int, int]:
     """The voting queries, and a scan. A scan holds a number for each block, so it alone grows with the length."""
     sizes, blocks = setup.sizes, setup.sizes.evicted_blocks(tokens)
     voting = sum(layer.votes for layer in setup.layers)
     if not voting or blocks <= sizes.topk:
         return 0, 0
-    queries = step * shape.heads // shape.kv_heads
+    queries = voters * shape.heads // shape.kv_heads
     tile = min(blocks, blocks_in_a_tile(max(queries, shape.features), sizes.block_size, shape.on_cpu))
     tile = min(tile, slab_entries(blocks, 0, is_index=True))
     products = tile * sizes.block_size * (2 * queries + shape.features)
-    ballots = voting * step * shape.heads * shape.features * shape.dtype.itemsize
-    return ballots, (products + blocks * (3 * queries + 2 * step)) * _FLOAT32
+    if voters > sizes.exc_block_size:  # Taking a long question back rebuilds the window.
+        products = max(products, 6 * window_tokens(sizes) * state_bytes(shape) // _FLOAT32)
+    ballots = voting * voters * shape.heads * shape.features * shape.dtype.itemsize
+    return ballots, ballots + (products + blocks * (3 * queries + 2 * voters)) * _FLOAT32
