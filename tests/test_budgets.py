@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import subprocess
 import sys
 
@@ -230,3 +231,10 @@ def test_a_question_is_checked_before_its_document_is_forked(monkeypatch):
     monkeypatch.setattr(MemoryCache, "fork", lambda _: pytest.fail("It was forked."))
     with pytest.raises(MemoryBudgetError, match="fewer rows or beams"):
         document.ask("Why?", 2, num_beams=12)
+
+
+def test_a_pickled_model_takes_no_cache_along():
+    model = patched(host_memory="200KiB")
+    cache = MemoryCache(model)
+    expected = feed(model, cache, random_ids(300))
+    assert torch.equal(pickle.loads(pickle.dumps(model))(random_ids(300)).logits, expected)

@@ -18,14 +18,14 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
     tokens = max(step, min(chunk, work.new_tokens))
     queries, states = shape.heads * shape.features * size, state_bytes(shape)
 
-    residual = tokens * 4 * shape.hidden * size
+    residual = tokens * 3 * shape.hidden * size  # The embeddings, a layer's input, and its normed copy.
     # Each step keeps its cosines and sines for all layers. Those of inf-llm cover its whole window.
     positions = tokens + (
         tokens // step * min(work.tokens, sizes.n_local + step) if setup.config.type == "inf-llm" else 0
     )
     residual += positions * 2 * shape.features * _FLOAT32
-    norm = tokens * 2 * shape.hidden * _FLOAT32
-    mlp = tokens * shape.mlp_states * size + shape.unpacked_weight
+    norm = tokens * shape.hidden * (size + 2 * _FLOAT32)
+    mlp = tokens * (shape.hidden + shape.mlp_states) * size + shape.unpacked_weight
     projections = tokens * (4 * queries + 3 * states)  # With the temporaries of the model's own rotation.
     attention = tokens * (2 * queries + 2 * states) + _step_bytes(shape, setup, work.tokens, step)
     ballots, vote = _vote_bytes(shape, setup, work.tokens, max(step, work.question))
