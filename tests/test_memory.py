@@ -41,6 +41,15 @@ def test_with_the_index_on_the_host_nothing_on_the_device_grows(kind):
     assert short.index_bytes < long.index_bytes
 
 
+def test_branching_at_every_turn_wastes_no_room():
+    model = patched()
+    cache = MemoryCache(model)
+    for turn in range(30):
+        cache = cache.fork()
+        feed(model, cache, random_ids(8, seed=turn), read_only=True)
+    assert cache.stats().host_bytes == 2 * BLOCK_BYTES * ((240 - 36) // 8)
+
+
 def test_only_the_voting_layers_have_an_index():
     one, two = (stats_after(patched(retrieval_layers=layers), 400).index_bytes for layers in ([0], [0, -1]))
     assert two == 2 * one > 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from inspect import Signature, signature
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -42,10 +42,8 @@ class Overrides:
     def undo(self) -> None:
         while self._made:
             module, name, value, previous = self._made.pop()
-            if (
-                isinstance(value, Replacement) and vars(module).get("_old_forward") is value
-            ):  # accelerate has since wrapped ours.
-                vars(module)["_old_forward"] = value.stock
+            if vars(module).get("_old_forward") is value:  # accelerate has since wrapped ours.
+                vars(module)["_old_forward"] = cast(Replacement, value).stock
             elif previous is None:
                 vars(module).pop(name, None)
             else:

@@ -43,6 +43,7 @@ class Slabs:
         self._count = 0
         self._room = 0  # Free entries in the last slab. Only the branch that allocated it may fill them.
         self._own = 0  # Entries since this branch began: a short-lived one gets small slabs.
+        self._has_branched = False
 
     def __len__(self) -> int:
         return self._count
@@ -83,10 +84,12 @@ class Slabs:
             kept = bisect_right(self._firsts, count - 1)
             del self._slabs[kept:], self._firsts[kept:]
             self._count, self._room, self._own = count, 0, 0  # A fork may still read what follows.
+            self._has_branched = True
 
     def fork(self) -> "Slabs":
         twin = copy(self)
         twin._slabs, twin._firsts, twin._room, twin._own = list(self._slabs), list(self._firsts), 0, 0
+        twin._has_branched = True
         return twin
 
     def held(self) -> Iterator[Held]:
@@ -94,6 +97,8 @@ class Slabs:
 
     def _add_slab(self, like: Tensor) -> None:
         length = slab_entries(self._own, like[0].nbytes, self._is_index)
+        if self._has_branched and self._own < _FEWEST_ENTRIES:
+            length = min(length, len(like))  # Beams and drafts branch again at once, and would abandon any room.
         self._slabs.append(self._ledger.new_slab((length, *like.shape[1:]), like, self._is_index))
         self._firsts.append(self._count)
         self._room = length
