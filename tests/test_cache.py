@@ -111,6 +111,16 @@ def test_an_exported_text_goes_on_as_the_original(kind, tokens):
     assert_close(in_calls(model, ids, calls, restored), in_calls(model, ids, calls, cache))
 
 
+def test_an_export_is_not_changed_by_what_the_cache_does_next():
+    model = patched()
+    cache = filled(model, 200, read_only=True)
+    tensors, _ = cache.export_state()
+    expected = copy.deepcopy(tensors)
+    cache.crop(-20)
+    feed(model, cache, random_ids(80, seed=1))
+    assert_close(tensors, expected, 0)
+
+
 def test_a_cache_filled_in_inference_mode_goes_on_outside_it():
     model, ids = patched("inf-llm"), random_ids(20, seed=1)
     with torch.inference_mode():

@@ -1,6 +1,7 @@
 """YAML files as people save them, the shipped configs, and the page that documents the settings."""
 
 import dataclasses
+import os
 import re
 import shutil
 import subprocess
@@ -147,4 +148,6 @@ def test_a_wheel_carries_the_configs_and_loads_them_without_torch(tmp_path):
         "import sys; from infllm_plus import load_config; load_config({'topk': 1}); "
         "print('omegaconf' in sys.modules, load_config('smollm2').topk, 'torch' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", use], cwd=installed, text=True) == "False 5 False\n"
+    environment = {**os.environ, "PYTHONPATH": str(installed)}
+    output = subprocess.check_output([sys.executable, "-c", use], cwd=installed, env=environment, text=True)
+    assert output == "False 5 False\n"

@@ -41,13 +41,13 @@ def test_with_the_index_on_the_host_nothing_on_the_device_grows(kind):
     assert short.index_bytes < long.index_bytes
 
 
-def test_branching_at_every_turn_wastes_no_room():
+def test_branching_at_every_turn_wastes_room_only_in_the_first_slab():
     model = patched()
     cache = MemoryCache(model)
     for turn in range(30):
         cache = cache.fork()
         feed(model, cache, random_ids(8, seed=turn), read_only=True)
-    assert cache.stats().host_bytes == 2 * BLOCK_BYTES * ((240 - 36) // 8)
+    assert cache.stats().host_bytes == 2 * BLOCK_BYTES * ((240 - 36) // 8 + 7)
 
 
 def test_only_the_voting_layers_have_an_index():

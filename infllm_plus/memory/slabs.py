@@ -42,8 +42,8 @@ class Slabs:
         self._firsts: list[int] = []
         self._count = 0
         self._room = 0  # Free entries in the last slab. Only the branch that allocated it may fill them.
-        self._own = 0  # Entries since this branch began: a short-lived one gets small slabs.
-        self._has_branched = False
+        self._first_own = 0  # The slabs from this entry on were allocated by this branch.
+        self._shared = 0  # Entries that a fork may still read.
 
     def __len__(self) -> int:
         return self._count
@@ -68,7 +68,6 @@ class Slabs:
             else:
                 self._ledger.host.copy(target, entries[:count])
             self._count += count
-            self._own += count
             self._room -= count
             entries = entries[count:]
 
@@ -77,28 +76,33 @@ class Slabs:
         self._slabs.append(self._ledger.borrowed(entries))
         self._firsts.append(self._count)
         self._count += len(entries)
-        self._room = 0
+        self._room, self._first_own = 0, self._count
 
     def truncate(self, count: int) -> None:
-        if count < self._count:
-            kept = bisect_right(self._firsts, count - 1)
-            del self._slabs[kept:], self._firsts[kept:]
-            self._count, self._room, self._own = count, 0, 0  # A fork may still read what follows.
-            self._has_branched = True
+        if count >= self._count:
+            return
+        kept = bisect_right(self._firsts, count - 1)
+        del self._slabs[kept:], self._firsts[kept:]
+        self._count = count
+        if kept and count >= self._shared and self._firsts[-1] >= self._first_own:
+            self._room = self._firsts[-1] + len(self._slabs[-1].tensor) - count
+        else:
+            self._room, self._first_own, self._shared = 0, count, count
 
     def fork(self) -> "Slabs":
+        self._shared = self._count
         twin = copy(self)
-        twin._slabs, twin._firsts, twin._room, twin._own = list(self._slabs), list(self._firsts), 0, 0
-        twin._has_branched = True
+        twin._slabs, twin._firsts, twin._room, twin._first_own = list(self._slabs), list(self._firsts), 0, self._count
         return twin
 
     def held(self) -> Iterator[Held]:
         return (slab.held(self._is_index) for slab in self._slabs)
 
     def _add_slab(self, like: Tensor) -> None:
-        length = slab_entries(self._own, like[0].nbytes, self._is_index)
-        if self._has_branched and self._own < _FEWEST_ENTRIES:
-            length = min(length, len(like))  # Beams and drafts branch again at once, and would abandon any room.
+        own = self._count - self._first_own
+        length = slab_entries(own, like[0].nbytes, self._is_index)
+        if self._first_own and own < _FEWEST_ENTRIES:
+            length = min(length, len(like))  # Beams branch again at once, and would abandon any room.
         self._slabs.append(self._ledger.new_slab((length, *like.shape[1:]), like, self._is_index))
         self._firsts.append(self._count)
         self._room = length

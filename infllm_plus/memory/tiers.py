@@ -87,7 +87,7 @@ class Tiers:
         tensors = {"window": self._between(self.keys.start, self.keys.end)}
         if self.initial is not None:
             tensors["initial"] = self.initial
-        return tensors | {f"blocks.{number}": piece for number, piece in enumerate(self.store.pieces())}
+        return tensors | {f"blocks.{number}": piece for number, piece in enumerate(self.store.fork().pieces())}
 
     def restore(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
         for number in range(sum(name.startswith("blocks.") for name in tensors)):

@@ -70,7 +70,7 @@ class DenseLayer:
         return twin
 
     def export(self) -> dict[str, Tensor]:
-        return {"rotated_keys": self._keys.view(), "values": self._values.view()}
+        return {"rotated_keys": self._keys.view().clone(), "values": self._values.view().clone()}
 
     def restore(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None:
         first = length - tensors["values"].shape[1]

@@ -156,7 +156,7 @@ class InfLLMLayer:
         return twin
 
     def export(self) -> dict[str, Tensor]:
-        tensors = self._tiers.export() | {"scores": self._scores.view()}
+        tensors = self._tiers.export() | {"scores": self._scores.view().clone()}
         if len(self._representatives):
             tensors["representatives"] = torch.cat(list(self._representatives.pieces()))
         return tensors
