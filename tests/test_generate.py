@@ -73,7 +73,8 @@ def test_drafted_decoding_equals_plain_greedy_decoding(kind, family, drafter):
     model = patched(kind, family, **RENEWING)
     options = {"prompt_lookup_num_tokens": 20, "max_matching_ngram_size": 1}
     if drafter != "lookup":
-        assistant = tiny_model(family) if drafter == "stock" else patched(kind, family, n_local=30)
+        # A Llama, since in transformers 5.17 an unpatched assistant with sliding layers fails by itself.
+        assistant = tiny_model() if drafter == "stock" else patched(kind, family, n_local=30)
         assistant.generation_config.update(assistant_confidence_threshold=0.0, num_assistant_tokens=4)
         options = {"assistant_model": assistant}
     assert torch.equal(greedy(model, tokens=20, **options), greedy(model, tokens=20))

@@ -44,8 +44,9 @@ class _Generate(Replacement):
         cache, state = open_cache(kwargs.get(CACHE_ARGUMENT), self._patch, decoder_of(self.module))
         prompt_end, is_whole = _prompt_end(kwargs, cache)
         self._check_question(question_tokens, prompt_end - cache.get_seq_length())
-        if getattr(kwargs.get("generation_config"), "is_assistant", False) and cache.get_seq_length():
-            prompt_end = cache.get_seq_length()  # What an assistant has yet to see was generated.
+        if getattr(kwargs.get("generation_config"), "is_assistant", False):
+            # What an assistant has yet to see was generated. transformers 5.17 crops its last prompt token too.
+            prompt_end = cache.get_seq_length() or prompt_end - 1
 
         state.generation = Generation(prompt_end, question_tokens, is_whole)
         try:
