@@ -39,6 +39,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--ceiling_filler", type=at_least(0), default=1024, help="haystack tokens in the short text (default: 1024)")
     add("--score_last", type=at_least(1), help="perplexity: score only this many tokens, at the end")
     add("--continuation", type=at_least(0), default=48, help="perplexity: greedy tokens to print (default: 48)")
+    add("--by_position", action="store_true", help="also report time and memory for each tenth of the reading")
     add("--report_only", action="store_true", help="tabulate and plot what the output folder holds")
     options = parser.parse_intermixed_args(argv)
     options.tasks = [task for task in tasks if task in options.tasks or ("all" in options.tasks and task in TASKS)]
@@ -50,7 +51,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def report(journal: Journal) -> None:
     from benchmark.recall.plots import draw_heat_map, draw_losses
-    from benchmark.recall.tables import perplexity_table, recall_table
+    from benchmark.recall.tables import perplexity_table, reading_table, recall_table
 
     replies, losses, folder = journal.results("reply"), journal.results("losses"), journal.path.parent
     if not replies and not losses:
@@ -61,6 +62,8 @@ def report(journal: Journal) -> None:
     if losses:
         tables.append(perplexity_table(losses))
         draw_losses(losses, folder / "perplexity.png")
+    if readings := journal.results("reading"):
+        tables.append(reading_table(readings))
     text = "\n\n".join(tables)
     (folder / "recall.md").write_text(text + "\n", encoding="utf-8")
     print(f"\n{text}\n\nResults and plots are in {folder}")

@@ -1,7 +1,7 @@
 """Ways to put many questions to one text. Each yields its replies as they come."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from benchmark.recall.milestones import Milestones
 from benchmark.recall.reading import fork_point, read
 from benchmark.recall.texts import Probe, Span, Text
 from infllm_plus.config import Sizes
@@ -36,11 +37,16 @@ class Answerer:
     batch_size: int
     fork_steps: int
 
-    def on_forks(self, text: Text, ids: list[int], probes: Sequence[Probe]) -> Iterator[Reply]:
+    def on_forks(
+        self, text: Text, ids: list[int], probes: Sequence[Probe], keep_notes: Callable[[list], None] | None = None
+    ) -> Iterator[Reply]:
         """Read `ids` once with the patched model, and answer in batches."""
         point = fork_point(self.model, len(ids), self.fork_steps)
-        cache, patch = read(self.model, ids[:point]), patch_of(self.model)
+        milestones = Milestones(point)
+        cache, patch = read(self.model, ids[:point], milestones if keep_notes else None), patch_of(self.model)
         assert patch is not None
+        if keep_notes:
+            keep_notes(milestones.notes)
         for batch in self._batches(probes):
             fork = cache.fork()
             fork.batch_repeat_interleave(len(batch))

@@ -15,6 +15,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "run": {"format_version": int, "settings": dict, "methods": dict},
     "reply": {**_KEY_FIELDS, "depth": int | float, "score": int | float, "selected": int | float | None},
     "losses": {**_KEY_FIELDS, "losses": list, "ending": str, "continuation": str},
+    "reading": {**_KEY_FIELDS, "notes": list},
 }
 
 

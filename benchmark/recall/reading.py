@@ -1,5 +1,6 @@
 """Read tokens into a cache, patched or not."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ def new_cache(model: Any) -> Any:
 
 
 @torch.no_grad()
-def read(model: Any, ids: list[int]) -> Any:
+def read(model: Any, ids: list[int], after_piece: Callable[[MemoryCache], None] | None = None) -> Any:
     """A new cache that holds `ids`. Nothing votes."""
     cache, patch = new_cache(model), patch_of(model)
     if not ids:
@@ -29,6 +30,8 @@ def read(model: Any, ids: list[int]) -> Any:
         for chunk in row.split(max(1, patch.sizes.chunk_size // step) * step, dim=1):
             model(chunk, read_only=True, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
             progress.update(chunk.shape[1])
+            if after_piece:
+                after_piece(cache)
     return cache
 
 

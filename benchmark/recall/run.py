@@ -102,7 +102,7 @@ class Run:
             return
         name = f"{setup.label}, {', '.join(dict.fromkeys(probe.task for probe in probes))}, {len(text.ids)} tokens"
         started, points = time.perf_counter(), 0.0
-        for reply in tqdm(self._replies(setup, text, probes), name, len(probes), leave=False, disable=None):
+        for reply in tqdm(self._replies(setup, length, text, probes), name, len(probes), leave=False, disable=None):
             probe, score = reply.probe, reply.probe.question.score(reply.text)
             points += score
             self.journal.add(
@@ -120,7 +120,7 @@ class Run:
             )
         tqdm.write(f"{name}: {points:.3g} of {len(probes)} in {time.perf_counter() - started:.0f} s")
 
-    def _replies(self, setup: Setup, text: Text, probes: list[Probe]) -> Iterator[Reply]:
+    def _replies(self, setup: Setup, length: int | None, text: Text, probes: list[Probe]) -> Iterator[Reply]:
         self._switch_to(setup)
         if setup.method == "bm25":
             from benchmark.recall.bm25 import answer_by_bm25
@@ -132,7 +132,11 @@ class Run:
             return self.answerer.by_document(text, probes)
         limit = setup.config.max_len or (self.trained_window if setup.method == "origin" else None)
         ids = truncate(text.ids, limit, text.question_room, setup.config.truncation)  # One cut for all questions.
-        return self.answerer.on_forks(text, ids, probes)
+
+        def keep_notes(notes: list) -> None:
+            self.journal.add(kind="reading", method=setup.label, task="reading", length=length, index=0, notes=notes)
+
+        return self.answerer.on_forks(text, ids, probes, keep_notes if self.options.by_position else None)
 
     def _score(self, setup: Setup, length: int) -> None:
         if not setup.has_likelihood or self.journal.has(setup.label, PERPLEXITY, length, 0):

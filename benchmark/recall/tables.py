@@ -55,6 +55,18 @@ def perplexity_table(records: Sequence[Record]) -> str:
     return "\n\n".join([table, *samples])
 
 
+def reading_table(records: Sequence[Record]) -> str:
+    amounts, rows = ("device", "index", "host", "disk", "resident"), []
+    for record in records:
+        start = 0
+        for note in record["notes"]:
+            pace = [f"{1000 * note[clock] / (note['tokens'] - start):.2f}" for clock in ("seconds", "cpu_seconds")]
+            sizes = [f"{note[f'{amount}_bytes'] / 2**30:.2f}" for amount in amounts]
+            rows.append([record["method"], f"{start} to {note['tokens']}", *pace, *sizes])
+            start = note["tokens"]
+    return markdown_table(["method", "tokens", "ms a token", "CPU ms a token", *(f"{a} GiB" for a in amounts)], rows)
+
+
 def _against_ceiling(own: dict[int, Record], ceiling: dict[int, Record]) -> list[str]:
     common = sorted(own.keys() & ceiling.keys())
     if not common:
