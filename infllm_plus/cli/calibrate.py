@@ -1,13 +1,15 @@
 """`infllm-plus calibrate`: choose the layers that vote."""
 
 import argparse
+import json
 from typing import Any
 
 from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from, positive_integer
+from infllm_plus.config.calibrated import short_name
 from infllm_plus.facts import default_haystack, first_tokens
 from infllm_plus.files import check_text, read_text
 
-SUMMARY = "Find the layers that retrieve best, and print a retrieval_layers line for the YAML file."
+SUMMARY = "Find the layers that retrieve best, and print the lines for the YAML file."
 SPANS_READ = 3
 
 
@@ -37,4 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     print("# Each layer voting alone: the mean of 1 / (the rank of the fact's block).")
     for layer in ranked:
         print(f"#   layer {layer:3}  {scores[layer]:.2f}")
-    print(f"retrieval_layers: {sorted(ranked[: arguments.layers])}")
+    best = sorted(ranked[: arguments.layers])
+    print(f"retrieval_layers: {best}")
+    print("# Or, in a config that serves several models:")
+    print(f"# calibrated_layers: {json.dumps({short_name(model.name_or_path): best}, ensure_ascii=False)}")

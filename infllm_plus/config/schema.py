@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from infllm_plus.config.amounts import Bytes, Fraction
+from infllm_plus.config.calibrated import LayersByModel
 from infllm_plus.config.limits import check_limits
 from infllm_plus.config.values import convert
 
@@ -59,6 +60,9 @@ class Config:
     max_len: int | None = None
     truncation: Literal["suffix", "middle"] | None = None
     conv_type: Literal["mistral-inst", "vicuna", "qwen", "minicpm", "llama-3-inst"] | None = None
+
+    # Newer settings come last, so that positional arguments keep their meaning.
+    calibrated_layers: LayersByModel | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -4,12 +4,13 @@ import math
 import os
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from infllm_plus.config.amounts import Bytes, Fraction, as_bytes, as_fraction
+from infllm_plus.config.calibrated import LayersByModel, short_name
 from infllm_plus.errors import ConfigError
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -21,12 +22,14 @@ _OTHER_SPELLINGS = {
     "fp16": "float16",
     "bf16": "bfloat16",
 }
-_DESCRIPTIONS = {
+_NAME_AND_LAYERS = re.compile(r"""["']?([^\s:,{}"']+)["']?\s*:\s*(\[[^][]*\])""")
+_DESCRIPTIONS: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number, such as 64, 1e6 or 128k",
     float: "a finite number, such as 0.5 or 1e6",
     str: "text (put quotes around a name that looks like a number)",
     tuple: "a list of whole numbers, such as [20, 21, -1]",
+    LayersByModel: "different model names, each with its layers, such as {my-model: [3, 10]}",
     Bytes: "a positive size with its unit, such as 24GiB or 500 MB",
     Fraction: "a fraction above 0 and up to 1",
 }
@@ -48,6 +51,8 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
 def _as_type(value: Any, kind: Any) -> Any:
     if get_origin(kind) is Literal:
         return _as_choice(value, get_args(kind))
+    if kind == LayersByModel:
+        return _as_layers_by_model(value)
     if get_origin(kind) is tuple:
         return _as_integers(value)
     readers = {
@@ -64,7 +69,7 @@ def _as_type(value: Any, kind: Any) -> Any:
 def _describe(kind: Any) -> str:
     if get_origin(kind) is Literal:
         return "one of " + ", ".join(get_args(kind))
-    return _DESCRIPTIONS[get_origin(kind) or kind]
+    return _DESCRIPTIONS.get(kind) or _DESCRIPTIONS[get_origin(kind)]
 
 
 def _as_choice(value: Any, choices: tuple[str, ...]) -> str:
@@ -105,6 +110,18 @@ def _as_integers(value: Any) -> tuple[int, ...]:
         value = re.findall(r"[^,\s]+", value.strip("[]() "))
     items = value if isinstance(value, Sequence) else [value]
     return tuple(_as_integer(item) for item in items)
+
+
+def _as_layers_by_model(value: Any) -> LayersByModel:
+    if isinstance(value, str) and not _NAME_AND_LAYERS.sub("", value).strip("{}, "):
+        value = _NAME_AND_LAYERS.findall(value)
+    pairs = list(value.items()) if isinstance(value, Mapping) else value
+    if not isinstance(pairs, list | tuple) or not all(isinstance(pair, list | tuple) for pair in pairs):
+        raise ValueError(value)
+    entries = tuple((_as_text(name), _as_integers(layers)) for name, layers in pairs)
+    if len({short_name(name).casefold() for name, layers in entries if layers}) < len(entries):
+        raise ValueError(value)
+    return entries
 
 
 def _as_text(value: Any) -> str:

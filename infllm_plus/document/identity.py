@@ -26,7 +26,14 @@ _ARCHITECTURE_KEYS = (
     "hidden_act",
 )
 # These may differ on loading. They are kept so that a document opened without a config answers as it did.
-_REMEMBERED_SETTINGS = ("quantization", "allow_unlisted", "retrieval_layers", "renew_every", "renew_queries")
+_REMEMBERED_SETTINGS = (
+    "quantization",
+    "allow_unlisted",
+    "retrieval_layers",
+    "calibrated_layers",
+    "renew_every",
+    "renew_queries",
+)
 _TOKENIZER_PROBE = " Naïve DON'T  12345,\n\tｆｉ 三国 x_y()"
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from infllm_plus.config import Config, ConfigSource, Sizes, derive_sizes, load_config
+from infllm_plus.config.calibrated import layers_for
 from infllm_plus.errors import ConfigError, UnsupportedModelError
 from infllm_plus.hf import families
 from infllm_plus.hf.admission import fitted_setup
@@ -108,7 +109,7 @@ def describe_setup(
         retrieving = []
     else:
         _warn_of_long_span(config, sizes, trained)
-    voting = _voting_layers(config, retrieving, len(windows)) if config.type == "inf-llm-plus" and sizes.topk else ()
+    voting = _voting_layers(hf_config, config, retrieving) if config.type == "inf-llm-plus" and sizes.topk else ()
     layers = tuple(
         LayerSetup(number, rope or no_rotation, window, number in retrieving, number in voting)
         for number, (rope, window) in enumerate(zip_longest(ropes, windows))
@@ -117,16 +118,17 @@ def describe_setup(
     return Setup(config, sizes, layers, changes_after, ranks.sum if ranks else torch.clone, ledger)
 
 
-def _voting_layers(config: Config, retrieving: list[int], layers: int) -> list[int]:
-    if config.retrieval_layers is None:
-        return retrieving[len(retrieving) // 2 :]
-    voting = [number + layers if number < 0 else number for number in config.retrieval_layers]
-    if not set(voting) <= set(retrieving):
-        raise ConfigError(
-            f"retrieval_layers is {list(config.retrieval_layers)}, but the layers of this model that attend globally "
-            f"are {retrieving}. Choose among those, or leave the key out."
-        )
-    return voting
+def _voting_layers(hf_config: Any, config: Config, retrieving: list[int]) -> list[int]:
+    if named := config.retrieval_layers or layers_for(config.calibrated_layers, str(hf_config.name_or_path)):
+        voting = [number + hf_config.num_hidden_layers if number < 0 else number for number in named]
+        if set(voting) <= set(retrieving):
+            return voting
+        misfit = f"{list(named)}, but the layers of this model that attend globally are {retrieving}."
+        if config.retrieval_layers:
+            raise ConfigError(f"retrieval_layers is {misfit} Choose among those, or leave the key out.")
+        # It only shares a name with the calibrated model, as a pruned copy does.
+        warnings.warn(f"calibrated_layers gives {misfit} The upper half will vote: calibrate again.", stacklevel=5)
+    return retrieving[len(retrieving) // 2 :]
 
 
 def _warn_of_long_span(config: Config, sizes: Sizes, trained: int) -> None:
