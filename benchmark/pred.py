@@ -4,12 +4,12 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from benchmark.command import run_command
 from benchmark.prediction.job import prepare_job
 from benchmark.prediction.shards import find_shard
+from benchmark.provenance import describe_config
 from benchmark.run_folder import RunFolder
 from benchmark.suites.files import available_tasks
 from benchmark.suites.recipes import PROTOCOLS
@@ -27,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     shard = find_shard(args.rank, args.world_size, config.tensor_parallel)
     tasks = available_tasks(args.datasets, args.data_dir)
     jobs = [prepare_job(task, args.data_dir, args.protocol, args.max_new_tokens) for task in tasks]
-    settings = {"config": json.loads(json.dumps(asdict(config)))} | {name: vars(args)[name] for name in _FIXED_OPTIONS}
+    settings = {"config": json.loads(json.dumps(describe_config(config)))}
+    settings |= {name: vars(args)[name] for name in _FIXED_OPTIONS}
     folder = RunFolder(args.output_dir_path, settings, {job.task.name: job.describe() for job in jobs})
 
     # Only now: torch takes seconds to import, and bad input need not wait for it.

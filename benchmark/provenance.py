@@ -3,6 +3,7 @@
 import os
 import platform
 from collections.abc import Iterable
+from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import psutil
 
 import infllm_plus
+from infllm_plus.config import Config
+from infllm_plus.config.scorers import scorer_file
 
 PACKAGES = ("torch", "transformers", "accelerate", "tokenizers", "triton", "flash-attn")
 
@@ -30,6 +33,12 @@ def describe_environment() -> dict[str, Any]:
             "gpus": [{"name": gpu.name, "memory_bytes": gpu.total_memory} for gpu in gpus],
         },
     }
+
+
+def describe_config(config: Config) -> dict[str, Any]:
+    """With a digest of the scorer's file, so that a run cannot resume under edited code."""
+    name = config.block_scorer
+    return asdict(config) | ({"block_scorer_sha256": scorer_file(name).sha256} if isinstance(name, str) else {})
 
 
 def package_versions(names: Iterable[str]) -> dict[str, str]:

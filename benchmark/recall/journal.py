@@ -37,7 +37,8 @@ class Journal:
         for run in self._runs:
             self._require_same(run["settings"], settings, "")
             for label in methods.keys() & run["methods"].keys():
-                self._require_same(run["methods"][label], methods[label], f" for {label}")
+                stored = {"block_scorer": None} | run["methods"][label]  # The first runs did not name it.
+                self._require_same(stored, methods[label], f" for {label}")
 
     def begin(self, settings: Record, methods: dict[str, Record], **provenance: Any) -> None:
         run = {"kind": "run", "format_version": FORMAT_VERSION, "settings": settings, "methods": methods}

@@ -4,13 +4,12 @@ import hashlib
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 
 import torch
 from tqdm import tqdm
 
 from benchmark.prediction.answering import truncate
-from benchmark.provenance import describe_environment
+from benchmark.provenance import describe_config, describe_environment
 from benchmark.recall.answering import Answerer, Reply
 from benchmark.recall.journal import Journal
 from benchmark.recall.perplexity import SHORTEST_PROMPT, score_text
@@ -41,7 +40,7 @@ class Run:
             "shared_text": self.tasks if options.shared_text else [],
             "haystack_sha256": hashlib.sha256(haystack.encode()).hexdigest(),
         }
-        self.methods = {s.label: asdict(s.config) if s.method in (*TYPES, "bm25") else {} for s in setups}
+        self.methods = {s.label: describe_config(s.config) if s.method in (*TYPES, "bm25") else {} for s in setups}
         journal.check(self.settings, self.methods)
 
         if options.threads:

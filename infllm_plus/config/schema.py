@@ -1,11 +1,13 @@
 """The settings. docs/configuration.md gives the meaning, unit and default of each."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Any, Literal
 
 from infllm_plus.config.amounts import Bytes, Fraction
 from infllm_plus.config.calibrated import LayersByModel
 from infllm_plus.config.limits import check_limits
+from infllm_plus.config.scorers import find_scorer
 from infllm_plus.config.values import convert
 
 AttentionType = Literal["inf-llm-plus", "inf-llm", "stream-llm", "infinite-lm", "origin"]
@@ -63,6 +65,7 @@ class Config:
 
     # Newer settings come last, so that positional arguments keep their meaning.
     calibrated_layers: LayersByModel | None = None
+    block_scorer: str | Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -70,3 +73,5 @@ class Config:
             value = field.default if value is None else convert(field.name, value, field.type)
             object.__setattr__(self, field.name, value)
         check_limits(vars(self))
+        if self.block_scorer is not None:
+            find_scorer(self.block_scorer)

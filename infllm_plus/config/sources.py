@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, fields
+from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -55,7 +55,7 @@ def _read(source: ConfigSource) -> Mapping[str, Any]:
     if source is None:
         return {}
     if isinstance(source, Config):
-        return asdict(source)
+        return vars(source)  # asdict would copy a scorer, and the state that it keeps.
     if isinstance(source, str | os.PathLike):
         from infllm_plus.config.yaml_file import read_yaml
 

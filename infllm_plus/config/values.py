@@ -4,7 +4,7 @@ import math
 import os
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -30,6 +30,7 @@ _DESCRIPTIONS: dict[Any, str] = {
     str: "text (put quotes around a name that looks like a number)",
     tuple: "a list of whole numbers, such as [20, 21, -1]",
     LayersByModel: "different model names, each with its layers, such as {my-model: [3, 10]}",
+    Callable: "a function",
     Bytes: "a positive size with its unit, such as 24GiB or 500 MB",
     Fraction: "a fraction above 0 and up to 1",
 }
@@ -55,6 +56,8 @@ def _as_type(value: Any, kind: Any) -> Any:
         return _as_layers_by_model(value)
     if get_origin(kind) is tuple:
         return _as_integers(value)
+    if get_origin(kind) is Callable:
+        return _as_function(value)
     readers = {
         bool: _as_bool,
         int: _as_integer,
@@ -122,6 +125,12 @@ def _as_layers_by_model(value: Any) -> LayersByModel:
     if len({short_name(name).casefold() for name, layers in entries if layers}) < len(entries):
         raise ValueError(value)
     return entries
+
+
+def _as_function(value: Any) -> Any:
+    if not callable(value):
+        raise ValueError(value)
+    return value
 
 
 def _as_text(value: Any) -> str:

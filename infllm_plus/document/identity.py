@@ -34,6 +34,8 @@ _REMEMBERED_SETTINGS = (
     "renew_every",
     "renew_queries",
 )
+# A save may come from anyone, and must not choose code to run. `model` is a section, which could hold the others.
+_UNSAVED = ("block_scorer", "trust_remote_code", "model")
 _TOKENIZER_PROBE = " Naïve DON'T  12345,\n\tｆｉ 三国 x_y()"
 
 
@@ -68,7 +70,8 @@ def config_of(saved: dict[str, Any]) -> dict[str, Any]:
     """Settings under which a saved document loads again."""
     paths = {"path": saved["model"]["name"], "tokenizer_path": saved["tokenizer"]["name"]}
     remembered = {name: saved.get("remembered", {}).get(name) for name in _REMEMBERED_SETTINGS}
-    return {key: value for key, value in (remembered | saved["settings"] | paths).items() if value not in (None, "")}
+    settings = {key: value for key, value in saved["settings"].items() if key.removeprefix("model.") not in _UNSAVED}
+    return {key: value for key, value in (remembered | settings | paths).items() if value not in (None, "")}
 
 
 def check_same(saved: dict[str, Any], current: dict[str, Any], folder: str) -> None:

@@ -85,7 +85,7 @@ def _block_scores(trace: Sequence[Selection], sizes: Sizes, question_start: int)
     best: dict[tuple[int, int], float] = {}
     for record in records:
         for (start, end), score in zip(record.ranges, record.scores, strict=True):
-            best[start, end] = max(score, best.get((start, end), 0.0))
+            best[start, end] = max(score, best.get((start, end), score))
     return best
 
 

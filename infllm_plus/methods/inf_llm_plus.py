@@ -79,6 +79,10 @@ class SpanLayer:
         queries = queries.to(self._tiers.keys.view().device)
         return self.index.block_logits(queries, self._setup.backend(queries))
 
+    def stored(self) -> tuple[int, Tiers]:
+        """The layer's number and its tokens, for a user's block scorer to read."""
+        return self._layer.number, self._tiers
+
     def _arrange(self, step: Step, wanted: _Layout) -> None:
         """Bring the span before the step up to date. Nothing is done between one eviction or vote and the next."""
         previous, self._layout, tiers = self._layout, wanted, self._tiers

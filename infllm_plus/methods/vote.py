@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from infllm_plus.methods.inf_llm_plus import SpanLayer
+from infllm_plus.methods.scorer import count_scorer_votes
 from infllm_plus.methods.setup import Setup
 from infllm_plus.methods.step import Ballot, Choice
 
 
 def count_votes(setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]]) -> Tensor:
     """Each evicted block's vote, on the CPU."""
+    if setup.config.block_scorer is not None:
+        return count_scorer_votes(setup, voters)
     support: Tensor | None = None  # [blocks, queries]
     for (queries, scale), layer in voters:
         for products in layer.block_products(queries):
