@@ -17,7 +17,7 @@ from infllm_plus.errors import (
 )
 
 if TYPE_CHECKING:
-    from infllm_plus.document import Document
+    from infllm_plus.document import Chat, Document
     from infllm_plus.hf.cache import MemoryCache
     from infllm_plus.hf.loading import load_model, plan_memory
     from infllm_plus.hf.patch import patch_model, unpatch_model
@@ -27,6 +27,7 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "CacheError",
+    "Chat",
     "Config",
     "ConfigError",
     "Document",
@@ -46,6 +47,7 @@ __all__ = [
 
 # These import torch, which `infllm-plus --help` should not wait for.
 _LAZY_MODULES = {
+    "Chat": "infllm_plus.document",
     "Document": "infllm_plus.document",
     "MemoryCache": "infllm_plus.hf.cache",
     "load_model": "infllm_plus.hf.loading",

@@ -10,13 +10,17 @@ OPEN_PASSAGES = 3
 
 @dataclass(frozen=True)
 class Answer:
-    """`text` is what the model wrote after any `answer_prefix`. `passages` are ordered best first."""
+    """`text` is what the model wrote after any `answer_prefix`. `passages` are ordered best first.
+
+    `is_cut` says that the answer reached `max_new_tokens` before the model ended it.
+    """
 
     question: str
     text: str
     passages: list[Passage] = field(repr=False)
     document_length: int = field(repr=False)
     answer_prefix: str = ""
+    is_cut: bool = False
 
     def __str__(self) -> str:
         return self.text

@@ -1,12 +1,20 @@
-"""The arguments that a question passes to the model's own `generate()`."""
+"""An answer from the model's own `generate()`, on a fork of a cache."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from infllm_plus.document.reply import ReplyStreamer
+import torch
+from transformers import StoppingCriteriaList
+
+from infllm_plus.document.passages import Span, attended_tokens
+from infllm_plus.document.reading import require_patch
+from infllm_plus.document.reply import ReplyDecoder, ReplyStreamer
 from infllm_plus.errors import InputError
+from infllm_plus.hf.admission import admit
+from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
 from infllm_plus.hf.prompts import stop_ids
+from infllm_plus.plan.shape import Workload
 
-_SET_BY_ASK = {
+_RESERVED = {
     "inputs",
     "input_ids",
     "inputs_embeds",
@@ -19,12 +27,46 @@ _SET_BY_ASK = {
 }
 
 
+class Reply(NamedTuple):
+    text: str
+    attended: list[Span]  # In tokens.
+    is_cut: bool
+
+
+def generate_reply(
+    model: Any, start: MemoryCache, ids: list[int], question_start: int, decoder: ReplyDecoder, options: dict[str, Any]
+) -> Reply:
+    """`start` holds the first of `ids`, and is left as it is. The tokens from `question_start` on vote."""
+    patch, beams, question = require_patch(model), beam_count(model, options), len(ids) - question_start
+    held, is_dense = min(question_start, start.get_seq_length()), patch.config.type == "origin"
+    admit(patch, patch.setup, Workload(((held, len(ids)),), rows=beams, question=question))
+    cache = start.fork()
+    if held < cache.get_seq_length():
+        cache.crop(held - cache.get_seq_length())
+    if beams > 1:
+        cache.batch_repeat_interleave(beams)
+
+    def has_stopped(rows: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return torch.tensor([decoder.has_stopped(row) for row in rows[:, len(ids) :].tolist()], device=rows.device)
+
+    ours: dict[str, Any] = {CACHE_ARGUMENT: cache} | ({} if is_dense else {"question_tokens": question})
+    if decoder.stop:
+        ours["stopping_criteria"] = StoppingCriteriaList([*(options.get("stopping_criteria") or []), has_stopped])
+    prompt = torch.tensor([ids], device=model.device)
+    with cache.trace() as trace:
+        new = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options | ours)[0, len(ids) :].tolist()
+
+    has_ended = new[-1] in _end_tokens(model, options) or decoder.has_stopped(new)
+    attended = [Span(0, question_start)] if is_dense else attended_tokens(trace, patch.sizes, question_start)
+    return Reply(decoder.decode(new), attended, len(new) >= options["max_new_tokens"] and not has_ended)
+
+
 def generation_options(
     model: Any, tokenizer: Any, conv_type: str | None, streamer: ReplyStreamer | None, given: dict[str, Any]
 ) -> dict[str, Any]:
     """The caller's options over ours: greedy decoding that stops at the end of the model's turn."""
-    if reserved := sorted(_SET_BY_ASK & given.keys()):
-        raise InputError(f"ask() sets {' and '.join(reserved)} itself. Leave that out.")
+    if reserved := sorted(_RESERVED & given.keys()):
+        raise InputError(f"You cannot set {' and '.join(reserved)} for an answer. Leave that out.")
     if not isinstance(given["max_new_tokens"], int) or given["max_new_tokens"] < 1:
         raise InputError(f"max_new_tokens is {given['max_new_tokens']!r}. Give a whole number of at least 1.")
     options = {"return_dict_in_generate": False, "use_cache": True}
@@ -37,15 +79,21 @@ def generation_options(
         if "streamer" in given or beam_count(model, given) > 1:
             raise InputError("stream cannot be combined with streamer or with beam search. Leave one out.")
         defaults["streamer"] = streamer
-    if _in_force(model, given, "num_return_sequences") > 1:
-        raise InputError("ask() returns one answer, so num_return_sequences must be 1. Ask again for another sample.")
+    if (_in_force(model, given, "num_return_sequences") or 1) > 1:
+        raise InputError("There is one answer a call, so num_return_sequences must be 1. Ask again for another sample.")
     return defaults | given | options
 
 
 def beam_count(model: Any, options: dict[str, Any]) -> int:
-    return _in_force(model, options, "num_beams")
+    return _in_force(model, options, "num_beams") or 1
 
 
-def _in_force(model: Any, options: dict[str, Any], name: str) -> int:
+def _end_tokens(model: Any, options: dict[str, Any]) -> list[int]:
+    ends = _in_force(model, options, "eos_token_id")
+    return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+
+
+def _in_force(model: Any, options: dict[str, Any], name: str) -> Any:
     configs = (options.get("generation_config"), model.generation_config)
-    return next(filter(None, [options.get(name), *(getattr(config, name, None) for config in configs)]), 1)
+    values = [options.get(name), *(getattr(config, name, None) for config in configs)]
+    return next((value for value in values if value is not None), None)

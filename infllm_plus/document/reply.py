@@ -9,13 +9,28 @@ from infllm_plus.hf.prompts import encode_text
 
 
 class ReplyDecoder:
-    def __init__(self, tokenizer: Any, follows_text: bool) -> None:
-        self._tokenizer = tokenizer
+    """The reply ends before `stop`, if there is one."""
+
+    def __init__(self, tokenizer: Any, follows_text: bool, stop: str | None = None) -> None:
+        self._tokenizer, self.stop = tokenizer, stop
         # Sentencepiece drops the space that opens a text, which a reply needs when it continues an answer prefix.
         self._anchor = encode_text(tokenizer, "x") if follows_text else []
         self._anchor_length = len(tokenizer.decode(self._anchor))
 
     def decode(self, ids: list[int]) -> str:
+        text = self._whole(ids)
+        return text.partition(self.stop)[0] if self.stop else text
+
+    def settled(self, ids: list[int]) -> str:
+        """What no later token can change: it may complete a character or the stop, or take back a space."""
+        text, stop = self.decode(ids), self.stop or ""
+        begun = next((stop[:length] for length in range(len(stop), 0, -1) if text.endswith(stop[:length])), "")
+        return text.removesuffix(begun).rstrip("\ufffd ")
+
+    def has_stopped(self, ids: list[int]) -> bool:
+        return self.stop is not None and self.stop in self._whole(ids)
+
+    def _whole(self, ids: list[int]) -> str:
         return self._tokenizer.decode(self._anchor + ids, skip_special_tokens=True)[self._anchor_length :]
 
 
@@ -25,20 +40,19 @@ class ReplyStreamer:
     def __init__(self, decoder: ReplyDecoder, callback: Callable[[str], object]) -> None:
         self._decoder, self._callback = decoder, callback
         self._ids: list[int] | None = None
-        self._sent = 0
+        self.sent = ""
 
     def put(self, tokens: Tensor) -> None:
         if self._ids is None:  # The prompt comes first.
             self._ids = []
             return
         self._ids += tokens.flatten().tolist()
-        # The next token may complete a character, or take back a space.
-        self._send(self._decoder.decode(self._ids).rstrip("\ufffd "))
+        self._send(self._decoder.settled(self._ids))
 
     def end(self) -> None:
         self._send(self._decoder.decode(self._ids or []))
 
     def _send(self, text: str) -> None:
-        if piece := text[self._sent :]:
-            self._sent = len(text)
+        if piece := text[len(self.sent) :]:
+            self.sent = text
             self._callback(piece)

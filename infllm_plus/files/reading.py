@@ -66,14 +66,14 @@ def read_files(paths: PathLike | Iterable[PathLike], encoding: str | None = None
     return "".join(parts), sources
 
 
-def check_text(text: object, name: str) -> None:
+def check_text(text: object, name: str, may_be_blank: bool = False) -> None:
     """Refuse what no model can read. `name` starts the message, as in "The question"."""
     if not isinstance(text, str):
         raise InputError(
             f"{name} must be a str, not {type(text).__name__}. For a file, use infllm_plus.files.read_text."
         )
     _check_length(len(text), name)
-    if not text.strip():
+    if not (may_be_blank or text.strip()):
         raise InputError(f"{name} is empty. Give some text.")
     if re.search(r"[\0\ud800-\udfff]", text):
         raise InputError(f"{name} holds binary data or wrongly decoded bytes. Decode it with its true encoding.")
@@ -82,8 +82,7 @@ def check_text(text: object, name: str) -> None:
 def check_question(question: object, answer_prefix: object) -> None:
     """A prefix, unlike a question, may be blank."""
     check_text(question, "The question")
-    if not isinstance(answer_prefix, str) or answer_prefix.strip():
-        check_text(answer_prefix, "The answer prefix")
+    check_text(answer_prefix, "The answer prefix", may_be_blank=True)
 
 
 def _check_length(characters: int, name: str) -> None:

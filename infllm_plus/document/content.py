@@ -1,0 +1,19 @@
+"""A document's text and tokens."""
+
+from dataclasses import dataclass
+
+from infllm_plus.files import Source
+
+
+@dataclass(frozen=True)
+class Content:
+    """`starts[i]` is the character of `text` at which the token `ids[i]` starts."""
+
+    text: str
+    sources: tuple[Source, ...]
+    ids: list[int]
+    starts: list[int]
+    system: str | None = None
+
+    def character_at(self, token: int) -> int:
+        return self.starts[token] if token < len(self.starts) else len(self.text)

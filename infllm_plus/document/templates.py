@@ -1,0 +1,88 @@
+"""A whole conversation in the tokenizer's chat template, in that of `conv_type`, or as plain questions and answers."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+from infllm_plus.errors import UnsupportedModelError
+from infllm_plus.hf.prompts import chat_frame, leading_ids
+
+ROLES = ("user", "assistant")
+_PROBE = "INFLLM-PLUS-SYSTEM"
+
+
+class _Turns(NamedTuple):
+    """What a frame for one message lacks: its opening with a system prompt, and the way to the next message."""
+
+    opening: str
+    between: str
+
+
+_LLAMA_3_USER = "<|eot_id|><|start_header_id|>user<|end_header_id|>\n\n"
+_QWEN_USER = "<|im_end|>\n<|im_start|>user\n"
+_TURNS = {
+    "mistral-inst": _Turns("[INST] {system}\n\n", " {reply}{eos}[INST] "),
+    "vicuna": _Turns("{system} USER: ", " {reply}{eos}USER: "),
+    "qwen": _Turns("<|im_start|>system\n{system}" + _QWEN_USER, "{reply}" + _QWEN_USER),
+    "minicpm": _Turns("{system}<用户>", "{reply}<用户>"),
+    "llama-3-inst": _Turns(
+        "<|start_header_id|>system<|end_header_id|>\n\n{system}" + _LLAMA_3_USER, "{reply}" + _LLAMA_3_USER
+    ),
+    None: _Turns("{system}\n\n", " {reply}\n\nQuestion: "),
+}
+
+
+class ChatTemplate:
+    """`joint` stands between a document and the first question. `stop` ends a reply where no token does."""
+
+    def __init__(self, tokenizer: Any, conv_type: str | None) -> None:
+        self._tokenizer, self._conv_type = tokenizer, conv_type
+        frame = chat_frame(tokenizer, conv_type)
+        self.is_completion = frame is None
+        self.joint = "\n\nQuestion: " if self.is_completion else "\n\n"
+        self.stop = "\nQuestion:" if self.is_completion else None
+        self._bos = tokenizer.decode(leading_ids(tokenizer))
+        self._before, self._after = frame or (self._bos, "\nAnswer:")
+        # Some templates print the date, and midnight would otherwise change every token after it.
+        self._started = datetime.now()
+
+    @cached_property
+    def folds_system(self) -> bool:
+        """Whether the tokenizer's template lacks a system role, so that such a prompt must head the first message."""
+        if self._conv_type is not None or self.is_completion:
+            return False
+        try:
+            return _PROBE not in self._apply([{"role": "system", "content": _PROBE}, {"role": "user", "content": "x"}])
+        except TemplateError:
+            return True
+
+    def render(self, system: str | None, texts: Sequence[str]) -> str:
+        """`texts` are the user's and the model's in turn, and the model is to speak next."""
+        if self._conv_type is not None or self.is_completion:
+            return self._in_frames(system, texts)
+        messages = [{"role": ROLES[number % 2], "content": text} for number, text in enumerate(texts)]
+        if system is not None and self.folds_system:
+            messages[0]["content"] = f"{system}\n\n{texts[0]}"
+        elif system is not None:
+            messages.insert(0, {"role": "system", "content": system})
+        try:
+            return self._apply(messages)
+        except TemplateError as error:
+            raise UnsupportedModelError(
+                f"The tokenizer's chat template refuses this conversation ({error}). Set conv_type to use another."
+            ) from None
+
+    def _in_frames(self, system: str | None, texts: Sequence[str]) -> str:
+        turns, eos = _TURNS[self._conv_type], self._tokenizer.eos_token or ""
+        parts = [self._before if system is None else self._bos + turns.opening.format(system=system)]
+        for number, text in enumerate(texts):
+            parts.append(turns.between.format(reply=text.strip(), eos=eos) if number % 2 else text + self._after)
+        return "".join(parts)
+
+    def _apply(self, messages: list[dict[str, str]]) -> str:
+        return self._tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, strftime_now=self._started.strftime
+        )

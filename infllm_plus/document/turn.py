@@ -1,0 +1,63 @@
+"""One turn's prompt: its tokens, how far they will last, and the text that they stand for."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+
+from infllm_plus.config import Sizes
+from infllm_plus.document.content import Content
+from infllm_plus.document.passages import Passage, Span, cut_passages
+from infllm_plus.document.prompt import PromptFormat, shared_length
+from infllm_plus.document.templates import ROLES
+from infllm_plus.files import Source
+
+_SEPARATOR = "\n\n"
+
+
+class Turn:
+    """The `ids` from `question_start` on vote. The first `lasting` should open the next turn's prompt too."""
+
+    def __init__(self, prompt: PromptFormat, content: Content, messages: list[str], sizes: Sizes) -> None:
+        has_document = bool(content.text)
+        self._content = content
+        self._transcript = transcript = prompt.transcriber.transcribe(messages, has_document)
+        if has_document:
+            self._kept, ids, starts = prompt.encode_sequel(content.text, content.ids, transcript.pieces)
+        else:
+            self._kept, (ids, starts) = 0, prompt.encode(transcript.pieces)
+        self.ids = content.ids[: self._kept] + ids
+        self._starts = [start + len(transcript.text) for start in starts]
+
+        opens_on_document = has_document and len(messages) == 1
+        start = self._kept if opens_on_document else self._token_at(transcript.places[len(messages) - 1].start)
+        # A message longer than the window is read like a document, and its end asks the question.
+        self.question_start = start if len(self.ids) - start <= sizes.n_local else len(self.ids) - sizes.exc_block_size
+        # A template may show a turn differently once another follows it.
+        later = prompt.transcriber.transcribe([*messages, "x", "x"], has_document)
+        self.lasting = min(self.question_start, self._token_at(shared_length(transcript.text, later.text)))
+
+    def passages(self, attended: Sequence[Span]) -> tuple[list[Passage], int]:
+        """Passages of the document followed by the messages, without the template, and the length of that text."""
+        parts, sources, length = [self._content.text], list(self._content.sources), len(self._content.text)
+        places = sorted(self._transcript.places.items(), key=lambda item: item[1].start)
+        firsts, offsets = [place.start for _, place in places], []
+        for number, place in places:
+            sources.append(Source(length, f"turn {number // 2 + 1}, {ROLES[number % 2]}"))
+            offsets.append(length)
+            parts.append(self._transcript.text[place.start : place.stop] + _SEPARATOR)
+            length += len(parts[-1])
+
+        def character_at(token: int) -> int:
+            if token < self._kept:
+                return self._content.character_at(token) if token else 0
+            position = self._starts[token - self._kept]
+            if (index := bisect_right(firsts, position) - 1) < 0:
+                return max(0, len(self._content.text) + min(position, 0))
+            return offsets[index] + min(position - firsts[index], len(places[index][1]))
+
+        spans = [span._replace(start=character_at(span.start), end=character_at(span.end)) for span in attended]
+        return cut_passages("".join(parts), spans, sources), length
+
+    def _token_at(self, character: int) -> int:
+        """The first token that holds part of this character of the transcript."""
+        index = max(0, bisect_right(self._starts, character) - 1)
+        return self._kept + bisect_left(self._starts, self._starts[index])
