@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from infllm_plus import InputError, MissingDependencyError
-from infllm_plus.files import Source, read_files, read_text, reading
+from infllm_plus.files import Source, pdf, read_files, read_text, reading
 
 WESTERN = "“Déjà vu,” said the café’s owner — again.\nA ação custa 5 €; die Größe ist gleich.\n"
 CHINESE = "今天天气很好，我们一起去公园散步。\n他说：“这本书的第三章最有意思，大家都应该看一看。”\n"
@@ -122,6 +122,7 @@ def test_standard_input_is_decoded_like_a_file(monkeypatch):
     assert read_files(["-"]) == (CHINESE, [Source(0, "standard input")])
 
 
+@pytest.mark.filterwarnings("ignore:.*no text on")
 def test_a_pdf_keeps_its_page_numbers(tmp_path):
     text, sources = read_files([written(tmp_path, pdf_of(["First page.", "", "Third page."]), "paper.pdf")])
     assert [source.page for source in sources] == [1, 2, 3]
@@ -135,7 +136,7 @@ def test_unreadable_pdfs_name_the_cause(tmp_path, monkeypatch):
         with pytest.raises(InputError, match=cause):
             read_text(written(tmp_path, data))
     monkeypatch.setitem(sys.modules, "pypdf", None)
-    with pytest.raises(MissingDependencyError, match=r"infllm-plus\[pdf\]"):
+    with pytest.raises(MissingDependencyError, match=r"pip install \"pypdf\[crypto\]\"$"):
         read_text(written(tmp_path, b"%PDF-1.7"))
 
 
@@ -151,3 +152,25 @@ def test_a_lone_path_is_not_taken_for_a_list_of_letters(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     written(tmp_path, b"A text.", "book")
     assert read_files("book") == ("A text.", [Source(0, "book")])
+
+
+def test_a_pdf_is_read_despite_stray_bytes_and_warns_of_pages_without_text(tmp_path):
+    with pytest.warns(UserWarning, match="1 of its 2 pages, the first being page 2"):
+        assert read_text(written(tmp_path, b"\xef\xbb\xbf\r\n" + pdf_of([r"a\000b", ""]))).strip() == "a\ufffdb"
+
+
+def test_a_pdf_past_a_limit_is_refused(tmp_path, monkeypatch):
+    path = written(tmp_path, pdf_of(["First page.", "Second page."]))
+    monkeypatch.setattr(reading, "MAX_CHARACTERS", 12)
+    with pytest.raises(InputError, match="12 characters"):
+        read_text(path)
+    monkeypatch.setattr(pdf, "MAX_PAGES", 1)
+    with pytest.raises(InputError, match="1 pages"):
+        read_text(path)
+
+
+def test_a_saved_document_inside_a_folder_is_not_read_as_text(tmp_path):
+    written(tmp_path, b"A text.")
+    written(tmp_path, b'{"text": "A text."}', "saved/infllm-document.json")
+    with pytest.warns(UserWarning, match="saved document"):
+        assert read_files([tmp_path])[0] == "A text."

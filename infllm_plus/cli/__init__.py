@@ -8,12 +8,13 @@ import warnings
 from collections.abc import Sequence
 
 from infllm_plus import __version__
-from infllm_plus.cli import ask, calibrate, demo, plan
+from infllm_plus.cli import ask, calibrate, chat, demo, plan
+from infllm_plus.cli.printing import print_note
 from infllm_plus.errors import InfLLMError
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "ask": ask, "plan": plan, "calibrate": calibrate}
+_COMMANDS = {"demo": demo, "ask": ask, "chat": chat, "plan": plan, "calibrate": calibrate}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             _COMMANDS[arguments.command].run(arguments)
             sys.stdout.flush()
     except InfLLMError as error:
-        print(f"infllm-plus: error: {error}", file=sys.stderr)
+        print_note(f"infllm-plus: error: {error}")
         return 1
     except KeyboardInterrupt:
         print("\ninfllm-plus: interrupted", file=sys.stderr)
@@ -51,4 +52,4 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _show_warning(message: Warning | str, *_where: object, **_more: object) -> None:
-    print(f"infllm-plus: warning: {message}", file=sys.stderr)
+    print_note(f"infllm-plus: warning: {message}")

@@ -5,6 +5,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from, positive_integer
+from infllm_plus.cli.printing import print_memory
 from infllm_plus.cli.terminal import excerpt
 from infllm_plus.facts import Fact, PlantedText, default_haystack, first_tokens, generate_facts, plant
 from infllm_plus.files import check_text, read_text
@@ -52,12 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
     document = Document.read(model, tokenizer, planted.text)
     print(f"Read {document.tokens:,} tokens in {time.perf_counter() - started:.0f} s.", flush=True)
     _quiz(document, facts, planted)
-    stats = document.stats()
-    print(f"Device memory: {stats.device_bytes:,} bytes, without the weights.")
-    print(f"Host memory:   {stats.host_bytes:,} bytes.")
-    if stats.disk_bytes:
-        print(f"Disk:          {stats.disk_bytes:,} bytes.")
-    print(f"Of these, the index takes {stats.index_bytes:,} bytes.")
+    print_memory(document.stats())
 
 
 def _quiz(document: "Document", facts: list[Fact], planted: PlantedText) -> None:

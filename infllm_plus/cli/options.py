@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from infllm_plus.config import Config, ConfigSource, load_config, parse_overrides
+from infllm_plus.errors import InputError
 
 DEFAULT_CONFIG = "smollm2"
 
@@ -22,6 +23,18 @@ def add_setting_options(parser: argparse.ArgumentParser) -> None:
 
 def add_encoding_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", help="for files with no byte order mark, such as cp1252 (default: detected)")
+
+
+def add_output_options(parser: argparse.ArgumentParser, passages: int) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line, for each answer")
+    parser.add_argument(
+        "--passages", type=int, default=passages, metavar="N", help="how many to print (default: %(default)s)"
+    )
+
+
+def check_output_options(arguments: argparse.Namespace) -> None:
+    if arguments.passages < 0:
+        raise InputError(f"--passages is {arguments.passages}. Give 0 or more.")
 
 
 def config_from(arguments: argparse.Namespace, default: ConfigSource = None) -> Config:

@@ -20,21 +20,20 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from infllm_plus.errors import CacheError, InputError
+from infllm_plus.files.reading import SAVED_MANIFEST as MANIFEST
+from infllm_plus.files.reading import is_saved_document
 
 FORMAT_VERSION = 1
-MANIFEST = "infllm-document.json"
 _OWN_FILE = re.compile(r"infllm-[0-9a-f]{32}\.(safetensors|tmp)")
 _BUFFER_BYTES = 1 << 22
-
-
-def is_saved(folder: Path) -> bool:
-    return os.path.isfile(folder / MANIFEST)
 
 
 def check_destination(folder: Path) -> None:
     """Ours to write in: a new or empty folder, an earlier save, or the remains of one that was killed."""
     try:
-        foreign = not is_saved(folder) and any(not _OWN_FILE.fullmatch(entry.name) for entry in folder.iterdir())
+        foreign = not is_saved_document(folder) and any(
+            not _OWN_FILE.fullmatch(entry.name) for entry in folder.iterdir()
+        )
     except FileNotFoundError:
         return
     except OSError as error:
@@ -70,7 +69,7 @@ def save(folder: Path, tensors: dict[str, torch.Tensor], content: dict[str, Any]
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """The content given to `save`, checked."""
-    if not is_saved(folder):
+    if not is_saved_document(folder):
         raise InputError(f"{folder} is not a saved document: it has no {MANIFEST}. Name a folder written by save.")
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())

@@ -1,5 +1,6 @@
 """A whole conversation in the tokenizer's chat template, in that of `conv_type`, or as plain questions and answers."""
 
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
@@ -12,6 +13,7 @@ from infllm_plus.hf.prompts import chat_frame, leading_ids
 
 ROLES = ("user", "assistant")
 _PROBE = "INFLLM-PLUS-SYSTEM"
+_DATE_CALL = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 
 
 class _Turns(NamedTuple):
@@ -46,7 +48,6 @@ class ChatTemplate:
         self.stop = "\nQuestion:" if self.is_completion else None
         self._bos = tokenizer.decode(leading_ids(tokenizer))
         self._before, self._after = frame or (self._bos, "\nAnswer:")
-        # Some templates print the date, and midnight would otherwise change every token after it.
         self._started = datetime.now()
 
     @cached_property
@@ -83,6 +84,8 @@ class ChatTemplate:
         return "".join(parts)
 
     def _apply(self, messages: list[dict[str, str]]) -> str:
+        # Some templates print the date, and midnight would otherwise change every token after it.
+        source = _DATE_CALL.sub(lambda call: repr(self._started.strftime(call[2])), self._tokenizer.get_chat_template())
         return self._tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, strftime_now=self._started.strftime
+            messages, chat_template=source, tokenize=False, add_generation_prompt=True
         )

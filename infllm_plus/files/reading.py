@@ -17,6 +17,7 @@ MAX_FILE_BYTES = 256 << 20
 MAX_CHARACTERS = 64_000_000
 MAX_FILES = 10_000
 STANDARD_INPUT = "-"
+SAVED_MANIFEST = "infllm-document.json"
 
 PathLike = str | os.PathLike[str]
 
@@ -85,6 +86,16 @@ def check_question(question: object, answer_prefix: object) -> None:
     check_text(answer_prefix, "The answer prefix", may_be_blank=True)
 
 
+def is_saved_document(path: PathLike) -> bool:
+    return os.path.isfile(Path(path, SAVED_MANIFEST))
+
+
+def standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        raise InputError("Standard input is closed. Pipe text to it, or name a file.")
+    return sys.stdin.buffer
+
+
 def _check_length(characters: int, name: str) -> None:
     if characters > MAX_CHARACTERS:
         raise InputError(f"{name} is longer than the limit of {MAX_CHARACTERS:,} characters. Split it into parts.")
@@ -102,6 +113,9 @@ def _expand(path: PathLike) -> Iterator[tuple[PathLike, bool]]:
     count = 0
     for folder, subfolders, names in os.walk(path, onerror=refuse):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__pycache__")
+        if is_saved_document(folder):  # It holds a second copy of some text.
+            warnings.warn(f"Skipped {folder}: it is a saved document.", stacklevel=2)
+            continue
         for name in sorted(names):
             if not name.startswith(".") and Path(folder, name).is_file():
                 count += 1
@@ -113,7 +127,12 @@ def _expand(path: PathLike) -> Iterator[tuple[PathLike, bool]]:
 def _read_pages(path: PathLike, encoding: str | None, among_others: bool = False) -> list[tuple[int | None, str]]:
     data, name = _read_bytes(path), _name(path)
     if pdf.is_pdf(data):
-        return [(page, text + "\n\n") for page, text in enumerate(pdf.read_pages(data, name), start=1)]
+        pages: list[tuple[int | None, str]] = []
+        length = 0
+        for page, text in enumerate(pdf.read_pages(data, name), start=1):
+            pages.append((page, text + "\n\n"))
+            _check_length(length := length + len(text), name)
+        return pages
     if among_others and is_utf8(data):
         encoding = None  # it was named for the files that are not UTF-8, and would garble this one
     return [(None, decode(data, name, encoding))]
@@ -121,7 +140,7 @@ def _read_pages(path: PathLike, encoding: str | None, among_others: bool = False
 
 def _read_bytes(path: PathLike) -> bytes:
     if path == STANDARD_INPUT:
-        return _read_within_limit(sys.stdin.buffer, _name(path))
+        return _read_within_limit(standard_input(), _name(path))
     try:
         with open(path, "rb") as file:
             return _read_within_limit(file, _name(path), known_size=os.fstat(file.fileno()).st_size)

@@ -1,0 +1,57 @@
+"""`infllm-plus chat`: a streamed conversation, about files or about nothing in particular."""
+
+import argparse
+import sys
+
+from infllm_plus.cli.conversation import Conversation
+from infllm_plus.cli.keyboard import attach_terminal, next_entry, piped_lines, typed_lines
+from infllm_plus.cli.opening import add_document_options, open_document
+from infllm_plus.cli.options import add_output_options, check_output_options
+from infllm_plus.cli.printing import print_note
+from infllm_plus.cli.sampling import add_sampling_options, sampling_from, seed_sampling
+from infllm_plus.errors import InfLLMError
+from infllm_plus.files.reading import STANDARD_INPUT, standard_input
+
+SUMMARY = "Hold a conversation of any length, about files if you name some."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_document_options(parser)
+    add_output_options(parser, passages=0)
+    add_sampling_options(parser, max_new_tokens=1024)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = sampling_from(arguments)
+    check_output_options(arguments)
+    is_typed = standard_input().isatty() or STANDARD_INPUT in arguments.files
+    with attach_terminal(needed=is_typed and not standard_input().isatty()) as switch_to_terminal:
+        model, tokenizer, document = open_document(arguments.files, arguments)
+        switch_to_terminal()
+
+    from infllm_plus import Chat
+
+    seed_sampling(arguments)
+    chat = Chat(model, tokenizer, document, system=arguments.system)
+    conversation = Conversation(chat, options, arguments.passages, arguments.json)
+    if is_typed:
+        _converse(conversation)
+        return
+    # Later lines build on earlier ones, so an error or an interrupt ends a piped conversation.
+    read_line = piped_lines(arguments.encoding)
+    while (entry := next_entry(read_line)) is not None and conversation.take(entry):
+        sys.stdout.flush()
+
+
+def _converse(conversation: Conversation) -> None:
+    print_note("Type a message, or /help. Ctrl-C stops an answer, and Ctrl-D leaves.")
+    read_line = typed_lines()
+    while True:
+        try:
+            if (entry := next_entry(read_line)) is None or not conversation.take(entry):
+                return
+        except InfLLMError as error:
+            print_note(f"error: {error}")
+        except KeyboardInterrupt:
+            print_note("\n[Stopped. The conversation is kept; /quit or Ctrl-D leaves.]")
+        print_note("")

@@ -1,0 +1,100 @@
+"""The entries of a chat, typed at a terminal or piped in."""
+
+import codecs
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+
+from infllm_plus.errors import InputError
+from infllm_plus.files.encodings import decode, is_utf8
+from infllm_plus.files.reading import MAX_FILE_BYTES, STANDARD_INPUT, read_text, standard_input
+
+FENCE = '"""'
+# Takes a prompt, and gives None at the end of the input.
+LineReader = Callable[[str], str | None]
+
+
+def next_entry(read_line: LineReader) -> str | None:
+    """The next line that is not blank. One that opens a fence goes on until the fence closes."""
+    while (entry := read_line("> ")) is not None and not entry.strip():
+        pass
+    if entry is None:
+        return None
+    command, fence, first = entry.lstrip().partition(FENCE)
+    if not fence or command.strip() not in ("", "/edit") or FENCE in first.rstrip().removesuffix(FENCE):
+        return entry
+    lines = [first]
+    while not lines[-1].rstrip().endswith(FENCE):
+        if (line := read_line(". ")) is None:
+            raise InputError(f"The input ended inside a message that opened with {FENCE}. Close it with {FENCE}.")
+        lines.append(line)
+    text = "\n".join(lines).rstrip().removesuffix(FENCE).strip("\n")
+    # Fenced text is never a command, and a doubled slash says so.
+    return f"/edit {text}" if command else "/" * text.startswith("/") + text
+
+
+def typed_lines() -> LineReader:
+    with suppress(ImportError):  # Windows has none, and edits lines by itself.
+        import readline
+
+        if "libedit" not in (readline.__doc__ or ""):
+            readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines are then one message.
+
+    def read_line(prompt: str) -> str | None:
+        if not sys.stdout.isatty():  # The prompt is no part of the answers.
+            print(prompt, end="", file=sys.stderr, flush=True)
+            prompt = ""
+        try:
+            return input(prompt).replace("\r", "\n")
+        except EOFError:
+            print(file=sys.stderr)
+            return None
+        except UnicodeDecodeError as error:
+            raise InputError(f"That line is not valid {error.encoding}. Check the terminal's encoding.") from None
+
+    return read_line
+
+
+def piped_lines(encoding: str | None) -> LineReader:
+    lines = _decoded_lines(encoding)
+    return lambda prompt: next(lines, None)
+
+
+def _decoded_lines(encoding: str | None) -> Iterator[str]:
+    """A pipe is read a line at a time, so that a program can wait for each answer. UTF-16 cannot be cut that way."""
+    stream = standard_input()
+    start = b"" if stream.seekable() else stream.peek(4)[:4]  # type: ignore[attr-defined]
+    if stream.seekable() or b"\0" in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        yield from read_text(STANDARD_INPUT, encoding).split("\n")
+        return
+    for number in count(1):
+        if not (line := stream.readline(MAX_FILE_BYTES)):
+            return
+        text = decode(line, f"line {number} of standard input", None if is_utf8(line) else encoding)
+        yield from text.removesuffix("\n").split("\n")
+
+
+@contextmanager
+def attach_terminal(needed: bool) -> Iterator[Callable[[], object]]:
+    """When standard input holds the document, the terminal takes its place once that is read."""
+    if not needed:
+        yield lambda: None
+        return
+    try:
+        terminal = os.open("CONIN$" if os.name == "nt" else "/dev/tty", os.O_RDWR)
+    except OSError:
+        raise InputError(
+            "Standard input holds the document, and there is no terminal to type messages at. "
+            "Name the document as a file and pipe the messages, or use `infllm-plus ask`."
+        ) from None
+
+    def switch() -> None:
+        os.dup2(terminal, 0)
+        sys.stdin = open(0, closefd=False)  # noqa: SIM115
+
+    try:
+        yield switch
+    finally:
+        os.close(terminal)

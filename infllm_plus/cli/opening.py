@@ -1,0 +1,65 @@
+"""From the FILE arguments of `ask` and `chat` to a model and its document."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from
+from infllm_plus.errors import InputError
+from infllm_plus.files.reading import check_text, is_saved_document, read_files
+
+if TYPE_CHECKING:
+    from infllm_plus.document import Document
+
+
+def add_document_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files", nargs="*", metavar="FILE", help="text files, PDFs, folders, or one saved document; - is standard input"
+    )
+    add_model_options(parser)
+    add_encoding_option(parser)
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt; a saved document keeps its own")
+    parser.add_argument("--save", metavar="DIR", type=Path, help="keep the read document, to pass later as FILE")
+
+
+def open_document(
+    paths: list[str], arguments: argparse.Namespace, check: Callable[[Any, Any, str], None] | None = None
+) -> tuple[Any, Any, "Document | None"]:
+    """The model, its tokenizer and the document, if there are `paths`. `check` may refuse a text before it is read."""
+    if arguments.system is not None:
+        check_text(arguments.system, "The system prompt")
+    if arguments.save is not None and not paths:
+        raise InputError("--save keeps a document, and there is none. Name a file too.")
+    saved = next(filter(is_saved_document, paths), None)
+    if saved and len(paths) > 1:
+        raise InputError(f"{saved} is a saved document, which cannot be joined with others. Pass it alone.")
+    config = None if saved else config_from(arguments)
+    text, sources = read_files(paths, arguments.encoding) if paths and not saved else ("", [])
+
+    # Only now, so that a bad file or setting is refused without the wait for torch.
+    from infllm_plus import Document, load_model
+    from infllm_plus.document import identity, storage
+    from infllm_plus.document.document import with_system
+
+    if arguments.save is not None:
+        storage.check_destination(arguments.save)
+    if saved:
+        used = identity.config_of(storage.read_manifest(Path(saved))["identity"])
+        if arguments.model:
+            used.pop("tokenizer_path", None)
+        config = config_from(arguments, default=used)
+    model, tokenizer = load_model(config)
+    if not paths:
+        return model, tokenizer, None
+    if saved:
+        document = with_system(Document.load(saved, model, tokenizer), arguments.system)
+    else:
+        if check is not None:
+            check(model, tokenizer, text)
+        document = Document.read(model, tokenizer, text, sources=sources, system=arguments.system)
+    if arguments.save is not None:
+        document.save(arguments.save)
+        print(f"Saved in {arguments.save}", file=sys.stderr)
+    return model, tokenizer, document

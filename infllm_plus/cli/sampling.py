@@ -1,0 +1,48 @@
+"""The options of `ask` and `chat` that go to `generate()`."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from infllm_plus.cli.options import positive_integer
+from infllm_plus.errors import InputError
+
+
+def add_sampling_options(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+    group = parser.add_argument_group("answers", "Greedy, unless --temperature, --top-p or --top-k is given.")
+    group.add_argument(
+        "--max-new-tokens", type=positive_integer, default=max_new_tokens, metavar="N", help="default: %(default)s"
+    )
+    group.add_argument("--temperature", type=_between(0, 100), metavar="T", help="0 is greedy")
+    group.add_argument("--top-p", type=_between(0, 1), metavar="P", help="sample from this share of the probability")
+    group.add_argument("--top-k", type=positive_integer, metavar="N", help="sample from the N likeliest tokens")
+    group.add_argument("--repetition-penalty", type=_between(0.01, 100), metavar="X", help="1 is none")
+    group.add_argument("--seed", type=int, help="makes sampling repeatable")
+
+
+def sampling_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    """What is not given stays as the checkpoint's generation config has it."""
+    options = {name: getattr(arguments, name) for name in ("temperature", "top_p", "top_k")}
+    options = {name: value for name, value in options.items() if value is not None}
+    if options.get("temperature") == 0 and len(options) > 1:
+        raise InputError("--temperature 0 is greedy, so --top-p and --top-k would do nothing. Leave one side out.")
+    options = options | {"do_sample": True} if options and options.get("temperature") != 0 else {}
+    if arguments.repetition_penalty is not None:
+        options["repetition_penalty"] = arguments.repetition_penalty
+    return options | {"max_new_tokens": arguments.max_new_tokens}
+
+
+def seed_sampling(arguments: argparse.Namespace) -> None:
+    import torch
+
+    if arguments.seed is not None:
+        torch.manual_seed(arguments.seed % 2**64)
+
+
+def _between(least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := float(text)) <= most:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least} to {most}")
+        return value
+
+    return number
