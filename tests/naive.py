@@ -55,7 +55,9 @@ class NaiveModel:
             return [self._decode(ids)]
         question = length if read_only else max(0, length - (question_tokens or size))
         logits = [self._read(step) for step in steps_cut_from_the_end(ids[:, :question], size)]
-        return logits if read_only else logits + self._ask(steps_cut_from_the_end(ids[:, question:], size))
+        if not read_only:
+            logits += self._ask(steps_cut_from_the_end(ids[:, question:], size), fading=question_tokens is None)
+        return logits
 
     def _step(self, ids):
         logits = self.host.run(ids, self.seen, self._attend)
@@ -66,7 +68,7 @@ class NaiveModel:
         self.held = self.clock_start = None
         return self._step(ids)
 
-    def _ask(self, steps):
+    def _ask(self, steps, fading):
         self.prompt_votes, logits = torch.zeros(0), []
         while steps and not self._must_choose():
             logits.append(self._step(steps.pop(0)))
@@ -75,7 +77,7 @@ class NaiveModel:
             for step in steps:
                 self._step(step)
             end, self.seen = self.seen, start  # The second pass overwrites what the first stored.
-            self.prompt_votes = self._vote(start, end)
+            self.prompt_votes = self._vote(start, end, fading)
             self._select(self.prompt_votes)
         logits += [self._step(step) for step in steps]
         self.clock_start = self.seen
@@ -101,7 +103,7 @@ class NaiveModel:
     def _must_choose(self):
         return len(self._evicted()) > self.sizes.topk > 0
 
-    def _vote(self, start, end):
+    def _vote(self, start, end, fading=False):
         """Each evicted block's vote, from the queries of tokens `start` to `end`."""
         total = 0
         for layer in self.voting_layers:
@@ -109,7 +111,8 @@ class NaiveModel:
             logits = queries @ four_bit_copy(layer.rotate(layer.keys, 0)).mT * layer.scaling
             block_logits = torch.stack([logits[..., block].amax(-1) for block in self._evicted()], dim=-1)
             total = total + block_logits.softmax(-1).square().sum(0)
-        return total.amax(0)
+        weights = [16 / (16 + end - 1 - token) if fading else 1 for token in range(start, end)]
+        return torch.stack([weight * own for weight, own in zip(weights, total, strict=True)]).amax(0)
 
     def _select(self, votes):
         taken = []

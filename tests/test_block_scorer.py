@@ -38,7 +38,7 @@ BLOCK_SCORERS = {"earliest": earliest}
 
 
 class NaiveMeanKey(NaiveModel):
-    def _vote(self, start, end):
+    def _vote(self, start, end, fading=False):
         total = 0
         for layer in self.voting_layers:
             queries = layer.rotate(layer.queries[:, start:end], self.sizes.n_local - 1)

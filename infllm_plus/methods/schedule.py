@@ -19,9 +19,8 @@ _Steps = Iterator[Step | None]
 def chunks(row: Row, call: Call) -> Iterator[list[Step]]:
     """Yields what goes through the model at once. The caller must run each chunk before it asks for the next."""
     start, chunk_size = row.length, row.setup.sizes.chunk_size
-    schedule = _voting_schedule if row.setup.config.type == "inf-llm-plus" else _plain_schedule
     chunk: list[Step] = []
-    for step in schedule(row, call, start):
+    for step in _steps(row, call, start):
         if chunk and (step is None or step.stop - chunk[0].start > chunk_size):
             yield chunk
             chunk = []
@@ -32,39 +31,41 @@ def chunks(row: Row, call: Call) -> Iterator[list[Step]]:
     row.length = start + call.prompt + call.decoded
 
 
-def _plain_schedule(row: Row, call: Call, start: int) -> _Steps:
-    prompt_end, longest = start + call.prompt, row.setup.longest_step
-    yield from _reading_steps(row, call, [*range(start, prompt_end, longest), prompt_end], prompt_end)
-    position, end = prompt_end, prompt_end + call.decoded
-    while position < end:
-        # inf-llm selects anew for every decoded token.
-        stop = position + 1 if row.setup.config.type == "inf-llm" else min(end, position + longest)
-        step = _decoding_step(row, call, position, stop)
-        yield step
-        position = step.stop
-
-
-def _voting_schedule(row: Row, call: Call, start: int) -> _Steps:
-    if call.prompt:
-        yield from _prompt_steps(row, call, start, start + call.prompt)
-    sizes, config, history = row.setup.sizes, row.setup.config, row.history
+def _steps(row: Row, call: Call, start: int) -> _Steps:
+    votes = row.setup.config.type == "inf-llm-plus"
     position, end = start + call.prompt, start + call.prompt + call.decoded
+    if not votes:
+        yield from _reading_steps(row, call, [*range(start, position, row.setup.longest_step), position], position)
+    elif call.prompt:
+        yield from _prompt_steps(row, call, start, position)
     while position < end:
-        if position == history.current.renew_at:
+        if position == row.history.current.renew_at:
             yield None
             _renew(row, call, position)
-        # Decoded tokens attend together as long as each sees what it would see alone.
-        next_eviction = sizes.block_start(sizes.evicted_blocks(position) + 1) + sizes.n_local
-        stop, is_voting = min(end, next_eviction, position + sizes.exc_block_size), False
-        if (renew_at := history.current.renew_at) is not None:
-            first_voter = renew_at - config.renew_queries
-            stop = min(stop, first_voter if position < first_voter else renew_at)
-            is_voting = position >= first_voter and _must_choose(row, renew_at)
-        step = _decoding_step(row, call, position, stop)
-        step.choice = history.current.choice
-        step.ballots = history.collect(position) if is_voting else None
+        step = (_step_under_selection if votes else _plain_step)(row, call, position, end)
         yield step
         position = step.stop
+
+
+def _plain_step(row: Row, call: Call, start: int, end: int) -> Step:
+    # inf-llm selects anew for every decoded token.
+    stop = start + 1 if row.setup.config.type == "inf-llm" else min(end, start + row.setup.longest_step)
+    return _decoding_step(row, call, start, stop)
+
+
+def _step_under_selection(row: Row, call: Call, start: int, end: int) -> Step:
+    """Decoded tokens attend together as long as each sees what it would see alone."""
+    sizes, history = row.setup.sizes, row.history
+    next_eviction = sizes.block_start(sizes.evicted_blocks(start) + 1) + sizes.n_local
+    stop, is_voting = min(end, next_eviction, start + sizes.exc_block_size), False
+    if (renew_at := history.current.renew_at) is not None:
+        first_voter = renew_at - row.setup.config.renew_queries
+        stop = min(stop, first_voter if start < first_voter else renew_at)
+        is_voting = start >= first_voter and _must_choose(row, renew_at)
+    step = _decoding_step(row, call, start, stop)
+    step.choice = history.current.choice
+    step.ballots = history.collect(start) if is_voting else None
+    return step
 
 
 def _prompt_steps(row: Row, call: Call, start: int, end: int) -> _Steps:
@@ -98,10 +99,11 @@ def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
 
     boxes = [trial.ballots or {} for trial in trials]
     voters = {number: (join_ballots(box[number] for box in boxes), layer) for number, layer in _voting_layers(row)}
-    votes = count_votes(row.setup, voters.values())
+    fading = call.question_tokens is None
+    votes = count_votes(row.setup, voters.values(), fading)
     if call.report_layer_votes:
         for number, voter in voters.items():
-            call.report_layer_votes(number, count_votes(row.setup, [voter]))
+            call.report_layer_votes(number, count_votes(row.setup, [voter], fading))
     history.begin(Term(start, _choose(row, call, start, votes), votes, _renewal_after(row, end)))
     yield from (Step(call, *span, end, history.current.choice) for span in spans)
 

@@ -10,9 +10,12 @@ from infllm_plus.methods.scorer import count_scorer_votes
 from infllm_plus.methods.setup import Setup
 from infllm_plus.methods.step import Ballot, Choice
 
+# A fading query counts half when this many come after it, and a third when twice as many do.
+_FADING_TOKENS = 16
 
-def count_votes(setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]]) -> Tensor:
-    """Each evicted block's vote, on the CPU."""
+
+def count_votes(setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]], fading: bool = False) -> Tensor:
+    """Each evicted block's vote, on the CPU. `fading` is for queries of which only the latest may be the question."""
     if setup.config.block_scorer is not None:
         return count_scorer_votes(setup, voters)
     support: Tensor | None = None  # [blocks, queries]
@@ -22,6 +25,9 @@ def count_votes(setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]]) -> Ten
             share = products.mul_(scale).softmax(0).square_().sum(1)
             support = share if support is None else support.add_(share.to(support.device))
     assert support is not None
+    if fading:
+        ages = torch.arange(support.shape[1] - 1, -1, -1, device=support.device)
+        support /= 1 + ages / _FADING_TOKENS
     # The maximum, since in a sum the document's last lines would drown the question.
     return setup.sum_over_ranks(support).amax(1).cpu()
 
