@@ -109,7 +109,9 @@ def _checked(row: Row, place: str) -> Row:
 def _differences(stored: Row, current: Row) -> list[str]:
     changes = []
     for key in current:
-        before: Any = stored.get(key, current[key])  # An earlier release did not have every setting.
+        if key == "calibrated_layers" and key not in stored:
+            continue  # A shipped config gained it after the first release, whose folders still resume.
+        before: Any = stored.get(key)
         if isinstance(before, dict) and isinstance(current[key], dict):
             changes += _differences(before, current[key])
         elif before != current[key]:

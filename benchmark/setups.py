@@ -1,19 +1,19 @@
 """What the recall and speed benchmarks compare, and the command-line options that name it."""
 
 import argparse
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
 from infllm_plus.config import Config, derive_sizes, load_config, parse_overrides
+from infllm_plus.config.counts import at_least
 from infllm_plus.config.schema import AttentionType
+from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import ConfigError
 from infllm_plus.facts import default_haystack
 from infllm_plus.files import read_text
 
-DEFAULT_CONFIG = "smollm2"
 TYPES = get_args(AttentionType)
 RETRIEVING_TYPES = ("inf-llm-plus", "inf-llm")
 WINDOW_TYPES = ("stream-llm", "infinite-lm")
@@ -89,16 +89,6 @@ def names_from(known: Sequence[str]) -> Callable[[str], list[str]]:
         if unknown := [name for name in names if name not in known]:
             raise argparse.ArgumentTypeError(f"unknown name {unknown[0]!r}. Choose from: {', '.join(known)}.")
         return names
-
-    return parse
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        match = re.fullmatch(r"([0-9]{1,9})([km]?)", text.strip().lower())
-        if not match or (count := int(match[1]) * {"": 1, "k": 1024, "m": 1024**2}[match[2]]) < least:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more, such as 500 or 32k.")
-        return count
 
     return parse
 

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from infllm_plus.config import Sizes
 from infllm_plus.document.prompt import PromptFormat
+from infllm_plus.document.reading import read_into
 from infllm_plus.errors import InputError
 from infllm_plus.facts import generate_facts, plant
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, open_cache
@@ -53,8 +54,7 @@ def _score(model: Any, tokenizer: Any, haystack: str, count: int, seed: int) -> 
         )
 
     cache = MemoryCache(model)
-    for piece in tqdm(torch.tensor([ids[:read]], device=model.device).split(patch.sizes.chunk_size, 1), "Reading"):
-        model(piece, read_only=True, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
+    read_into(cache, model, ids[:read], progress=True)
     reciprocal_ranks: dict[int, list[float]] = {}
     for (kept, question), blocks in zip(tqdm(questions, "Asking"), wanted, strict=True):
         fork, state = open_cache(cache.fork(), patch, decoder_of(model))

@@ -6,8 +6,10 @@ from dataclasses import replace
 
 from benchmark.command import run_command
 from benchmark.recall.journal import Journal
-from benchmark.recall.tasks import MAX_QUESTIONS_PER_TEXT, PERPLEXITY, TASKS
-from benchmark.setups import DEFAULT_CONFIG, TYPES, Setup, add_common_options, at_least, build_setups, names_from
+from benchmark.recall.tasks import MAX_QUESTIONS_PER_TEXT, PERPLEXITY, PLAIN_TASKS, PROMPT_TASKS, TASKS
+from benchmark.setups import TYPES, Setup, add_common_options, build_setups, names_from
+from infllm_plus.config.counts import at_least
+from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import InputError
 
 METHODS = ("config", *TYPES, "ceiling", "unpatched", "bm25")
@@ -28,7 +30,12 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmark.recall", description=__doc__)
     add_common_options(parser, output="results/recall", lengths="16k")
     add, tasks = parser.add_argument, (*TASKS, PERPLEXITY)
-    add("--tasks", type=names_from(("all", *tasks)), default="needle", help=f"all, or some of: {', '.join(tasks)}")
+    add(
+        "--tasks",
+        type=names_from(("all", *tasks)),
+        default="needle",
+        help=f"all (the first six), or some of: {', '.join(tasks)}",
+    )
     add("--methods", type=names_from(METHODS), default="config,ceiling", help=f"some of: {', '.join(METHODS)}")
     add("--via", type=names_from(("generate", "ask")), default="generate", help="generate, ask (Document.ask) or both")
     add("--questions", type=at_least(1), default=24, help="for each task and length (default: 24)")
@@ -42,10 +49,14 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--by_position", action="store_true", help="also report time and memory for each tenth of the reading")
     add("--report_only", action="store_true", help="tabulate and plot what the output folder holds")
     options = parser.parse_intermixed_args(argv)
-    options.tasks = [task for task in tasks if task in options.tasks or ("all" in options.tasks and task in TASKS)]
+    options.tasks = [
+        task for task in tasks if task in options.tasks or ("all" in options.tasks and task in PLAIN_TASKS)
+    ]
     options.questions_per_text = options.questions_per_text or min(options.questions, MAX_QUESTIONS_PER_TEXT)
     if options.questions_per_text > MAX_QUESTIONS_PER_TEXT:
         parser.error(f"--questions_per_text is at most {MAX_QUESTIONS_PER_TEXT}. More --questions go in more texts.")
+    if options.via == ["ask"] and (tasks_of_prompts := [task for task in options.tasks if task in PROMPT_TASKS]):
+        parser.error(f"Document.ask has no prompt for {tasks_of_prompts[0]}. Use --via generate.")
     return options
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from benchmark.recall.milestones import Milestones
-from benchmark.recall.reading import fork_point, read
+from benchmark.recall.reading import SharedReading, fork_point, read
 from benchmark.recall.texts import Probe, Span, Text
 from infllm_plus.config import Sizes
+from infllm_plus.document.content import Content
+from infllm_plus.document.document import UNREAD_TOKENS, Document
+from infllm_plus.document.reading import require_patch
 from infllm_plus.hf.cache import CACHE_ARGUMENT
-from infllm_plus.hf.patch import patch_of
 from infllm_plus.hf.prompts import stop_ids
 
 GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
@@ -36,17 +38,20 @@ class Answerer:
     conv_type: str | None
     batch_size: int
     fork_steps: int
+    reading: SharedReading = field(default_factory=SharedReading)
 
     def on_forks(
-        self, text: Text, ids: list[int], probes: Sequence[Probe], keep_notes: Callable[[list], None] | None = None
+        self, text: Text, probes: Sequence[Probe], keep_notes: Callable[[list], None] | None = None
     ) -> Iterator[Reply]:
-        """Read `ids` once with the patched model, and answer in batches."""
+        """Read the text once with the patched model, and answer in batches."""
+        ids, patch = text.ids, require_patch(self.model)
         point = fork_point(self.model, len(ids), self.fork_steps)
-        milestones = Milestones(point)
-        cache, patch = read(self.model, ids[:point], milestones if keep_notes else None), patch_of(self.model)
-        assert patch is not None
         if keep_notes:
+            self.reading.forget()
+            cache = read(self.model, ids[:point], milestones := Milestones(point))
             keep_notes(milestones.notes)
+        else:
+            cache = self.reading.read(self.model, ids[:point], shared=point)
         for batch in self._batches(probes):
             fork = cache.fork()
             fork.batch_repeat_interleave(len(batch))
@@ -59,21 +64,24 @@ class Answerer:
 
     def unpatched(self, ids: list[int], probes: Sequence[Probe]) -> Iterator[Reply]:
         """One at a time: a stock cache is copied whole at every token, so a batch gains nothing on a CPU."""
+        self.reading.forget()
         cache = read(self.model, ids)
         for probe in probes:
             yield Reply(probe, self._generate(ids, [], [probe], copy.deepcopy(cache))[0])
 
     def by_document(self, text: Text, probes: Sequence[Probe]) -> Iterator[Reply]:
-        from infllm_plus import Document
-
-        document = Document.read(self.model, self.tokenizer, text.body)
+        """The document is made of the same tokens that `generate()` gets, so one reading serves both."""
+        point = fork_point(self.model, len(text.ids), self.fork_steps)
+        cache = self.reading.read(self.model, text.ids[:-UNREAD_TOKENS], shared=point)
+        document = Document(self.model, self.tokenizer, Content(text.body, (), text.ids, text.starts), cache)
         for probe in probes:
             prefix = probe.question.answer_prefix
             answer = document.ask(
                 probe.question.text, max_new_tokens=probe.max_new_tokens, answer_prefix=prefix, **GREEDY
             )
             passages = [(passage.start, passage.end) for passage in answer.passages]
-            yield Reply(probe, answer.text.removeprefix(prefix), covered_share(text.character_spans[probe], passages))
+            spans = text.character_spans[probe]
+            yield Reply(probe, answer.text.removeprefix(prefix), covered_share(spans, passages) if spans else None)
 
     def _batches(self, probes: Sequence[Probe]) -> Iterator[list[Probe]]:
         for _, group in groupby(probes, key=lambda probe: probe.max_new_tokens):

@@ -1,38 +1,58 @@
 """Read tokens into a cache, patched or not."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from tqdm import tqdm
 from transformers import DynamicCache
 
+from infllm_plus.document.identity import stored_settings
+from infllm_plus.document.reading import read_into, require_patch
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
 from infllm_plus.hf.patch import patch_of
 
-
-def new_cache(model: Any) -> Any:
-    return MemoryCache(model) if patch_of(model) else DynamicCache(config=model.config)
+AfterPiece = Callable[[MemoryCache], None]
 
 
 @torch.no_grad()
-def read(model: Any, ids: list[int], after_piece: Callable[[MemoryCache], None] | None = None) -> Any:
+def read(model: Any, ids: list[int], after_piece: AfterPiece | None = None) -> Any:
     """A new cache that holds `ids`. Nothing votes."""
-    cache, patch = new_cache(model), patch_of(model)
-    if not ids:
+    if patch_of(model):
+        cache: Any = MemoryCache(model)
+        read_into(cache, model, ids, sys.stderr.isatty(), after_piece)
         return cache
-    row = torch.tensor([ids], device=model.device)
-    if patch is None:
-        model(row, logits_to_keep=1, **{CACHE_ARGUMENT: cache})  # In one call, it needs no mask and is fastest.
-        return cache
-    step = patch.sizes.exc_block_size
-    with tqdm(total=len(ids), desc="reading", unit="token", leave=False, disable=None) as progress:
-        for chunk in row.split(max(1, patch.sizes.chunk_size // step) * step, dim=1):
-            model(chunk, read_only=True, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
-            progress.update(chunk.shape[1])
-            if after_piece:
-                after_piece(cache)
+    cache = DynamicCache(config=model.config)
+    if ids:  # In one call, it needs no mask and is fastest.
+        model(torch.tensor([ids], device=model.device), logits_to_keep=1, **{CACHE_ARGUMENT: cache})
     return cache
+
+
+class SharedReading:
+    """Keeps the latest reading. It serves every setup that stores the same, since nothing votes while reading."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._key: object = None
+        self._state: Any = None
+
+    def read(self, model: Any, ids: list[int], shared: int) -> MemoryCache:
+        """A cache that holds `ids`. All who read this text want its first `shared` tokens."""
+        patch = require_patch(model)
+        shared = min(shared, len(ids))
+        shared -= shared % patch.sizes.exc_block_size
+        key = (stored_settings(patch), ids[:shared])
+        if key == self._key:
+            cache = MemoryCache.import_state(model, *self._state)
+        else:
+            self.forget()  # Frees the memory first.
+            cache = read(model, ids[:shared])
+            if shared:
+                self._key, self._state = key, cache.export_state()
+        read_into(cache, model, ids[shared:], progress=False)
+        return cache
 
 
 def fork_point(model: Any, tokens: int, steps_before_end: int) -> int:

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from tqdm import tqdm
 
-from benchmark.prediction.answering import truncate
 from benchmark.provenance import describe_config, describe_environment
 from benchmark.recall.answering import Answerer, Reply
 from benchmark.recall.journal import Journal
 from benchmark.recall.perplexity import SHORTEST_PROMPT, score_text
-from benchmark.recall.tasks import PERPLEXITY
+from benchmark.recall.tasks import PERPLEXITY, PROMPT_TASKS
 from benchmark.recall.texts import Probe, Text, TextBuilder
 from benchmark.setups import TYPES, Setup, read_haystack
 from infllm_plus.config import derive_sizes
@@ -30,6 +29,7 @@ class Run:
     def __init__(self, options: Namespace, setups: Sequence[Setup], journal: Journal) -> None:
         self.options, self.setups, self.journal = options, setups, journal
         self.tasks = [task for task in options.tasks if task != PERPLEXITY]
+        self.sharing = [task for task in self.tasks if options.shared_text and task not in PROMPT_TASKS]
         config, haystack = setups[0].config, read_haystack(options.haystack)
         for key in MODEL_SETTINGS:
             if len({getattr(setup.config, key) for setup in setups}) > 1:
@@ -37,7 +37,7 @@ class Run:
         self.settings = {
             **{key: getattr(config, key) for key in MODEL_SETTINGS},
             **{key: getattr(options, key) for key in TEXT_OPTIONS},
-            "shared_text": self.tasks if options.shared_text else [],
+            "shared_text": self.sharing,
             "haystack_sha256": hashlib.sha256(haystack.encode()).hexdigest(),
         }
         self.methods = {s.label: describe_config(s.config) if s.method in (*TYPES, "bm25") else {} for s in setups}
@@ -74,10 +74,10 @@ class Run:
         return [self.builder.probes(task, range(n, n + size)) for n in range(0, self.options.questions, size)]
 
     def _texts(self, length: int) -> list[Text]:
-        by_task = [self._probes(task) for task in self.tasks]
-        if self.options.shared_text:
-            by_task = [[sum(groups, []) for groups in zip(*by_task, strict=True)]]
-        return [self.builder.long_text(probes, length) for groups in by_task for probes in groups]
+        sharing = [self._probes(task) for task in self.sharing]
+        groups = [sum(parts, []) for parts in zip(*sharing, strict=True)]
+        groups += [probes for task in self.tasks if task not in self.sharing for probes in self._probes(task)]
+        return [text for probes in groups for text in self.builder.long_text(probes, length).prompts()]
 
     def _ceilings(self) -> Iterator[Text]:
         for task in self.tasks:
@@ -88,7 +88,7 @@ class Run:
                         f"The ceiling of {task} needs {needed} tokens, and the model was trained on "
                         f"{self.trained_window}. Lower --questions_per_text or --ceiling_filler."
                     )
-                yield text
+                yield from text.prompts()
 
     def _ask(self, setup: Setup, length: int | None, text: Text) -> None:
         probes = [
@@ -96,6 +96,7 @@ class Run:
             for probe in text.token_spans
             if probe.index < self.options.questions
             and not self.journal.has(setup.label, probe.task, length, probe.index)
+            and not (setup.via_ask and probe.task in PROMPT_TASKS)
         ]
         if not probes:
             return
@@ -125,17 +126,19 @@ class Run:
             from benchmark.recall.bm25 import answer_by_bm25
 
             return answer_by_bm25(self.answerer, text, probes, derive_sizes(setup.config, self.trained_window))
-        if setup.method not in TYPES:
+        if setup.method == "unpatched":
             return self.answerer.unpatched(text.ids, probes)
+        if setup.method == "ceiling":
+            return self.answerer.on_forks(text, probes)
+        limit = setup.config.max_len or (self.trained_window if setup.method == "origin" else None)
+        text = text.truncated(limit, setup.config.truncation)
         if setup.via_ask:
             return self.answerer.by_document(text, probes)
-        limit = setup.config.max_len or (self.trained_window if setup.method == "origin" else None)
-        ids = truncate(text.ids, limit, text.question_room, setup.config.truncation)  # One cut for all questions.
 
         def keep_notes(notes: list) -> None:
             self.journal.add(kind="reading", method=setup.label, task="reading", length=length, index=0, notes=notes)
 
-        return self.answerer.on_forks(text, ids, probes, keep_notes if self.options.by_position else None)
+        return self.answerer.on_forks(text, probes, keep_notes if self.options.by_position else None)
 
     def _score(self, setup: Setup, length: int) -> None:
         if not setup.has_likelihood or self.journal.has(setup.label, PERPLEXITY, length, 0):
@@ -159,5 +162,8 @@ class Run:
     def _switch_to(self, setup: Setup) -> None:
         if setup.method in TYPES:
             patch_model(self.model, setup.patch_config(self.trained_window))
+        elif setup.method == "ceiling":
+            # This equals the unpatched model, and answers a batch without copying its cache at every token.
+            patch_model(self.model, type="origin", allow_unlisted=setup.config.allow_unlisted)
         elif patch_of(self.model):
             unpatch_model(self.model)

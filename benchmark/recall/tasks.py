@@ -5,7 +5,7 @@ import re
 import string
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmark.recall.paraphrases import PARAPHRASES
 from infllm_plus.facts import NAMES, Fact, generate_facts
@@ -26,16 +26,24 @@ _SHOPS = (
     "granite harbour hazel indigo island ivory jade jungle lilac lunar maple marble meadow misty northern orange "
     "orchard pearl polar purple river royal ruby rustic scarlet silver solar southern sunny valley velvet willow"
 )
+_LIMITS = ("timeout", "port", "quota", "buffer_size", "seed", "version")
+_TOWNS = tuple(start + end for start in "青白金云松石龙凤" for end in "山水林河湖原")
+_TOWN_NUMBERS = ("人口", "邮政编码", "图书馆藏书数量", "仓库密码", "医院电话", "果树总数")
 
 
 @dataclass(frozen=True)
 class Question:
-    """`statements` are planted in this order. A full reply holds every one of `answers`."""
+    """`statements` are planted in this order. A full reply holds every one of `answers`.
+
+    `earlier` is a question and its reply that make up a turn before this one. One that `comes_first` precedes the text.
+    """
 
     statements: tuple[str, ...]
     text: str
     answer_prefix: str
     answers: tuple[str, ...]
+    earlier: tuple[str, str] | None = None
+    comes_first: bool = False
 
     @classmethod
     def about(cls, fact: Fact) -> "Question":
@@ -43,7 +51,8 @@ class Question:
 
     def score(self, reply: str) -> float:
         """The share of the answers that stand in `reply` as whole words, ignoring case."""
-        found = [re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", reply, re.IGNORECASE) for answer in self.answers]
+        flags = re.IGNORECASE | re.ASCII  # Chinese puts no space beside a number.
+        found = [re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", reply, flags) for answer in self.answers]
         return sum(map(bool, found)) / len(found)
 
 
@@ -99,6 +108,33 @@ def _paraphrase(count: int, rng: random.Random) -> list[Question]:
     ]
 
 
+def _second_turn(count: int, rng: random.Random) -> list[Question]:
+    facts = generate_facts(max(2, count), rng.getrandbits(32))
+    earlier = [(fact.question, fact.statement) for fact in facts]
+    return [replace(Question.about(fact), earlier=earlier[n - 1]) for n, fact in enumerate(facts[:count])]
+
+
+def _question_first(count: int, rng: random.Random) -> list[Question]:
+    # An answer prefix would repeat the question after the text.
+    return [replace(question, answer_prefix="", comes_first=True) for question in _needle(count, rng)]
+
+
+def _code(count: int, rng: random.Random) -> list[Question]:
+    names = [f"get_{thing}_{rng.choice(_LIMITS)}()" for thing in rng.sample(_THINGS.split(), count)]
+    return [
+        Question((f"\ndef {name}:\n    return {value}\n",), f"What does {name} return?", f"{name} returns", (value,))
+        for name, value in zip(names, _numbers(count, rng), strict=True)
+    ]
+
+
+def _chinese(count: int, rng: random.Random) -> list[Question]:
+    subjects = [f"{town}镇的{rng.choice(_TOWN_NUMBERS)}是" for town in rng.sample(_TOWNS, count)]
+    return [
+        Question((f"{subject}{value}。",), f"{subject}多少？", subject, (value,))
+        for subject, value in zip(subjects, _numbers(count, rng), strict=True)
+    ]
+
+
 def _numbers(count: int, rng: random.Random) -> list[str]:
     return [str(number) for number in rng.sample(range(10_000, 100_000), count)]
 
@@ -110,4 +146,12 @@ TASKS: dict[str, Callable[[int, random.Random], list[Question]]] = {
     "uuid": _uuid,
     "variable_tracking": _variable_tracking,
     "paraphrase": _paraphrase,
+    "second_turn": _second_turn,
+    "question_first": _question_first,
+    "code": _code,
+    "chinese": _chinese,
 }
+# Needles in another kind of prompt. `Document.ask` has no such prompts, and their facts would clash in a shared text.
+PROMPT_TASKS = ("second_turn", "question_first")
+# What `all` stands for. Code and Chinese want a haystack of their own kind.
+PLAIN_TASKS = tuple(task for task in TASKS if task not in (*PROMPT_TASKS, "code", "chinese"))

@@ -3,22 +3,25 @@
 import random
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from benchmark.prediction.answering import truncate
 from benchmark.recall.tasks import TASKS, Question
+from infllm_plus.document.templates import ChatTemplate
 from infllm_plus.errors import InputError
 from infllm_plus.facts import PlantedText, plant
 from infllm_plus.hf.prompts import chat_frame, encode_text, leading_ids
 
 INSTRUCTION = "Read the text, then answer the question about it.\n\n"
 SPARE_TOKENS_PER_ANSWER = 4
+_TEXT_MARK = "\0"
 Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A question as the model gets it: `ids` follow the text. `depths` has one entry for each statement."""
+    """A question as the model gets it: `lead` precedes the text and `ids` follow it. Each statement has a depth."""
 
     task: str
     index: int
@@ -26,14 +29,19 @@ class Probe:
     depths: tuple[float, ...]
     ids: tuple[int, ...]
     max_new_tokens: int
+    lead: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Text:
-    """`ids` are the prompt's opening and then `body`. The spans are those of each probe's statements."""
+    """`ids` are the prompt's opening and then `body`. The spans are those of each probe's statements.
+
+    `starts[i]` is the character of `body` at which the token `ids[i]` starts.
+    """
 
     body: str
     ids: list[int]
+    starts: list[int]
     opening_tokens: int
     character_spans: dict[Probe, list[Span]]
     token_spans: dict[Probe, list[Span]]
@@ -42,15 +50,54 @@ class Text:
     def question_room(self) -> int:
         return question_room(list(self.token_spans))
 
+    def prompts(self) -> list["Text"]:
+        """Itself, or, where the questions precede the text, a text for each of them."""
+        return [self._led_by(probe) for probe in self.token_spans if probe.lead] or [self]
+
+    def truncated(self, max_len: int | None, mode: str | None) -> "Text":
+        """One cut serves all questions. A statement that it touches loses its spans."""
+        kept = truncate(list(range(len(self.ids))), max_len, self.question_room, mode)
+        if not (gap := len(self.ids) - len(kept)):
+            return self
+        cut = next((place for place, token in enumerate(kept) if place != token), len(kept))
+        first, last = self.starts[cut], self.starts[cut + gap]
+        return Text(
+            self.body[:first] + self.body[last:],
+            [self.ids[token] for token in kept],
+            self.starts[:cut] + [start - (last - first) for start in self.starts[cut + gap :]],
+            min(cut, self.opening_tokens),
+            {probe: _without(spans, first, last) for probe, spans in self.character_spans.items()},
+            {probe: _without(spans, cut, cut + gap) for probe, spans in self.token_spans.items()},
+        )
+
+    def _led_by(self, probe: Probe) -> "Text":
+        opening, shift = self.opening_tokens, len(probe.lead)
+        led = replace(probe, lead=())
+        return Text(
+            self.body,
+            [*self.ids[:opening], *probe.lead, *self.ids[opening:]],
+            [0] * shift + self.starts,
+            opening + shift,
+            {led: self.character_spans[probe]},
+            {led: [(start + shift, end + shift) for start, end in self.token_spans[probe]]},
+        )
+
+
+def _without(spans: Sequence[Span], first: int, last: int) -> list[Span]:
+    """Where `spans` lie once all from `first` to `last` is taken out."""
+    before = [(start, end) for start, end in spans if end <= first]
+    return before + [(start - last + first, end - last + first) for start, end in spans if start >= last]
+
 
 def question_room(probes: Sequence[Probe]) -> int:
-    return max(len(probe.ids) + probe.max_new_tokens for probe in probes)
+    return max(len(probe.lead) + len(probe.ids) + probe.max_new_tokens for probe in probes)
 
 
 class TextBuilder:
     def __init__(self, tokenizer: Any, conv_type: str | None, haystack: str, seed: int) -> None:
         self.tokenizer, self.haystack, self.seed = tokenizer, haystack, seed
         self.haystack_ids, self._haystack_ends = self._tokenize(haystack)
+        self._template = ChatTemplate(tokenizer, conv_type)
         if frame := chat_frame(tokenizer, conv_type):
             opening, self._closing = (tokenizer.encode(part, add_special_tokens=False) for part in frame)
             self._answer_cue = ""
@@ -70,7 +117,7 @@ class TextBuilder:
         depths = [tuple(sorted(row)) for row in zip(*rounds, strict=True)]
         limit = max(self._answer_limit(question) for question in questions)
         return [
-            Probe(task, index, question, depth, self._question_ids(question), limit)
+            Probe(task, index, question, depth, self._question_ids(question), limit, self._lead(question))
             for index, question, depth in zip(indices, questions, depths, strict=True)
         ]
 
@@ -107,11 +154,13 @@ class TextBuilder:
         ids, ends = self._tokenize(planted.text)
         shift, spans = len(self._opening), iter(planted.spans)
         characters = {probe: [next(spans) for _ in probe.depths] for probe in probes}
-        tokens = {
-            probe: [(shift + bisect_right(ends, start), shift + bisect_left(ends, end) + 1) for start, end in own]
-            for probe, own in characters.items()
-        }
-        return Text(planted.text, self._opening + ids, shift, characters, tokens)
+
+        def in_tokens(start: int, end: int) -> Span:
+            # The bytes of one character may be several tokens, which all end with it.
+            return shift + bisect_right(ends, start), shift + bisect_right(ends, ends[bisect_left(ends, end)])
+
+        tokens = {probe: [in_tokens(*span) for span in own] for probe, own in characters.items()}
+        return Text(planted.text, self._opening + ids, [0] * (shift + 1) + ends[:-1], shift, characters, tokens)
 
     def _tokenize(self, text: str) -> tuple[list[int], list[int]]:
         """The ids, and the character at which each token ends."""
@@ -123,8 +172,18 @@ class TextBuilder:
         return encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
 
     def _question_ids(self, question: Question) -> tuple[int, ...]:
-        asked = encode_text(self.tokenizer, f"\n\nQuestion: {question.text}")
+        if question.earlier:
+            first, reply = question.earlier
+            turns = self._template.render(None, [f"{_TEXT_MARK}\n\nQuestion: {first}", reply, question.text])
+            asked = self.tokenizer.encode(turns.partition(_TEXT_MARK)[2], add_special_tokens=False)
+            return (*asked, *encode_text(self.tokenizer, " " * self._template.is_completion + question.answer_prefix))
+        asked = [] if question.comes_first else encode_text(self.tokenizer, f"\n\nQuestion: {question.text}")
         return (*asked, *self._closing, *encode_text(self.tokenizer, self._answer_cue + question.answer_prefix))
 
+    def _lead(self, question: Question) -> tuple[int, ...]:
+        return tuple(encode_text(self.tokenizer, f"Question: {question.text}\n\n")) if question.comes_first else ()
+
     def _answer_limit(self, question: Question) -> int:
-        return sum(len(encode_text(self.tokenizer, f" {a}")) + SPARE_TOKENS_PER_ANSWER for a in question.answers)
+        """With no prefix, there is room to restate each fact."""
+        expected = question.answers if question.answer_prefix else question.statements
+        return sum(len(encode_text(self.tokenizer, f" {part}")) + SPARE_TOKENS_PER_ANSWER for part in expected)

@@ -4,9 +4,11 @@ import argparse
 from typing import Any
 
 from infllm_plus.config import Config, ConfigSource, load_config, parse_overrides
+from infllm_plus.config.counts import at_least
+from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import InputError
 
-DEFAULT_CONFIG = "smollm2"
+positive_integer = at_least(1)
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -43,9 +45,3 @@ def config_from(arguments: argparse.Namespace, default: ConfigSource = None) -> 
     if arguments.model:
         overrides["path"] = arguments.model
     return load_config(arguments.config or default or (None if "path" in overrides else DEFAULT_CONFIG), **overrides)
-
-
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)

@@ -13,6 +13,8 @@ from infllm_plus.errors import ConfigError
 
 ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
+DEFAULT_CONFIG = "smollm2"  # Of the commands, when neither a config nor a model is named.
+
 _ANNOTATIONS = {field.name: field.type for field in fields(Config)}
 _PACKAGE = Path(__file__).resolve().parents[1]
 

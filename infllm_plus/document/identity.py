@@ -39,7 +39,7 @@ _UNSAVED = ("block_scorer", "trust_remote_code", "model")
 _TOKENIZER_PROBE = " Naïve DON'T  12345,\n\tｆｉ 三国 x_y()"
 
 
-def _stored_settings(patch: Patch) -> dict[str, Any]:
+def stored_settings(patch: Patch) -> dict[str, Any]:
     """The settings that change what is stored. Those of the index, the vote and the device cache do not."""
     config, sizes = patch.config, patch.sizes
     settings = {name: getattr(config, name) for name in ("type", "base", "distance_scale", "conv_type")}
@@ -60,7 +60,7 @@ def describe(model: Any, tokenizer: Any, patch: Patch) -> dict[str, Any]:
         )
     return {
         "remembered": {name: getattr(patch.config, name) for name in _REMEMBERED_SETTINGS},
-        "settings": _stored_settings(patch) | {"dtype": str(model.dtype).removeprefix("torch.")},
+        "settings": stored_settings(patch) | {"dtype": str(model.dtype).removeprefix("torch.")},
         "model": {"name": _name(model), "config": _config_digest(model), "weights": _weights_digest(model)},
         "tokenizer": {"name": _name(tokenizer), "digest": _tokenizer_digest(tokenizer)},
     }

@@ -1,5 +1,6 @@
 """Reading tokens into a cache, so that what it holds depends on the tokens alone."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +15,13 @@ from infllm_plus.hf.installed import Patch, patch_of
 from infllm_plus.plan.shape import Workload
 
 
-def read_into(cache: MemoryCache, model: Any, ids: list[int], progress: bool) -> None:
+def read_into(
+    cache: MemoryCache,
+    model: Any,
+    ids: list[int],
+    progress: bool,
+    after_piece: Callable[[MemoryCache], None] | None = None,
+) -> None:
     """Every call is whole steps, and the rest comes last, so `chunk_size` does not change where steps fall."""
     sizes = require_patch(model).sizes
     step = sizes.exc_block_size
@@ -25,6 +32,8 @@ def read_into(cache: MemoryCache, model: Any, ids: list[int], progress: bool) ->
             piece = torch.tensor([ids[start:end]], device=model.device)
             model(piece, **{CACHE_ARGUMENT: cache}, use_cache=True, read_only=True, logits_to_keep=1)
             bar.update(end - start)
+            if after_piece:
+                after_piece(cache)
 
 
 def require_patch(model: Any) -> Patch:

@@ -1,6 +1,7 @@
 """The recall benchmark on a tiny model. Random weights recall nothing, so replies are compared with plain runs."""
 
 import json
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from benchmark.recall.answering import Answerer, selected_share
 from benchmark.recall.bm25 import answer_by_bm25, best_passages
 from benchmark.recall.journal import Journal
 from benchmark.recall.tasks import TASKS
-from benchmark.recall.texts import TextBuilder
+from benchmark.recall.texts import INSTRUCTION, TextBuilder
 from infllm_plus import InputError, load_config, patch_model
 from infllm_plus.config import derive_sizes
 from infllm_plus.facts import default_haystack
@@ -55,11 +56,76 @@ def plain_reply(model, tokenizer, ids, probe):
 def test_a_text_fills_its_length_and_its_spans_hold_the_statements(builder, task):
     probes = builder.probes(task, range(4))
     text = builder.long_text(probes, 2000)
-    assert 1980 < len(text.ids) + max(len(probe.ids) + probe.max_new_tokens for probe in probes) <= 2000
-    for probe in probes:
-        spans = text.token_spans[probe]
-        assert spans == sorted(spans)
-        assert tuple(builder.tokenizer.decode(text.ids[start:end]) for start, end in spans) == probe.question.statements
+    asked = [(own, probe) for own in text.prompts() for probe in own.token_spans]
+    assert [probe.question for _, probe in asked] == [probe.question for probe in probes]
+    assert 1980 < max(len(own.ids) + len(probe.ids) + probe.max_new_tokens for own, probe in asked) <= 2000
+    for own, probe in asked:
+        assert own.token_spans[probe] == sorted(own.token_spans[probe])
+        assert statements_at(builder, own, probe) == list(probe.question.statements)
+
+
+def statements_at(builder, text, probe):
+    found = [builder.tokenizer.decode(text.ids[start:end]) for start, end in text.token_spans[probe]]
+    assert found == [text.body[start:end] for start, end in text.character_spans[probe]]
+    assert [text.starts[start] for start, _ in text.token_spans[probe]] == [s for s, _ in text.character_spans[probe]]
+    return found
+
+
+def test_a_question_can_precede_the_text_or_follow_another_turn(builder):
+    def prompt(task):
+        text = builder.short_text(builder.probes(task, range(2)), 50).prompts()[0]
+        probe = next(iter(text.token_spans))
+        return builder.tokenizer.decode([*text.ids, *probe.ids]), text.body, probe.question
+
+    user, reply = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
+    whole, body, question = prompt("question_first")
+    assert whole == f"{user}{INSTRUCTION}Question: {question.text}\n\n{body}{reply}"
+    whole, body, question = prompt("second_turn")
+    first, answer = question.earlier
+    assert answer in body and first != question.text
+    assert whole == (
+        f"{user}{INSTRUCTION}{body}\n\nQuestion: {first}{reply}{answer}<|im_end|>\n"
+        f"{user}{question.text}{reply}{question.answer_prefix}"
+    )
+
+
+@pytest.mark.parametrize("mode", ["middle", "suffix"])
+def test_truncation_moves_the_statements_that_it_keeps(builder, mode):
+    probes = builder.probes("needle", range(8))
+    text = builder.long_text(probes, 3000).truncated(1500, mode)
+    kept = [statement for probe in probes for statement in statements_at(builder, text, probe)]
+    assert kept == [probe.question.statements[0] for probe in probes if probe.question.statements[0] in text.body]
+    assert 0 < len(kept) < 8 and builder.tokenizer.decode(text.ids[text.opening_tokens :]) == text.body
+
+
+@pytest.mark.parametrize("way", ["on_forks", "by_document"])
+def test_one_reading_serves_other_votes_but_not_other_sizes(builder, model, way):
+    probes = builder.probes("many_keys", range(2))
+    text, read = builder.long_text(probes, 900), []
+    model.model.embed_tokens.register_forward_hook(lambda _, given, __: read.append(given[0].numel()))
+
+    def replies(answerer, **settings):
+        patch_model(model, {**SIZES, "n_local": 160}, **settings)
+        read.clear()
+        return list(getattr(answerer, way)(text, probes)), sum(read)
+
+    shared = Answerer(model, builder.tokenizer, None, 2, 2)
+    replies(shared)
+    for settings, saved in [({"retrieval_layers": [0]}, 640), ({"topk": 5}, 0)]:
+        got, tokens = replies(shared, **settings)
+        expected, afresh = replies(Answerer(model, builder.tokenizer, None, 2, 2), **settings)
+        assert got == expected and afresh - tokens == saved
+
+
+def test_max_len_applies_to_ask_and_a_fact_that_it_cuts_out_is_not_counted(command, tmp_path, builder):
+    sizes = "--questions 4 --questions_per_text 4 --lengths 3000 max_len=1500 n_local=192"
+    command(f"--methods config --via generate,ask {sizes}")
+    probes = builder.probes("needle", range(4))
+    body = builder.long_text(probes, 3000).truncated(1500, None).body
+    cut = [probe.index for probe in probes if probe.question.statements[0] not in body]
+    uncounted = [(r["method"], r["index"]) for r in Journal(tmp_path).results("reply") if r["selected"] is None]
+    assert cut and [index for method, index in uncounted if method.endswith("ask")] == cut
+    assert {("inf-llm-plus", index) for index in cut} <= set(uncounted)
 
 
 def test_a_text_that_cannot_be_built_is_refused(builder):
@@ -78,7 +144,7 @@ def test_replies_from_one_reading_equal_those_to_whole_prompts(builder, model, a
         replies = answerer.unpatched(text.ids, probes)
     else:
         patch_model(model, type=attention, **SIZES)
-        replies = answerer.on_forks(text, text.ids, probes)
+        replies = answerer.on_forks(text, probes)
     expected = [plain_reply(model, builder.tokenizer, text.ids, probe) for probe in probes]
     assert [reply.text for reply in replies] == expected
     assert len(set(expected)) > 1
@@ -88,9 +154,7 @@ def test_the_default_type_replies_alike_in_a_batch_and_alone(builder, model):
     patch_model(model, **SIZES)
     probes = builder.probes("needle", range(3))
     text = builder.long_text(probes, 900)
-    alone, batched = (
-        list(Answerer(model, builder.tokenizer, None, n, 2).on_forks(text, text.ids, probes)) for n in (1, 3)
-    )
+    alone, batched = (list(Answerer(model, builder.tokenizer, None, n, 2).on_forks(text, probes)) for n in (1, 3))
     assert alone == batched
     assert any(reply.selected is not None for reply in batched)
 
@@ -175,9 +239,17 @@ def test_the_command_reports_every_method_and_resumes(command, tmp_path, capsys)
         command(line + " topk=6")
 
 
-def test_more_questions_go_in_more_texts(command, tmp_path):
-    command("--methods ceiling --questions 3")
-    replies = Journal(tmp_path).results("reply")
+def test_tasks_with_prompts_of_their_own_share_no_text_and_skip_ask(command, tmp_path):
+    command("--tasks code,second_turn,question_first --shared_text --via generate,ask --questions 2 n_local=128")
+    cells = Counter((reply["task"], reply["method"]) for reply in Journal(tmp_path).results("reply"))
+    assert set(cells.values()) == {2} and len(cells) == 7 and ("code", "inf-llm-plus via ask") in cells
+
+
+def test_the_ceiling_is_the_unpatched_model_and_more_questions_go_in_more_texts(command, tmp_path, builder, model):
+    command("--methods ceiling --questions 3 base=50 max_len=200")
+    replies, probes = Journal(tmp_path).results("reply"), builder.probes("needle", range(2))
+    expected = [plain_reply(model, builder.tokenizer, builder.short_text(probes, 50).ids, probe) for probe in probes]
+    assert [reply["reply"] for reply in replies[:2]] == expected
     assert [reply["index"] for reply in replies] == [0, 1, 2]
     assert len({reply["question"] for reply in replies}) == 3
     with pytest.raises(InputError, match="ceiling of uuid needs"):

@@ -73,7 +73,7 @@ def test_a_paraphrase_shares_only_function_words_with_its_fact():
 
 def test_a_score_is_the_share_of_answers_found_as_whole_words():
     question = Question((), "", "", ("12345", "Ada"))
-    assert [question.score(text) for text in ("12345, ADA.", "123456 and ada", "Adam", "")] == [1, 0.5, 0, 0]
+    assert [question.score(text) for text in ("12345, ADA.", "123456 and ada", "Adam", "是12345人")] == [1, 0.5, 0, 0.5]
 
 
 def test_the_table_counts_and_compares_with_the_ceiling():
@@ -124,9 +124,14 @@ def test_a_report_of_nothing_or_of_a_damaged_file_is_an_error(tmp_path, content,
 
 @pytest.mark.parametrize(
     ("argument", "message"),
-    [("--tasks=nedle", "many_keys"), ("--lengths=-4", "32k"), ("--questions_per_text=49", "at most 48")],
+    [
+        ("--tasks=second_turn --via=ask", "--via generate"),
+        ("--tasks=nedle", "many_keys"),
+        ("--lengths=-4", "32k"),
+        ("--questions_per_text=49", "at most 48"),
+    ],
 )
 def test_bad_options_name_the_remedy(capsys, argument, message):
     with pytest.raises(SystemExit, match="2"):
-        main([argument])
+        main(argument.split())
     assert message in capsys.readouterr().err.splitlines()[-1]
