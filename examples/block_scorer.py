@@ -1,9 +1,9 @@
 """Choose blocks with your own function. docs/block-scorers.md has the contract, and how benchmarks name one.
 
-python examples/block_scorer.py smollm2 book.txt "Who is the captain?"
+python examples/block_scorer.py book.txt "Who is the captain?"
 """
 
-import sys
+import argparse
 from collections.abc import Iterable
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from infllm_plus import Document, load_model, patch_model
 from infllm_plus.files import read_text
+
+CONFIG = "smollm2"
 
 
 def mean_key(queries: Tensor, keys: Iterable[Tensor], layer: int) -> Tensor:
@@ -21,14 +23,16 @@ def mean_key(queries: Tensor, keys: Iterable[Tensor], layer: int) -> Tensor:
 
 BLOCK_SCORERS = {"mean_key": mean_key}
 
+if __name__ == "__main__":  # A benchmark loads this file only for the table above.
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file")
+    parser.add_argument("question")
+    parser.add_argument("--config", default=CONFIG)
+    arguments = parser.parse_args()
+    text = read_text(arguments.file)
 
-def main(config: str, book: str, question: str) -> None:
-    model, tokenizer = load_model(config)
+    model, tokenizer = load_model(arguments.config)
     for name, scorer in {"built in": None, **BLOCK_SCORERS}.items():
-        patch_model(model, config, block_scorer=scorer)
-        answer = Document.read(model, tokenizer, read_text(book)).ask(question)
+        patch_model(model, arguments.config, block_scorer=scorer)
+        answer = Document.read(model, tokenizer, text).ask(arguments.question)
         print(f"{name}: {answer.text!r}, best passage at {answer.passages[0].place}")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
