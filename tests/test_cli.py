@@ -3,6 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from infllm_plus import Document, __version__, load_model
 from infllm_plus.cli import main
 from infllm_plus.cli.terminal import printable
 from infllm_plus.facts import generate_facts
+from infllm_plus.files.reading import MAX_FILE_BYTES
 from tests.test_document import SIZES, TEXT
 from tests.tiny import save_tiny_checkpoint
 
@@ -43,6 +45,15 @@ def test_help_and_version_do_not_import_torch(option, shown):
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert shown in result.stdout
     assert "infllm_plus.cli" in result.stderr and "torch" not in result.stderr
+
+
+@pytest.mark.parametrize("command", [["ask", "-q", "Who?"], ["chat"]])
+def test_a_file_past_the_limit_is_refused_without_waiting_for_torch(tmp_path, command):
+    with (tmp_path / "huge.txt").open("wb") as file:
+        file.truncate(MAX_FILE_BYTES + 1)
+    arguments = [sys.executable, "-X", "importtime", "-m", "infllm_plus", *command, tmp_path / "huge.txt"]
+    result = subprocess.run(arguments, input="", capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    assert result.returncode == 1 and "limit of 256 MiB" in result.stderr and "torch" not in result.stderr
 
 
 def test_a_file_standard_input_and_a_saved_document_give_the_librarys_answer(

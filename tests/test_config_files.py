@@ -1,19 +1,15 @@
 """YAML files as people save them, the shipped configs, and the page that documents the settings."""
 
 import dataclasses
-import os
 import re
-import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 import pytest
 
 from infllm_plus.config import Config, derive_sizes, load_config
-from infllm_plus.config.sources import shipped_configs
 from infllm_plus.errors import ConfigError
 
 ROOT = Path(__file__).parents[1]
@@ -130,24 +126,9 @@ def test_the_manual_gives_every_key_with_its_default_and_choices():
         assert all(f"`{choice}`" in meaning for literal in literals for choice in get_args(literal)), field.name
 
 
-def test_a_wheel_carries_the_configs_and_loads_them_without_torch(tmp_path):
-    source, installed = tmp_path / "source", tmp_path / "installed"
-    for folder in ("infllm_plus", "configs"):
-        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for file in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
-        shutil.copy(ROOT / file, source)
-    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
-    subprocess.run([sys.executable, "-c", build], cwd=source, check=True)
-    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
-        wheel.extractall(installed)
-
-    assert {path.stem for path in installed.glob("infllm_plus/configs/*.yaml")} == set(shipped_configs())
-    assert (installed / "infllm_plus/py.typed").exists()
-    (installed / "infllm_plus/configs/smollm2.yaml").write_text("topk: 5")  # Tells this copy from the checkout's.
+def test_settings_load_without_torch_and_a_mapping_without_omegaconf():
     use = (
         "import sys; from infllm_plus import load_config; load_config({'topk': 1}); "
-        "print('omegaconf' in sys.modules, load_config('smollm2').topk, 'torch' in sys.modules)"
+        "print('omegaconf' in sys.modules, load_config('smollm2').n_local, 'torch' in sys.modules)"
     )
-    environment = {**os.environ, "PYTHONPATH": str(installed)}
-    output = subprocess.check_output([sys.executable, "-c", use], cwd=installed, env=environment, text=True)
-    assert output == "False 5 False\n"
+    assert subprocess.check_output([sys.executable, "-c", use], cwd=ROOT, text=True) == "False 1024 False\n"

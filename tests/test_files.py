@@ -81,6 +81,11 @@ def test_binary_files_are_refused(tmp_path, encoding):
             read_text(written(tmp_path, data), encoding)
 
 
+def test_a_stray_zero_byte_is_named_with_its_line(tmp_path):
+    with pytest.raises(InputError, match="zero byte on line 3"):
+        read_text(written(tmp_path, (WESTERN + "\0" + WESTERN).encode()))
+
+
 def test_a_wrong_path_or_encoding_is_named(tmp_path):
     with pytest.raises(InputError, match="absent.txt"):
         read_text(tmp_path / "absent.txt")

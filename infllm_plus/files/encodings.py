@@ -59,6 +59,7 @@ def is_utf8(data: bytes) -> bool:
 
 def _detect(data: bytes, name: str) -> str:
     if b"\0" in data:
+        _refuse_stray_zeros(data, name)
         return _unmarked_utf16(data, name)
     if is_utf8(data):
         return "utf-8"
@@ -70,6 +71,17 @@ def _detect(data: bytes, name: str) -> str:
     if western == chinese:
         raise InputError(f"The encoding of {name} is ambiguous: it is not UTF-8, and has no byte order mark. {_REMEDY}")
     return "cp1252" if western else "gb18030"
+
+
+def _refuse_stray_zeros(data: bytes, name: str) -> None:
+    """A log that was cut by a crash is text but for a few zero bytes."""
+    rest = data.replace(b"\0", b"")
+    if len(rest) > 0.95 * len(data) and is_utf8(rest) and not _is_binary(rest[:SAMPLE_BYTES].decode(errors="ignore")):
+        line = data.count(b"\n", 0, data.index(b"\0")) + 1
+        raise BinaryFileError(
+            f"{name} has a zero byte on line {line:,}, as binary files do. If it is text, remove its zero bytes; "
+            "if it is UTF-16, pass --encoding utf-16-le or --encoding utf-16-be."
+        )
 
 
 def _unmarked_utf16(data: bytes, name: str) -> str:

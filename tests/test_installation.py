@@ -1,0 +1,91 @@
+"""A wheel and a git URL, each installed in a new environment and used from another folder."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from infllm_plus import __version__
+from infllm_plus.config.sources import shipped_configs
+from tests.tiny import save_tiny_checkpoint
+
+ROOT = Path(__file__).resolve().parents[1]
+OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]
+# One process for all the commands, since each would wait for torch.
+COMMANDS = """
+import sys
+from importlib.metadata import distribution
+
+(entry,) = distribution("infllm-plus").entry_points
+main, model = entry.load(), ["--config", "smollm2", "--model", sys.argv[1]]
+assert sys.modules["infllm_plus"].__file__.startswith(sys.prefix)
+assert main(["demo", "--tokens", "200", "--facts", "1", *model]) == 0
+assert main(["ask", "book.txt", "-q", "Who?", "--json", "--max-new-tokens", "2", *model]) == 0
+"""
+
+pytestmark = pytest.mark.skipif(os.name == "nt" or not shutil.which("git"), reason="needs git and a POSIX layout")
+
+
+def run(*command, cwd, **variables):
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHONPATH", "GIT_"))}
+    result = subprocess.run(command, cwd=cwd, env=environment | variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a commit, so that the test covers what is not committed yet."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in ("infllm_plus", "configs", "benchmark"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "data"))
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*author, "commit", "--message", "Test"]):
+        run("git", *command, cwd=folder, GIT_CONFIG_GLOBAL=os.devnull)
+    return folder
+
+
+@pytest.fixture(scope="module", params=["wheel", "git URL"])
+def environment(request, repository, tmp_path_factory):
+    """It borrows the dependencies of the running environment, which would take minutes to install."""
+    folder = tmp_path_factory.mktemp("environment").resolve()
+    venv.create(folder, symlinks=True)
+    borrowed = [path for path in sys.path if path and not Path(path, "infllm_plus").exists()]
+    (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(borrowed))
+    pip, source = [folder / "bin/python", "-m", "pip"], f"git+{repository.as_uri()}"
+    if request.param == "wheel":
+        run(*pip, "wheel", *OFFLINE, repository, cwd=folder)
+        (source,) = folder.glob("*.whl")
+    run(*pip, "install", *OFFLINE, "--ignore-installed", "--no-compile", source, cwd=folder)
+    return folder
+
+
+def test_it_installs_one_package_with_its_configs_and_type_marker(environment):
+    (packages,) = environment.glob("lib/*/site-packages")
+    assert {path.name for path in packages.iterdir() if not path.suffix} == {"infllm_plus"}
+    assert {path.stem for path in packages.glob("infllm_plus/configs/*.yaml")} == set(shipped_configs())
+    assert (packages / "infllm_plus/py.typed").exists()
+
+
+def test_the_command_answers_without_torch(environment, tmp_path):
+    command = environment / "bin/infllm-plus"
+    assert run(command, "--version", cwd=tmp_path).stdout == f"infllm-plus {__version__}\n"
+    result = run(command, "chat", "--help", cwd=tmp_path, PYTHONPROFILEIMPORTTIME="1")
+    assert "--system" in result.stdout
+    assert "infllm_plus.cli" in result.stderr and not re.search(r"\btorch\b", result.stderr)
+
+
+def test_demo_and_ask_run_from_another_folder_with_a_shipped_config(environment, tmp_path):
+    checkpoint = save_tiny_checkpoint(tmp_path / "tiny", max_position_embeddings=8192)
+    (tmp_path / "book.txt").write_text("The captain is Ahab.")
+    *demo, answer = run(environment / "bin/python", "-c", COMMANDS, checkpoint, cwd=tmp_path).stdout.splitlines()
+    assert "Recalled 0 of 1." in demo  # The weights are random.
+    assert [passage["text"] for passage in json.loads(answer)["passages"]] == ["The captain is Ahab."]
