@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from infllm_plus import BackendError
-from infllm_plus.ops import backends, fused, lowbit, reference
-from infllm_plus.ops.partial import Band, Scoring
+from infllm_plus.ops import backends, fused, groups, lowbit, reference
+from infllm_plus.ops.partial import Band, Group, Scoring
 from infllm_plus.rope import Rope
 from tests.runs import assert_close
 
@@ -93,3 +93,35 @@ def test_rotation_stays_relative_ten_million_tokens_in():
     rope, states = Rope(1e4 ** -torch.linspace(0, 1, 8)), torch.randn(1, 20, 16)
     near, far = (rope.rotate(states, rope.table(start, 20, states.device)) for start in (0, 10_000_000))
     assert_close(far @ far.mT, near @ near.mT)
+
+
+@pytest.mark.parametrize("most_logits", [1, 400, groups.MOST_LOGITS])
+def test_groups_share_one_plain_softmax_however_they_are_cut(most_logits, monkeypatch):
+    monkeypatch.setattr(groups, "MOST_LOGITS", most_logits)
+    backend = backends.choose_backend("torch", torch.device("cpu"), torch.float32, 16)
+    for seed in range(20):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        count, kv_heads, scoring = (
+            rng.choice([1, 2, 7]),
+            rng.choice([1, 2, 6]),
+            Scoring(0.3, rng.choice([None, None, 2])),
+        )
+        shapes = [
+            (kv_heads, 20, Band(20 - count, rng.choice([None, 3, 12]))),
+            (rng.choice([kv_heads, 6]), 8, Band(8)),
+            (kv_heads, rng.choice([0, 1, 9]), Band(rng.randint(0, 9), nearest=4)),
+        ]
+        parts = [
+            Group(torch.randn(6, count, 16), *torch.randn(2, heads, total, 16), band, scoring)
+            for heads, total, band in shapes[: rng.randint(1, 3)]
+        ]
+        weights = torch.cat([plain_logits(part.queries, part.keys, part.band, scoring) for part in parts], -1).softmax(
+            -1
+        )
+        values = torch.cat([part.values.repeat_interleave(6 // len(part.values), 0) for part in parts], 1)
+        received = weights.sum(1).float().split([part.keys.shape[1] for part in parts], -1)
+        for ops in (backend, backends.REFERENCE):
+            output, masses = ops.attend_and_score(parts, scored=2)
+            assert_close(output, weights.float() @ values, 2e-5)
+            assert_close(masses, received[:2], 2e-5)

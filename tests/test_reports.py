@@ -10,7 +10,6 @@ from infllm_plus import MemoryBudgetError, load_config, load_model, plan_memory
 from infllm_plus.hf.loading import read_hf_config
 from infllm_plus.hf.patch import describe_setup
 from infllm_plus.memory.allocation import Tally
-from infllm_plus.methods import inf_llm
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.setup import Setup
 from infllm_plus.methods.step import Call, Step
@@ -129,9 +128,11 @@ def test_d_at_three_tenths_is_told_before_loading_that_the_weights_alone_exceed_
 @pytest.mark.parametrize("report", MODELS)
 def test_one_layer_of_real_width_allocates_what_is_planned(config_of, report, monkeypatch):
     """Only the products are left out."""
-    backend = REFERENCE._replace(attend=lambda queries, *_: nothing_seen(queries))
+    backend = REFERENCE._replace(
+        attend=lambda queries, *_: nothing_seen(queries),
+        received_mass=lambda queries, keys, *_: torch.zeros(len(queries), keys.shape[1]),
+    )
     monkeypatch.setattr(Setup, "backend", lambda *_: backend)
-    monkeypatch.setattr(inf_llm, "received_mass", lambda queries, keys, *_: torch.zeros(len(queries), keys.shape[1]))
     config = config_of(report, tensor_parallel=1, pin_memory=False)
     hf_config = read_hf_config(config)
     hf_config.num_hidden_layers, hf_config.layer_types = 1, ["full_attention"]

@@ -1,16 +1,12 @@
-"""Attention to far keys, which all stand at one distance from their query."""
+"""Far keys, which all stand at one distance from their query."""
 
 from torch import Tensor
 
-from infllm_plus.ops.backends import Backend
-from infllm_plus.ops.partial import Band, Partial, Scoring
+from infllm_plus.ops.partial import Band, Group, Scoring
 
 
-def attend_at_distance(
-    backend: Backend, queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: Scoring, distance: int
-) -> Partial:
+def at_distance(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: Scoring, distance: int) -> Group:
     """The queries come rotated for `distance`. Under ALiBi one distance is one bias for the whole group."""
     if scoring.slopes is None:
-        return backend.attend(queries, keys, values, band, scoring)
-    output, lse = backend.attend(queries, keys, values, band, scoring._replace(slopes=None))
-    return Partial(output, lse - scoring.slopes[:, None] * distance)
+        return Group(queries, keys, values, band, scoring)
+    return Group(queries, keys, values, band, scoring._replace(slopes=None), scoring.slopes[:, None] * -distance)

@@ -11,11 +11,10 @@ from infllm_plus.memory.block_cache import BlockCache
 from infllm_plus.memory.buffer import TokenBuffer
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.memory.tiers import Tiers, window_tokens
-from infllm_plus.methods.far import attend_at_distance
+from infllm_plus.methods.far import at_distance
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
-from infllm_plus.ops.partial import Band, Partial, Scoring, merge, with_sinks
-from infllm_plus.ops.reference import received_mass
+from infllm_plus.ops.partial import Band, Group, Scoring
 
 _BLOCKS_IN_A_TILE = 256
 
@@ -41,25 +40,25 @@ class InfLLMLayer:
         near_queries = step.rotate(rope, queries, step.start)
         near_keys = step.rotate(rope, tiers.keys.view(first), first)
         near_band = Band(step.start - first, sizes.n_local)
-        result = backend.attend(near_queries, near_keys, tiers.values.view(first), near_band, scoring)
+        groups = [Group(near_queries, near_keys, tiers.values.view(first), near_band, scoring)]
 
         selection = None
         if step.stop > sizes.n_local:
             far_queries = step.rotate_against_unrotated(rope, queries, distance)
-            groups = [self._far_on_device(step)]
+            far = [self._far_on_device(step)]
             if sizes.topk and len(tiers.store):
                 selection = self._select(step, far_queries)
-                block_keys, block_values = self._fetch(step, selection, keys)
-                groups.append((block_keys, block_values, Band(block_keys.shape[1])))
-            far = (attend_at_distance(backend, far_queries, *group, scoring, distance) for group in groups)
-            result = merge(result, *far)
-        result = with_sinks(result, scoring)
+                block_keys, block_values = self._fetch(step, selection, keys).unbind()
+                far.insert(0, (block_keys, block_values, Band(block_keys.shape[1])))
+            groups += [at_distance(far_queries, *group, scoring, distance) for group in far]
 
-        self._scores.view(first).add_(received_mass(near_queries, near_keys, near_band, scoring, result.lse)[..., None])
-        if selection is not None and self._setup.config.cache_strategy == "lru-s":
-            self._credit(selection, far_queries, block_keys, scoring, result)
+        credited = selection if self._setup.config.cache_strategy == "lru-s" else None
+        output, masses = backend.attend_and_score(groups, scored=2 if credited else 1)
+        self._scores.view(first).add_(masses[0].unsqueeze(-1))
+        if credited:
+            self._credit(credited, masses[1])
         self._evict()
-        return result.output
+        return output
 
     def _far_on_device(self, step: Step) -> tuple[Tensor, Tensor, Band]:
         """The initial tokens, and those that have left the window but are not yet evicted."""
@@ -71,9 +70,9 @@ class InfLLMLayer:
 
     def _select(self, step: Step, far_queries: Tensor) -> list[list[int]]:
         """The blocks for each query head under `perhead`, and otherwise one list for all."""
-        mean_query = far_queries.float().mean(1)
-        pieces = self._representatives.pieces(_BLOCKS_IN_A_TILE)
-        similarity = torch.cat([(piece.to(mean_query.device) * mean_query).sum(-1) for piece in pieces]).T
+        mean_query = far_queries.mean(1, dtype=torch.float32)
+        # Not a matrix product, whose rounding depends on the row: equal blocks must tie, so that the earliest wins.
+        similarity = torch.cat([(tile * mean_query).sum(-1) for tile in self._index_tiles(mean_query.device)]).T
         if not self._setup.config.perhead:
             similarity = self._setup.sum_over_ranks(similarity.sum(0, keepdim=True))
         best = similarity.sort(descending=True, stable=True).indices[:, : self._setup.sizes.topk].sort().values
@@ -83,12 +82,24 @@ class InfLLMLayer:
                 step.call.report(step.start, self._layer.number, blocks, scores)
         return selection
 
+    def _index_tiles(self, device: torch.device) -> Iterator[Tensor]:
+        """The representatives in order. The first slabs are short, and cheaper to join than to multiply one by one."""
+        short: list[Tensor] = []
+        blocks = 0
+        for piece in self._representatives.pieces(_BLOCKS_IN_A_TILE):
+            if short and blocks + piece.shape[0] > _BLOCKS_IN_A_TILE:
+                yield _joined(short)
+                short, blocks = [], 0
+            short.append(piece if piece.device == device else piece.to(device))
+            blocks += piece.shape[0]
+        yield _joined(short)
+
     def _fetch(self, step: Step, selection: list[list[int]], like: Tensor) -> Tensor:
         fetched = [
             cache.fetch(self._tiers.store, blocks, like, step.call.tally)
             for cache, blocks in zip(self._caches_for(len(selection)), selection, strict=True)
         ]
-        return fetched[0] if len(fetched) == 1 else torch.cat(fetched, 1)
+        return _joined(fetched, 1)
 
     def _caches_for(self, selectors: int) -> list[BlockCache]:
         """A cache for each selector. Under `perhead`, the heads that share a KV head share its cache."""
@@ -98,13 +109,7 @@ class InfLLMLayer:
             self._caches = [BlockCache(setup.sizes.max_cached_block, setup.config, setup.host, part) for part in parts]
         return [self._caches[selector * len(self._caches) // selectors] for selector in range(selectors)]
 
-    def _credit(
-        self, selection: list[list[int]], queries: Tensor, keys: Tensor, scoring: Scoring, whole: Partial
-    ) -> None:
-        lse = whole.lse
-        if scoring.slopes is not None:
-            lse = lse + scoring.slopes[:, None] * (self._setup.sizes.n_local - 1)
-        mass = received_mass(queries, keys, Band(keys.shape[1]), scoring._replace(slopes=None), lse)
+    def _credit(self, selection: list[list[int]], mass: Tensor) -> None:
         masses = mass.view(len(selection), -1, len(selection[0]), self._setup.sizes.block_size).sum((1, 3)).tolist()
         by_cache: dict[BlockCache, tuple[list[int], list[float]]] = {cache: ([], []) for cache in self._caches}
         for cache, blocks, block_masses in zip(self._caches_for(len(selection)), selection, masses, strict=True):
@@ -173,3 +178,7 @@ class InfLLMLayer:
         for cache in self._caches:
             yield from cache.held()
         yield from (Held(scores, on_device=True) for _, scores in self._scores_before.values())
+
+
+def _joined(parts: list[Tensor], axis: int = 0) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)

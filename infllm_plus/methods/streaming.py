@@ -9,7 +9,7 @@ from torch import Tensor
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.buffer import TokenBuffer
 from infllm_plus.methods.dense import DenseLayer
-from infllm_plus.methods.far import attend_at_distance
+from infllm_plus.methods.far import at_distance
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Band, Partial, Scoring, merge, with_sinks
@@ -43,7 +43,7 @@ class StreamingLayer:
         band = Band(step.start, nearest=sizes.n_local)
         if not self._keeps_order:
             queries = step.rotate_against_unrotated(rope, queries, sizes.n_local - 1)
-            return attend_at_distance(backend, queries, keys, values, band, scoring, sizes.n_local - 1)
+            return backend.attend_group(at_distance(queries, keys, values, band, scoring, sizes.n_local - 1))
 
         position = sizes.n_local + sizes.n_init - 1
         if scoring.slopes is None:

@@ -28,8 +28,9 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: S
 
     cuts = [seen.start, seen.stop]
     if shared and len(shared) < len(seen):
-        # The last shared key goes to the near edge, which makes that a square causal tile.
-        cuts[1:1] = [shared.start, shared.stop - 1 if shared.stop < seen.stop else shared.stop]
+        # Each edge takes a shared key: then every query sees some of it, and the near edge is a square causal tile.
+        first, stop = shared.start + (seen.start < shared.start), shared.stop - (shared.stop < seen.stop)
+        cuts[1:1] = [min(first, stop), stop]
     return merge(
         *(
             _piece(queries, keys[:, first:stop], values[:, first:stop], band.shifted(-first), scoring.scale)
@@ -51,6 +52,8 @@ def _piece(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scale: flo
     hidden = band.hidden(count, total, queries.device)
     bias = queries.new_zeros(count, total).masked_fill_(hidden, -torch.inf)
     output, lse = _folded(queries, keys, values, scale, bias.repeat(queries.shape[0] // keys.shape[0], 1))
+    if shared:
+        return Partial(output, lse)
     blind = hidden.all(-1)  # The kernels give such a query a log-sum-exp of 0.
     return Partial(output.masked_fill(blind[:, None], 0), lse.masked_fill(blind, -torch.inf))
 

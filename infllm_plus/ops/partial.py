@@ -29,9 +29,8 @@ class Band(NamedTuple):
         return positions[:, None] - torch.arange(keys, device=device)
 
     def hidden(self, queries: int, keys: int, device: torch.device) -> Tensor:
-        distances = self.distances(queries, keys, device)
-        too_near = distances < self.nearest
-        return too_near if self.window is None else too_near | (distances >= self.window)
+        seen = torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(self.offset - self.nearest)
+        return (seen if self.window is None else seen.triu_(self.offset - self.window + 1)).logical_not_()
 
 
 class Scoring(NamedTuple):
@@ -48,6 +47,24 @@ class Partial(NamedTuple):
 
     output: Tensor
     lse: Tensor
+
+
+class Group(NamedTuple):
+    """Keys that share a softmax with other groups, and the queries as rotated to meet them."""
+
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    band: Band
+    scoring: Scoring
+    bias: Tensor | None = None  # Added to all of a query's logits: [heads, queries or 1]. Only ALiBi needs it.
+
+
+class Attended(NamedTuple):
+    """Attention over all groups. `masses` holds what the keys of each scored group received: [heads, keys]."""
+
+    output: Tensor
+    masses: list[Tensor]
 
 
 def nothing_seen(queries: Tensor) -> Partial:
