@@ -4,10 +4,13 @@ import pytest
 import torch
 
 from infllm_plus import BackendError
+from infllm_plus.hf.installed import patch_of
+from infllm_plus.memory.slabs import Slabs
+from infllm_plus.methods.representatives import best_blocks, similarities
 from infllm_plus.ops import backends, fused, groups, lowbit, reference
 from infllm_plus.ops.partial import Band, Group, Scoring
 from infllm_plus.rope import Rope
-from tests.runs import assert_close
+from tests.runs import assert_close, patched
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
@@ -121,7 +124,27 @@ def test_groups_share_one_plain_softmax_however_they_are_cut(most_logits, monkey
         )
         values = torch.cat([part.values.repeat_interleave(6 // len(part.values), 0) for part in parts], 1)
         received = weights.sum(1).float().split([part.keys.shape[1] for part in parts], -1)
+        scored = rng.choice([1, 2])
         for ops in (backend, backends.REFERENCE):
-            output, masses = ops.attend_and_score(parts, scored=2)
+            output, masses = ops.attend_and_score(parts, scored)
             assert_close(output, weights.float() @ values, 2e-5)
-            assert_close(masses, received[:2], 2e-5)
+            assert_close(masses, received[:scored], 2e-5)
+
+
+def test_the_best_blocks_are_those_of_a_stable_sort():
+    rng = random.Random(0)
+    for _ in range(100):
+        blocks, count, levels = rng.randint(1, 30), rng.randint(1, 8), rng.choice([2, 10, 1000])
+        rows = [[float(rng.randrange(levels)) for _ in range(blocks)] for _ in range(rng.choice([1, 3]))]
+        ranked = [sorted(range(blocks), key=row.__getitem__, reverse=True) for row in rows]
+        assert best_blocks(torch.tensor(rows), count) == [sorted(order[:count]) for order in ranked]
+
+
+def test_equal_blocks_tie_across_slabs_and_tiles():
+    torch.manual_seed(0)
+    entries, query = torch.randn(7, 3, 40).repeat(100, 1, 1), torch.randn(3, 40)
+    slabs = Slabs(patch_of(patched("inf-llm")).setup.ledger, is_index=True)
+    slabs.extend(entries)
+    got = similarities(slabs, query)
+    assert_close(got, torch.einsum("bhf,hf->hb", entries, query))
+    assert torch.equal(got, got[:, :7].repeat(1, 100))

@@ -12,11 +12,10 @@ from infllm_plus.memory.buffer import TokenBuffer
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.memory.tiers import Tiers, window_tokens
 from infllm_plus.methods.far import at_distance
+from infllm_plus.methods.representatives import best_blocks, similarities
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Band, Group, Scoring
-
-_BLOCKS_IN_A_TILE = 256
 
 
 class InfLLMLayer:
@@ -70,36 +69,21 @@ class InfLLMLayer:
 
     def _select(self, step: Step, far_queries: Tensor) -> list[list[int]]:
         """The blocks for each query head under `perhead`, and otherwise one list for all."""
-        mean_query = far_queries.mean(1, dtype=torch.float32)
-        # Not a matrix product, whose rounding depends on the row: equal blocks must tie, so that the earliest wins.
-        similarity = torch.cat([(tile * mean_query).sum(-1) for tile in self._index_tiles(mean_query.device)]).T
+        similarity = similarities(self._representatives, far_queries.mean(1, dtype=torch.float32))
         if not self._setup.config.perhead:
             similarity = self._setup.sum_over_ranks(similarity.sum(0, keepdim=True))
-        best = similarity.sort(descending=True, stable=True).indices[:, : self._setup.sizes.topk].sort().values
-        selection = best.tolist()
+        selection = best_blocks(similarity, self._setup.sizes.topk)
         if step.call.report:
-            for blocks, scores in zip(selection, similarity.gather(1, best).tolist(), strict=True):
-                step.call.report(step.start, self._layer.number, blocks, scores)
+            for blocks, scores in zip(selection, similarity, strict=True):
+                step.call.report(step.start, self._layer.number, blocks, scores[blocks].tolist())
         return selection
-
-    def _index_tiles(self, device: torch.device) -> Iterator[Tensor]:
-        """The representatives in order. The first slabs are short, and cheaper to join than to multiply one by one."""
-        short: list[Tensor] = []
-        blocks = 0
-        for piece in self._representatives.pieces(_BLOCKS_IN_A_TILE):
-            if short and blocks + piece.shape[0] > _BLOCKS_IN_A_TILE:
-                yield _joined(short)
-                short, blocks = [], 0
-            short.append(piece if piece.device == device else piece.to(device))
-            blocks += piece.shape[0]
-        yield _joined(short)
 
     def _fetch(self, step: Step, selection: list[list[int]], like: Tensor) -> Tensor:
         fetched = [
             cache.fetch(self._tiers.store, blocks, like, step.call.tally)
             for cache, blocks in zip(self._caches_for(len(selection)), selection, strict=True)
         ]
-        return _joined(fetched, 1)
+        return fetched[0] if len(fetched) == 1 else torch.cat(fetched, 1)
 
     def _caches_for(self, selectors: int) -> list[BlockCache]:
         """A cache for each selector. Under `perhead`, the heads that share a KV head share its cache."""
@@ -178,7 +162,3 @@ class InfLLMLayer:
         for cache in self._caches:
             yield from cache.held()
         yield from (Held(scores, on_device=True) for _, scores in self._scores_before.values())
-
-
-def _joined(parts: list[Tensor], axis: int = 0) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
