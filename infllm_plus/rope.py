@@ -1,6 +1,7 @@
 """A model's own rotation, applied at positions of our choosing."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -19,6 +20,10 @@ class Rope:
     magnitude: float = 1.0
     interleaved: bool = False
     _placed: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def width(self) -> int:
+        return 2 * len(self.frequencies)
 
     def table(self, start: int, count: int, device: torch.device) -> Table:
         """Cosines and signed sines for `count` positions, each [count, rotated features]."""

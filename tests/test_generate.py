@@ -7,7 +7,7 @@ from transformers import GenerationConfig, StoppingCriteria, TextIteratorStreame
 from infllm_plus import InputError, MemoryCache, patch_model
 from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.methods.setup import Setup
-from infllm_plus.ops import fused, lowbit
+from infllm_plus.ops import fused
 from infllm_plus.ops.backends import Backend
 from tests.naive import NaiveModel
 from tests.runs import assert_close, feed, patched
@@ -120,7 +120,7 @@ def test_the_whole_question_votes(family, length, question):
 
 def test_a_long_question_stays_within_the_span(monkeypatch):
     model, attended, unmasked = patched(), [], fused.attend
-    backend = Backend(lambda q, k, *rest: attended.append(k.shape[1]) or unmasked(q, k, *rest), lowbit.scan_float32)
+    backend = Backend(attend=lambda q, k, *rest: attended.append(k.shape[1]) or unmasked(q, k, *rest))
     monkeypatch.setattr(Setup, "backend", lambda *_: backend)
     greedy(model, tokens=1, question_tokens=32)
     assert 60 < max(attended) <= 4 + 3 * 8 + 32 + 8 + 8

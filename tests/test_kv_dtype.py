@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from infllm_plus import CacheError, Document, MemoryCache, patch_model
-from infllm_plus.memory.encoding import decode, encode
 from infllm_plus.methods.inf_llm_plus import SpanLayer
+from infllm_plus.ops.encoding import decode, encode
 from tests.runs import assert_close, feed, in_calls, patched
 from tests.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
 

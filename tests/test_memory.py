@@ -9,10 +9,10 @@ import torch
 
 from infllm_plus import MemoryCache
 from infllm_plus.hf.cache import CACHE_ARGUMENT
-from infllm_plus.memory.allocation import Host
 from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.memory.slots import SlotTable
+from infllm_plus.memory.transfers import Host
 from tests.runs import feed, in_calls, patched
 from tests.tiny import random_ids
 

@@ -3,7 +3,6 @@ import random
 import pytest
 import torch
 
-from infllm_plus import BackendError
 from infllm_plus.hf.installed import patch_of
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.methods.representatives import best_blocks, similarities
@@ -77,18 +76,6 @@ def test_a_scan_gives_each_blocks_best_product_with_the_rounded_keys(device, sca
     levels = low + step * torch.arange(16, device=device)
     nearest = levels.gather(-1, (keys[..., None] - levels[..., None, :]).abs().argmin(-1))
     assert_close(scan(queries, *lowbit.quantize(keys)), (nearest @ queries.T).amax(1), tolerance)
-
-
-def test_a_failing_kernel_warns_under_auto_and_raises_when_asked_for(monkeypatch):
-    def broken(*args):
-        raise RuntimeError("no kernel image")
-
-    monkeypatch.setattr(fused, "attend", broken)
-    choose, where = backends.choose_backend.__wrapped__, (torch.device("cpu"), torch.float32, 16)
-    with pytest.warns(UserWarning, match="no kernel image"):
-        assert choose("auto", *where) is backends.REFERENCE
-    with pytest.raises(BackendError, match="no kernel image"):
-        choose("torch", *where)
 
 
 def test_rotation_stays_relative_ten_million_tokens_in():

@@ -15,9 +15,19 @@ from benchmark.setups import (
     names_from,
     read_haystack,
 )
-from benchmark.speed.contenders import FLOOR, NO_CONTEXT, OFFLOADED, UNPATCHED, Contender, Measurement, Workload
+from benchmark.speed.contenders import (
+    ALL_MISS,
+    FLOOR,
+    NO_CONTEXT,
+    OFFLOADED,
+    UNPATCHED,
+    Contender,
+    Measurement,
+    Workload,
+)
 from benchmark.speed.dtypes import at_best_dtypes, at_dtype, candidate_dtypes, run_trial
 from benchmark.speed.race import race
+from benchmark.speed.report import tables
 from benchmark.speed.shapes import SHAPES
 from infllm_plus.errors import InputError
 
@@ -40,7 +50,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.turn_tokens,
     )
     folder.mkdir(parents=True, exist_ok=True)
-    from benchmark.speed.report import draw, tables  # Imports matplotlib, which --help should not wait for.
 
     contenders, trial = _choose_dtypes(contenders, options.dtypes, workload)
     if trial:
@@ -58,16 +67,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         }
         write_json(folder / "speed.json", stored)
         (folder / "speed.md").write_text(tables(results) + "\n", encoding="utf-8")
-        draw(results, folder / "speed.png")
+        if not options.no_plot:
+            from benchmark.speed.plots import draw  # Imports matplotlib, which --help should not wait for.
+
+            draw(results, folder / "speed.png")
         print(tables([result for result in results if result.length == length]), end="\n\n", flush=True)
-    print(f"Results and plots are in {folder}")
+    print(f"The results are in {folder}")
     return int(any(result.error for result in results))
 
 
 def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmark.speed", description=__doc__)
     add_common_options(parser, output="results/speed", lengths="4k,16k")
-    add, names = parser.add_argument, ("config", *TYPES, *BASELINES)
+    add, names = parser.add_argument, ("config", *TYPES, *BASELINES, ALL_MISS)
     add("--contenders", type=names_from(names), help=f"some of: {', '.join(names)} (default: config and the baselines)")
     add("--shape", choices=SHAPES, type=str.lower, help="random weights of this shape, in place of a checkpoint")
     add("--new_tokens", type=at_least(1), default=64, help="tokens to decode after reading (default: 64)")
@@ -75,6 +87,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--repeats", type=at_least(1), default=1, help="report the median of this many runs (default: 1)")
     add("--dtypes", type=names_from(("float32", "bfloat16", "float16")), help="those to try for the unpatched model")
     add("--side_by_side", type=at_least(1), help="contenders loaded at once, each with its own weights (default: all)")
+    add("--no_plot", action="store_true", help="write only the tables, which needs no matplotlib")
     return parser.parse_intermixed_args(argv)
 
 
@@ -85,8 +98,9 @@ def _contenders(options: argparse.Namespace) -> list[Contender]:
     names = options.contenders or ["config", *usable]
     if OFFLOADED in names and OFFLOADED not in usable:
         raise InputError("transformers' offloaded cache needs CUDA. Remove `offloaded` from --contenders.")
-    setups = build_setups(options, names, BASELINES, None if options.shape else DEFAULT_CONFIG)
-    return [Contender(replace(setup, method="stream-llm") if setup.method == FLOOR else setup) for setup in setups]
+    setups = build_setups(options, names, (*BASELINES, ALL_MISS), None if options.shape else DEFAULT_CONFIG)
+    types = {FLOOR: "stream-llm", ALL_MISS: "inf-llm-plus"}
+    return [Contender(replace(setup, method=types.get(setup.method, setup.method))) for setup in setups]
 
 
 def _choose_dtypes(

@@ -9,6 +9,7 @@ FLOOR = "floor"
 UNPATCHED = "unpatched"
 OFFLOADED = "offloaded"
 NO_CONTEXT = "no-context"
+ALL_MISS = "all-miss"  # The default type, with its block cache emptied before every renewal.
 
 
 @dataclass(frozen=True)

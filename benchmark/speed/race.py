@@ -62,7 +62,7 @@ def _take_turns(lanes: Sequence[_Lane], action: str, calls: Sequence[int], calls
     timings = [Timing() for _ in lanes]
     turns = interleave([math.ceil(count / calls_per_turn) for count in calls])
     for who in tqdm(turns, action, unit="turn", leave=False, disable=None):
-        time.sleep(PAUSE_SECONDS)
+        time.sleep(PAUSE_SECONDS if len(lanes) > 1 else 0)
         for _ in range(min(calls_per_turn, calls[who] - len(timings[who].wall_seconds))):
             if seconds := lanes[who].call(action):
                 timings[who].wall_seconds.append(seconds[0])

@@ -1,10 +1,7 @@
-"""The tables and plots of a run."""
+"""The tables of a run."""
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
-
-from matplotlib.figure import Figure as Plot
 
 from benchmark.markdown import markdown_table
 from benchmark.speed.contenders import FLOOR, UNPATCHED, Measurement
@@ -29,7 +26,6 @@ COLUMNS: dict[str, Figure] = {
     "device cache GiB": lambda result: gibibytes(result.details.get("cache", {}).get("device_bytes")),
     "hit rate": hit_rate,
 }
-PLOTTED = ("read tokens/s", "decode ms", "peak host GiB", "peak GPU GiB", "device cache GiB", "hit rate")
 PHASES: dict[str, Figure] = {"read": read_seconds, "decode": token_seconds, "both": total_seconds}
 
 
@@ -43,24 +39,6 @@ def tables(results: Sequence[Measurement]) -> str:
         ratios[f"{phase}: time / floor"] = [seconds(r) / _best(done, r, FLOOR, seconds) for r in done]
     failures = [f"{r.label} failed at {r.length} tokens: {r.error}" for r in results if r.error]
     return "\n\n".join(filter(None, [_table(done, figures), _table(done, ratios), *failures]))
-
-
-def draw(results: Sequence[Measurement], path: Path) -> None:
-    done = [result for result in results if not result.error]
-    names = [name for name in PLOTTED if not all(math.isnan(COLUMNS[name](result)) for result in done)]
-    if not names:
-        return
-    lengths = sorted({result.length for result in done})
-    plot = Plot(figsize=(3.2 * len(names), 3.8), layout="constrained")
-    for name, panel in zip(names, plot.subplots(1, len(names)), strict=True):
-        for label in dict.fromkeys(result.label for result in done):
-            own = [result for result in done if result.label == label]
-            panel.plot([result.length for result in own], list(map(COLUMNS[name], own)), "o-", label=label)
-        panel.set(title=name, xlabel="tokens", xscale="log", ylim=(0, 1.1 * panel.get_ylim()[1]))
-        panel.set_xticks(lengths, map(str, lengths))
-        panel.minorticks_off()
-    plot.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    plot.savefig(path, dpi=130)
 
 
 def _best(results: Sequence[Measurement], beside: Measurement, reference: str, seconds: Figure) -> float:

@@ -11,19 +11,21 @@ from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 from benchmark.provenance import describe_environment
 from benchmark.setups import TYPES
-from benchmark.speed.contenders import NO_CONTEXT, OFFLOADED, Contender, Workload
+from benchmark.speed.contenders import ALL_MISS, NO_CONTEXT, OFFLOADED, Contender, Workload
 from benchmark.speed.memory import memory_figures, reset_peaks
 from benchmark.speed.shapes import SHAPES
 from infllm_plus.config import Config
 from infllm_plus.errors import InputError
-from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
+from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, state_of
 from infllm_plus.hf.loading import load_model
 from infllm_plus.hf.loading.placement import choose_dtype
 from infllm_plus.hf.patch import patch_model, patch_of, unpatch_model
 from infllm_plus.hf.prompts import encode_text
+from infllm_plus.methods.inf_llm_plus import SpanLayer
 
 CPU_WARM_UP_TOKENS = 256
 WARM_UP_NEW_TOKENS = 3
+GPU_WARM_UP_NEW_TOKENS = 70
 NO_CONTEXT_ROW = 64
 
 
@@ -76,6 +78,8 @@ class Runner:
         return _timed(lambda: self._forward(chunk, **options))
 
     def decode(self) -> tuple[float, float]:
+        if self.contender.setup.label == ALL_MISS:
+            self._empty_block_caches_before_a_renewal()
         return _timed(lambda: self._forward(self.token))
 
     def details(self) -> dict[str, Any]:
@@ -87,6 +91,14 @@ class Runner:
     def _forward(self, ids: torch.Tensor, **options: Any) -> None:
         logits = self.model(ids, logits_to_keep=1, use_cache=bool(self.cached), **self.cached, **options).logits
         self.token = logits[-1:, -1:].argmax(-1)
+
+    def _empty_block_caches_before_a_renewal(self) -> None:
+        state = state_of(self.cached[CACHE_ARGUMENT])
+        assert state is not None
+        for row in state.rows:
+            for layer in row.layers if row.length == row.history.current.renew_at else ():
+                if isinstance(layer, SpanLayer):
+                    layer.forget_cached_blocks()
 
     def _read_in_short_rows(self, chunk: torch.Tensor) -> None:
         """The same matrix products as reading, with next to no attention."""
@@ -105,10 +117,10 @@ class Runner:
             self.cached[CACHE_ARGUMENT].update(keys, values, index)
 
     def _warm_up(self) -> None:
-        # A GPU compiles kernels on first use, so it reads far enough to evict and vote.
+        # A GPU compiles kernels on first use, so it reads far enough to evict and vote, and decodes past a renewal.
         for _ in range(self.begin(2 * self.sizes.span if torch.cuda.is_available() else CPU_WARM_UP_TOKENS)):
             self.read()
-        for _ in range(WARM_UP_NEW_TOKENS):
+        for _ in range(GPU_WARM_UP_NEW_TOKENS if torch.cuda.is_available() else WARM_UP_NEW_TOKENS):
             self.decode()
         self.cached = {}
         gc.collect()

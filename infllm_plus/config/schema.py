@@ -43,7 +43,7 @@ class Config:
     cache_strategy: CacheStrategy = "lru"
     score_decay: float = 0.1
     chunk_size: int | None = None
-    backend: Literal["auto", "torch", "reference"] = "auto"
+    backend: Literal["auto", "flash-attn", "triton", "torch", "reference"] = "auto"
     fattn: bool = False
     pin_memory: bool = True
     async_global_stream: bool = True
@@ -66,6 +66,8 @@ class Config:
     # Newer settings come last, so that positional arguments keep their meaning.
     calibrated_layers: LayersByModel | None = None
     block_scorer: str | Callable[..., Any] | None = None
+    cuda_graphs: bool = True
+    compile_decoding: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -26,6 +26,7 @@ class Request:
     has_head: bool = False
     has_labels: bool = False
     loss: RunningLoss | None = None  # With none, the stock model takes the loss of the logits that it returns.
+    every_layer: bool = False  # Whether all hidden states are wanted.
 
 
 @dataclass

@@ -86,7 +86,6 @@ class MemoryCache(Cache):
         state.check_whole()
         if len(state.rows) != 1 or state.padding[0] or state.rows[0].history.current.choice:
             raise CacheError("Only one unpadded row that holds no vote can be exported. Read with read_only=True.")
-        # Moving the window to the CPU also waits for the blocks that are still on their way there.
         tensors = {name: tensor.cpu().contiguous() for name, tensor in state.rows[0].export().items()}
         return tensors, {"tokens": state.columns}
 

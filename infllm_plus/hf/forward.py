@@ -118,7 +118,7 @@ class DecoderForward(Replacement):
 
         every_layer = self._option(kwargs, "output_hidden_states")
         if every_layer:
-            request = replace(request, last_columns=0)
+            request = replace(request, last_columns=0, every_layer=True)
         run = Run(self._patch, state, jobs, request, inputs.shape[1])
         gathered = run.through(partial(self.stock, output_hidden_states=every_layer), decoder, name)
         last, *layers = gathered.states

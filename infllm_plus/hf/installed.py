@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from infllm_plus.config import Config, Sizes
 from infllm_plus.errors import UnsupportedModelError
+from infllm_plus.hf.graphs import Replays
 from infllm_plus.hf.overrides import Overrides
 from infllm_plus.hf.parallel import Ranks
 from infllm_plus.methods.setup import Setup
+from infllm_plus.ops.partial import Scoring
 from infllm_plus.plan.shape import Shape
 
 ATTRIBUTE = "_infllm_plus"
@@ -25,6 +28,8 @@ class Patch:
     model_identity: object  # Caches remember it. It survives patching again; a copy of the model gets its own.
     model: PreTrainedModel = field(repr=False)
     shapes: dict[str, Shape] = field(default_factory=dict)  # By placement, since the model may be moved.
+    replays: Replays = field(default_factory=Replays, repr=False)
+    _placed_slopes: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
 
     @property
     def config(self) -> Config:
@@ -33,6 +38,13 @@ class Patch:
     @property
     def sizes(self) -> Sizes:
         return self.setup.sizes
+
+    def with_slopes(self, scoring: Scoring, queries: Tensor) -> Scoring:
+        if self.slopes is None:
+            return scoring
+        if queries.device not in self._placed_slopes:
+            self._placed_slopes[queries.device] = self.ranks.own_heads(self.slopes, len(queries)).to(queries.device)
+        return scoring._replace(slopes=self._placed_slopes[queries.device])
 
 
 def patch_of(model: nn.Module) -> Patch | None:

@@ -27,22 +27,27 @@ class Pass:
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         if self.samples is not None:
             self.samples.append(sample(keys, values))
-        if self._patch.slopes is not None:
-            slopes = self._patch.ranks.own_heads(self._patch.slopes, len(queries))
-            scoring = scoring._replace(slopes=slopes.to(queries.device))
+        scoring = self._patch.with_slopes(scoring, queries)
         if not queries.dtype == keys.dtype == values.dtype:  # Norms under autocast return float32.
             queries, keys = queries.to(values.dtype), keys.to(values.dtype)
-        output = queries.new_empty(queries.shape[1], queries.shape[0], queries.shape[2])
-        device, first = queries.device.type, 0
-        self.is_reversible = False
+        device, self.is_reversible = queries.device.type, False
         with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
-            for job, steps in self.parts:
-                for step in steps:
-                    own = slice(first, first + step.count)
-                    result = job.row.layers[layer].attend(step, queries[:, own], keys[:, own], values[:, own], scoring)
-                    output[own] = result.transpose(0, 1)
-                    first = own.stop
+            output = self._attend_steps(layer, queries, keys, values, scoring)
         self.layers_seen, self.is_reversible = self.layers_seen + 1, True
+        return output
+
+    def _attend_steps(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        job, steps = self.parts[0]
+        if steps[0].count == queries.shape[1]:
+            result = job.row.layers[layer].attend(steps[0], queries, keys, values, scoring)
+            return result.transpose(0, 1).to(queries.dtype).contiguous()
+        output, first = queries.new_empty(queries.shape[1], queries.shape[0], queries.shape[2]), 0
+        for job, steps in self.parts:
+            for step in steps:
+                own = slice(first, first + step.count)
+                result = job.row.layers[layer].attend(step, queries[:, own], keys[:, own], values[:, own], scoring)
+                output[own] = result.transpose(0, 1)
+                first = own.stop
         return output
 
     @property

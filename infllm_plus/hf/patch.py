@@ -23,9 +23,9 @@ from infllm_plus.hf.parallel import Ranks
 from infllm_plus.hf.placement import input_device
 from infllm_plus.hf.rotary import RopeSource, no_rotation, rope_changes_after, switch_off_rotation, take_over_rotation
 from infllm_plus.hf.seam import redirect_attention
-from infllm_plus.memory.allocation import Host
 from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.spill import open_spill_dir
+from infllm_plus.memory.transfers import Host
 from infllm_plus.methods.setup import LayerSetup, Setup
 
 __all__ = ["patch_model", "patch_of", "unpatch_model"]

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from infllm_plus.errors import MemoryBudgetError, UnsupportedModelError
 from infllm_plus.hf.admission import admit, current_plan, shape_of, try_to_admit
 from infllm_plus.hf.batch import Job, Request, commit, make_call, separate_rows, workload
+from infllm_plus.hf.decoding import decode_tokens
 from infllm_plus.hf.finite import check_decoded, check_states
 from infllm_plus.hf.gathered import Gathered
 from infllm_plus.hf.installed import Patch
@@ -59,7 +60,8 @@ class Run:
         state, end = self._state, self._state.columns + self._width
         if self._is_decoding and end <= state.admitted.columns and self._rows == state.admitted.rows:
             return
-        check_decoded(state)
+        if not self._is_decoding or not all(job.row.history.renews_by_vote for job in self._jobs):
+            check_decoded(state)
         ahead = _TOKENS_ADMITTED_AHEAD if self._is_decoding else 0
         if ahead and (chunk := try_to_admit(self._patch, state.setup, self._workload(ahead), state.rows)):
             state.admitted = Admitted(end + ahead, self._rows, chunk)
@@ -98,15 +100,19 @@ class Run:
             slice(steps[0].start - starts[id(job)], steps[-1].stop - starts[id(job)]) for job, steps in current.parts
         ]
         tokens = torch.cat([job.inputs[span] for (job, _), span in zip(current.parts, spans, strict=True)])
-        arguments = stock_arguments(decoder, current, current.positions(device))
-        current.samples = None if self._is_decoding else []
-        output = stock(**{input_name: tokens[None].to(device)}, **arguments)
+        inputs, current.samples = tokens[None].to(device), None if self._is_decoding else []
+        if self._is_decoding and len(tokens) == len(spans) and inputs.ndim == 2 and not self._request.every_layer:
+            output = decode_tokens(self._patch, stock, decoder, inputs, current)
+        else:
+            output = stock(**{input_name: inputs}, **stock_arguments(decoder, current, current.positions(device)))
         if current.layers_seen != layers:
             raise UnsupportedModelError(
                 f"The patch took effect in {current.layers_seen} of {layers} layers. "
                 "If the model was changed after it was patched, call patch_model again."
             )
         if current.samples is None:
+            if any(job.row.history.current.start == steps[0].start for job, steps in current.parts):
+                check_decoded(self._state)  # A vote has just waited for the device anyway.
             self._state.unchecked = output.last_hidden_state
         else:
             check_states(output.last_hidden_state, current.samples)

@@ -1,5 +1,6 @@
 """Where the stock model hands over its queries, keys and values, and takes back the attention output."""
 
+from collections.abc import Callable
 from copy import copy
 from inspect import signature
 from typing import Any, Protocol
@@ -58,6 +59,12 @@ def stock_arguments(decoder: PreTrainedModel, attender: Attender, positions: Ten
     if _is_mpt(decoder):  # It forwards no keywords, but hands its cache on untouched.
         return {**common, "return_dict": True, CACHE_ARGUMENT: attender}
     return {**common, "return_dict": True, "position_ids": positions[None], NAME: attender}
+
+
+def decode_with(
+    stock: Callable[..., Any], decoder: PreTrainedModel, ids: Tensor, positions: Tensor, attender: Attender
+) -> Any:
+    return stock(input_ids=ids, **stock_arguments(decoder, attender, positions))
 
 
 def _attention(

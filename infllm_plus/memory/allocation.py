@@ -19,18 +19,6 @@ def charged_bytes(size: int, pinned: bool) -> int:
     return 1 << (size - 1).bit_length() if pinned else size
 
 
-@dataclass(frozen=True)
-class Host:
-    """How host memory is allocated and written."""
-
-    pinned: bool
-    asynchronous: bool
-
-    def copy(self, target: Tensor, source: Tensor) -> None:
-        # Copies in both directions queue on one stream, so a fetch cannot overtake the offload of its block.
-        target.copy_(source, non_blocking=self.asynchronous and (source.is_cuda or target.is_cuda))
-
-
 class Held(NamedTuple):
     """One allocation, for the statistics."""
 

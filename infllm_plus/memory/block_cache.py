@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from infllm_plus.config import Config
-from infllm_plus.memory.allocation import Held, Host, Tally, allocate
-from infllm_plus.memory.encoding import decode
+from infllm_plus.memory.allocation import Held, Tally, allocate
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.memory.slots import SlotTable
+from infllm_plus.memory.transfers import Host, numbers_on
+from infllm_plus.ops.encoding import decode
 
 
 class BlockCache:
@@ -24,20 +25,26 @@ class BlockCache:
 
     def reserve(self, store: Slabs, device: torch.device) -> Tensor:
         if self._pool is None:
-            block = store[0][:, self._heads]
+            block = store.like[:, self._heads]
             self._pool = allocate((*block.shape[:2], self._slot_count, *block.shape[2:]), block.dtype, device)
         return self._pool
 
-    def fetch(self, store: Slabs, blocks: Sequence[int], like: Tensor, tally: Tally) -> Tensor:
-        """The keys and values of `blocks`, end to end: [2, KV heads, tokens, features], placed as `like` is."""
-        pool = self.reserve(store, like.device)
+    def load(self, store: Slabs, blocks: Sequence[int], device: torch.device, tally: Tally) -> tuple[Tensor, Tensor]:
+        """Bring `blocks` to the device. Returns the pool, and their slots in it."""
+        pool = self.reserve(store, device)
         slots, missing = self.table.place(blocks)
-        for block in missing:
-            self._host.copy(pool[:, :, self.table.slot_of(block)], store[block][:, self._heads])
+        if missing:
+            entries = store.read(missing)
+            entries = entries if self._heads == slice(None) else [entry[:, self._heads] for entry in entries]
+            self._host.fetch(pool, [self.table.slot_of(block) for block in missing], entries)
         tally.misses += len(missing)
         tally.hits += len(blocks) - len(missing)
-        entries = pool.index_select(2, torch.tensor(slots, dtype=torch.long, device=like.device))
-        return decode(entries, like.dtype).flatten(2, 3)
+        return pool, numbers_on(device, slots)
+
+    def fetch(self, store: Slabs, blocks: Sequence[int], like: Tensor, tally: Tally) -> Tensor:
+        """The keys and values of `blocks`, end to end: [2, KV heads, tokens, features], placed as `like` is."""
+        pool, slots = self.load(store, blocks, like.device, tally)
+        return decode(pool.index_select(2, slots), like.dtype).flatten(2, 3)
 
     def held(self) -> Iterator[Held]:
         if self._pool is not None:

@@ -37,6 +37,12 @@ class TokenBuffer:
         self._origin = 0  # The position that index 0 of the data stands for.
         self._data: Tensor | None = None
 
+    @property
+    def like(self) -> Tensor:
+        """For the heads, features, dtype and device."""
+        assert self._data is not None
+        return self._data
+
     def view(self, first: int | None = None, stop: int | None = None) -> Tensor:
         assert self._data is not None
         first = self.start if first is None else first
@@ -44,15 +50,18 @@ class TokenBuffer:
         return self._data[:, first - self._origin : stop - self._origin]
 
     def append(self, states: Tensor) -> None:
-        end = self.end + states.shape[1]
-        self._make_room(end, states)
-        self.view(self.end, end).copy_(states)
-        self.end = end
+        self.extend(states.shape[1], states)
+        self.view(self.end - states.shape[1]).copy_(states)
+
+    def extend(self, count: int, like: Tensor) -> None:
+        """Add tokens that the caller will write."""
+        self._make_room(self.end + count, like)
+        self.end += count
 
     def drop_before(self, position: int) -> None:
         if position > self.start:
             self.start = position
-            self._make_room(self.end, self.view())
+            self._make_room(self.end, self.like)
 
     def truncate(self, end: int) -> None:
         self.end = end

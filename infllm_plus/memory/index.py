@@ -10,16 +10,15 @@ from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.ops.backends import Backend
-from infllm_plus.ops.lowbit import quantize
+from infllm_plus.ops.reference import numbers_in_a_tile
 
-# Products in one tile of a scan.
-_CPU_TILE = 1 << 19
-_ACCELERATOR_TILE = 1 << 25
+# A GPU scans all heads in one launch while that gives at most this many numbers.
+MOST_LOGITS_AT_ONCE = 1 << 23
 
 
 def blocks_in_a_tile(width: int, block_size: int, on_cpu: bool) -> int:
     """`width` is the number of queries, or of features if that is more."""
-    return max(1, (_CPU_TILE if on_cpu else _ACCELERATOR_TILE) // (width * block_size))
+    return max(1, numbers_in_a_tile(on_cpu) // (width * block_size))
 
 
 class TokenIndex:
@@ -27,23 +26,25 @@ class TokenIndex:
         self._codes = Slabs(ledger, is_index=True)
         self._ranges = Slabs(ledger, is_index=True)
 
-    def extend(self, keys: Tensor) -> None:
+    def extend(self, keys: Tensor, backend: Backend) -> None:
         """Add blocks of keys, [blocks, KV heads, block size, features]."""
-        codes, ranges = quantize(keys)
+        codes, ranges = backend.quantize(keys)
         self._codes.extend(codes)
         self._ranges.extend(ranges)
 
     def block_logits(self, queries: Tensor, backend: Backend) -> Iterator[Tensor]:
-        """For each KV head, the largest product in each block: [blocks, the heads that share it, queries]."""
-        kv_heads, block_size, _ = self._codes[0].shape
-        count, features = queries.shape[1:]
-        for head, grouped in enumerate(queries.reshape(kv_heads, -1, features)):
-            blocks = blocks_in_a_tile(max(grouped.shape), block_size, queries.is_cpu)
+        """For some KV heads at a time, the largest product in each block: [blocks, their query heads, queries]."""
+        (kv_heads, block_size, _), (heads, count, features) = self._codes.like.shape, queries.shape
+        grouped, device = queries.reshape(kv_heads, -1, features), queries.device
+        together = kv_heads if not queries.is_cpu and len(self._codes) * heads * count <= MOST_LOGITS_AT_ONCE else 1
+        blocks = blocks_in_a_tile(max(grouped.shape[1:]), block_size, queries.is_cpu)
+        for own in (slice(first, first + together) for first in range(0, kv_heads, together)):
+            own_queries = grouped[own].contiguous()
             logits = (
-                backend.scan(grouped, codes[:, head].to(queries.device), ranges[:, head].to(queries.device))
+                backend.scan(own_queries, codes[:, own].to(device), ranges[:, own].to(device))
                 for codes, ranges in self._tiles(blocks)
             )
-            yield torch.cat(list(logits)).unflatten(1, (-1, count))
+            yield torch.cat(list(logits)).view(len(self._codes), -1, count)
 
     def truncate(self, blocks: int) -> None:
         self._codes.truncate(blocks)

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from infllm_plus.config.amounts import show_bytes
 from infllm_plus.errors import MemoryBudgetError
-from infllm_plus.memory.allocation import Held, Host, allocate, charged_bytes
+from infllm_plus.memory.allocation import Held, allocate, charged_bytes
 from infllm_plus.memory.spill import allocate_on_disk
+from infllm_plus.memory.transfers import Host
 
 Place = torch.device | Literal["host", "disk"]
 

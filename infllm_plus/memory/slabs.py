@@ -1,7 +1,7 @@
 """An array with one entry for each evicted block, kept in a few large allocations that forks share."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 
 from torch import Tensor
@@ -49,11 +49,21 @@ class Slabs:
         return self._count
 
     def __getitem__(self, entry: int) -> Tensor:
-        slab = bisect_right(self._firsts, entry) - 1
-        return self._slabs[slab].tensor[entry - self._firsts[slab]]
+        return self.read([entry])[0]
+
+    @property
+    def like(self) -> Tensor:
+        """For the shape and dtype of an entry. Its numbers may not have arrived."""
+        return self._slabs[0].tensor[0]
+
+    def read(self, entries: Iterable[int]) -> list[Tensor]:
+        self._settle()
+        places = ((bisect_right(self._firsts, entry) - 1, entry) for entry in entries)
+        return [self._slabs[slab].tensor[entry - self._firsts[slab]] for slab, entry in places]
 
     def pieces(self, most_entries: int | None = None) -> Iterator[Tensor]:
         """All entries in order, as views."""
+        self._settle()
         for slab, first, stop in zip(self._slabs, self._firsts, [*self._firsts[1:], self._count], strict=False):
             yield from slab.tensor[: stop - first].split(most_entries or len(slab.tensor))
 
@@ -66,7 +76,7 @@ class Slabs:
             if self._is_index:
                 target.copy_(entries[:count])
             else:
-                self._ledger.host.copy(target, entries[:count])
+                self._ledger.host.offload(target, entries[:count])
             self._count += count
             self._room -= count
             entries = entries[count:]
@@ -97,6 +107,10 @@ class Slabs:
 
     def held(self) -> Iterator[Held]:
         return (slab.held(self._is_index) for slab in self._slabs)
+
+    def _settle(self) -> None:
+        if not self._is_index:
+            self._ledger.host.settle()
 
     def _add_slab(self, like: Tensor) -> None:
         own = self._count - self._first_own

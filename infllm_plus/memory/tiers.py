@@ -9,9 +9,10 @@ from torch import Tensor
 from infllm_plus.config import Sizes
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.buffer import TokenBuffer
-from infllm_plus.memory.encoding import decode, encode, stored_dtype
 from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.slabs import Slabs
+from infllm_plus.ops.backends import Backend
+from infllm_plus.ops.encoding import decode, stored_dtype
 
 
 class Tiers:
@@ -31,7 +32,7 @@ class Tiers:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.keys.view().dtype
+        return self.keys.like.dtype
 
     @property
     def rounds(self) -> bool:
@@ -42,23 +43,25 @@ class Tiers:
         self.keys.append(keys)
         self.values.append(values)
 
-    def evict(self) -> Tensor | None:
-        """Move the blocks that are due to the host. Returns their stored keys, [blocks, KV heads, size, features]."""
+    def evict(self, backend: Backend) -> Tensor | None:
+        """Move the blocks that are due to the host. Returns their entries, on the device."""
         stored, due = len(self.store), self._sizes.evicted_blocks(self.keys.end)
         if due == stored:
             return None
         if self.initial is None:
             self.initial = self._between(0, self._sizes.n_init)
         first, stop = self._sizes.block_start(stored), self._sizes.block_start(due)
-        blocks = self._between(first, stop).unflatten(2, (due - stored, -1)).movedim(2, 0)
-        entries = encode(blocks, stored_dtype(self._kv_dtype, blocks.dtype))
+        parts = (part.view(first, stop).unflatten(1, (due - stored, -1)) for part in (self.keys, self.values))
+        blocks = torch.stack([part.transpose(0, 1) for part in parts], 1)
+        entries = backend.encode(blocks, stored_dtype(self._kv_dtype, blocks.dtype))
         self.store.extend(entries)
-        if self.rounds:  # The newest blocks stay in a sliding span, and must equal what a fetch would bring.
-            blocks = decode(entries, blocks.dtype)
-            self.values.view(first, stop).copy_(blocks[:, 1].movedim(0, 1).flatten(1, 2))
         self.keys.drop_before(stop)
         self.values.drop_before(stop - self._lead)
-        return blocks[:, 0]
+        return entries
+
+    def keys_of(self, entries: Tensor) -> Tensor:
+        """[blocks, KV heads, block size, features], as a fetch would bring them."""
+        return decode(entries[:, 0].to(self.keys.like.device), self.dtype)
 
     def crop(self, length: int) -> bool:
         """Go back to `length` tokens. Returns whether blocks came back into the window."""

@@ -9,8 +9,9 @@ from torch import Tensor
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.buffer import TokenBuffer
 from infllm_plus.methods.setup import LayerSetup, Setup
-from infllm_plus.methods.step import Step
-from infllm_plus.ops.partial import Band, Partial, Scoring, with_sinks
+from infllm_plus.methods.step import Ballot, Step
+from infllm_plus.ops.partial import Partial, Scoring, with_sinks
+from infllm_plus.ops.span import Span
 from infllm_plus.rope import Rope
 
 # Tokens kept behind a window, so that a short crop works although nothing is stored.
@@ -31,6 +32,10 @@ class DenseLayer:
         self._keys = TokenBuffer(most_tokens)  # Rotated to their true positions.
         self._values = TokenBuffer(most_tokens)
 
+    @property
+    def like(self) -> Tensor:
+        return self._keys.like
+
     def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         near = self.attend_near(step, self._layer.rope_for(step.reach), queries, keys, values, scoring)
         return with_sinks(near, scoring).output
@@ -38,21 +43,24 @@ class DenseLayer:
     def attend_near(
         self, step: Step, rope: Rope, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
     ) -> Partial:
-        self._keys.append(step.rotate(rope, keys, step.start))
-        self._values.append(values)
+        near = self._setup.backend(queries).attend_span(self.begin(step, keys, rope), queries, keys, values, scoring)
+        self.finish(step, None)
+        return near
+
+    def begin(self, step: Step, like: Tensor, rope: Rope | None = None) -> Span:
+        """What the step sees, with room at the end for its own tokens."""
+        rope = rope or self._layer.rope_for(step.reach)
+        self._keys.extend(step.count, like)
+        self._values.extend(step.count, like)
         first = 0 if self._window is None else max(0, step.start - self._window + 1)
-        near = self._setup.backend(queries).attend(
-            step.rotate(rope, queries, step.start),
-            self._keys.view(first),
-            self._values.view(first),
-            Band(step.start - first, self._window),
-            scoring,
-        )
+        table = step.table(rope, like.device, step.start, step.count)
+        return Span(self._keys.view(first), self._values.view(first), rope, table, window=self._window)
+
+    def finish(self, step: Step, unrotated: Ballot | None) -> None:
         if step.evicts and self._kept is not None:
             settled = step.stop if step.call.undo_from is None else min(step.stop, step.call.undo_from)
             self._keys.drop_before(settled - self._kept)
             self._values.drop_before(settled - self._kept)
-        return near
 
     def crop_obstacle(self, length: int) -> str | None:
         if self._window is None or self._keys.start <= max(0, length - self._window + 1):

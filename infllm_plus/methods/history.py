@@ -36,6 +36,10 @@ class History:
         """Whether a prompt has ended since the last plain reading."""
         return self.current.choice is not None or self.current.renew_at is not None
 
+    @property
+    def renews_by_vote(self) -> bool:
+        return self.current.choice is not None and self.current.renew_at is not None
+
     def begin(self, term: Term) -> None:
         on_host = tuple(
             (start, {layer: Ballot(queries.cpu(), scale) for layer, (queries, scale) in ballots.items()})

@@ -88,7 +88,7 @@ class InfLLMLayer:
     def _caches_for(self, selectors: int) -> list[BlockCache]:
         """A cache for each selector. Under `perhead`, the heads that share a KV head share its cache."""
         if not self._caches:
-            setup, kv_heads = self._setup, self._tiers.store[0].shape[1]
+            setup, kv_heads = self._setup, self._tiers.store.like.shape[1]
             parts = [slice(head, head + 1) for head in range(kv_heads)] if setup.config.perhead else [slice(None)]
             self._caches = [BlockCache(setup.sizes.max_cached_block, setup.config, setup.host, part) for part in parts]
         return [self._caches[selector * len(self._caches) // selectors] for selector in range(selectors)]
@@ -103,9 +103,10 @@ class InfLLMLayer:
             cache.table.credit(*credits)
 
     def _evict(self) -> None:
-        keys = self._tiers.evict()
-        if keys is None:
+        entries = self._tiers.evict(self._setup.backend(self._tiers.keys.like))
+        if entries is None:
             return
+        keys = self._tiers.keys_of(entries)
         blocks, kv_heads, block_size, features = keys.shape
         stop = self._tiers.keys.start
         scores = self._scores.view(stop - blocks * block_size, stop).view(-1, blocks, block_size).transpose(0, 1)

@@ -14,12 +14,12 @@ from torch import Tensor
 from infllm_plus.memory.allocation import Held, Tally
 from infllm_plus.memory.block_cache import BlockCache
 from infllm_plus.memory.buffer import TokenBuffer
-from infllm_plus.memory.encoding import decode
 from infllm_plus.memory.index import TokenIndex
 from infllm_plus.memory.tiers import Tiers
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Ballot, Choice, Step
-from infllm_plus.ops.partial import Band, Scoring, with_sinks
+from infllm_plus.ops.partial import Scoring, with_sinks
+from infllm_plus.ops.span import Span
 from infllm_plus.rope import Rope
 
 _BLOCKS_INDEXED_AT_ONCE = 64
@@ -44,39 +44,46 @@ class SpanLayer:
         self._cache = self._empty_cache()
         self.index = TokenIndex(setup.ledger) if layer.votes else None
 
+    @property
+    def like(self) -> Tensor:
+        return self._tiers.keys.like
+
     def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        sizes, tiers = self._setup.sizes, self._tiers
-        rope = self._layer.rope_for(min(step.reach, sizes.span))
-        self._arrange(step, _Layout(rope, tiers.values.start, step.choice))
-        tiers.append(keys, values)
-        self._span_keys.append(step.rotate(rope, keys, step.start))
-
-        result = self._setup.backend(queries).attend(
-            step.rotate(rope, queries, step.start),
-            self._span_keys.view(),
-            tiers.values.view(),
-            Band(step.start - tiers.values.start, self._layer.window),
-            scoring,
-        )
-        if step.ballots is not None and self.index is not None:
-            voters = step.rotate_against_unrotated(rope, queries, sizes.n_local - 1)
-            step.ballots[self._layer.number] = Ballot(voters.clone(), scoring.scale)
-
-        if step.evicts and (evicted_keys := tiers.evict()) is not None:
-            if tiers.rounds:
-                rounded = evicted_keys.movedim(0, 1).flatten(1, 2)
-                first = tiers.keys.start - rounded.shape[1]
-                self._span_keys.view(first, tiers.keys.start).copy_(step.rotate(rope, rounded, first))
-            self._span_keys.drop_before(tiers.values.start)
-            self._cache.reserve(tiers.store, keys.device)
-            if self.index is not None:
-                self.index.extend(evicted_keys)
+        result = self._setup.backend(queries).attend_span(self.begin(step, keys), queries, keys, values, scoring)
+        self.finish(step, Ballot(queries, scoring.scale))
         return with_sinks(result, scoring).output
 
+    def begin(self, step: Step, like: Tensor) -> Span:
+        """Arrange what the step sees, with room at the end for its own tokens."""
+        tiers, rope = self._tiers, self._layer.rope_for(min(step.reach, self._setup.sizes.span))
+        self._arrange(step, _Layout(rope, tiers.values.start, step.choice))
+        for buffer in (self._span_keys, tiers.keys, tiers.values):
+            buffer.extend(step.count, like)
+        table, unrotated = step.table(rope, like.device, step.start, step.count), tiers.keys.view(step.start)
+        return Span(self._span_keys.view(), tiers.values.view(), rope, table, unrotated, self._layer.window)
+
+    def finish(self, step: Step, unrotated: Ballot | None) -> None:
+        """Cast the step's ballot, and evict."""
+        assert self._layout is not None
+        tiers, rope, backend = self._tiers, self._layout.rope, self._setup.backend(self.like)
+        if step.ballots is not None and self.index is not None and unrotated is not None:
+            voters = step.rotate_against_unrotated(rope, unrotated.queries, self._setup.sizes.n_local - 1)
+            step.ballots[self._layer.number] = Ballot(voters.clone(), unrotated.scale)
+        if not step.evicts or (entries := tiers.evict(backend)) is None:
+            return
+        self._span_keys.drop_before(tiers.values.start)
+        if tiers.rounds:  # The newest blocks stay in a sliding span, and must equal what a fetch would bring.
+            kept = entries[max(0, len(entries) - self._setup.sizes.topk) :]
+            first = tiers.keys.start - len(kept) * self._setup.sizes.block_size
+            self._place(step, rope, first, tiers.keys.start, kept.movedim(0, 2))
+        self._cache.reserve(tiers.store, self.like.device)
+        if self.index is not None:
+            self.index.extend(tiers.keys_of(entries), backend)
+
     def block_products(self, queries: Tensor) -> Iterator[Tensor]:
-        """For each KV head, every evicted block's best product: [blocks, the heads that share it, queries]."""
+        """Every evicted block's best product, for some heads at a time: [blocks, those heads, queries]."""
         assert self.index is not None
-        queries = queries.to(self._tiers.keys.view().device)
+        queries = queries.to(self.like.device)
         return self.index.block_logits(queries, self._setup.backend(queries))
 
     def stored(self) -> tuple[int, Tiers]:
@@ -94,24 +101,35 @@ class SpanLayer:
             self._span_keys.refill(window, tiers.keys.start, start=wanted.start)
         if tiers.initial is None:
             return
-        far = tiers.initial
+        first_block = wanted.start + self._setup.sizes.n_init
+        self._place(step, wanted.rope, wanted.start, first_block, tiers.initial.unsqueeze(2))
         # While the span only slides, its blocks already lie where they were as part of the window.
         if previous is None or previous.choice or wanted.choice:
-            far = torch.cat([far, self._fetch(step, is_new=previous is None or previous.choice != wanted.choice)], 2)
-        stop = wanted.start + far.shape[2]
-        self._span_keys.view(stop=stop).copy_(step.rotate(wanted.rope, far[0], wanted.start))
-        tiers.values.view(stop=stop).copy_(far[1])
+            pool, slots = self._load(step, is_new=previous is None or previous.choice != wanted.choice)
+            self._place(step, wanted.rope, first_block, tiers.keys.start, pool, slots)
 
-    def _fetch(self, step: Step, is_new: bool) -> Tensor:
+    def _place(
+        self, step: Step, rope: Rope, first: int, stop: int, entries: Tensor, slots: Tensor | None = None
+    ) -> None:
+        if first < stop:
+            table = step.table(rope, entries.device, first, stop - first)
+            span = Span(self._span_keys.view(first, stop), self._tiers.values.view(first, stop), rope, table)
+            self._setup.backend(self.like).place(span, entries, slots)
+
+    def _load(self, step: Step, is_new: bool) -> tuple[Tensor, Tensor]:
         store, fetched = self._tiers.store, Tally()
         blocks = step.choice.blocks if step.choice else range(max(0, len(store) - self._setup.sizes.topk), len(store))
-        states = self._cache.fetch(store, blocks, self._tiers.keys.view(), fetched)
+        pool, slots = self._cache.load(store, blocks, self.like.device, fetched)
         step.call.tally.misses += fetched.misses
         if is_new:  # Moving a held selection along is no new use of its blocks.
             step.call.tally.hits += fetched.hits
             if step.choice:
                 self._cache.table.credit(*step.choice)
-        return states
+        return pool, slots
+
+    def forget_cached_blocks(self) -> None:
+        """So that a benchmark can time a vote whose every block is a miss."""
+        self._cache.table.forget_from(0)
 
     def _empty_cache(self) -> BlockCache:
         return BlockCache(self._setup.sizes.max_cached_block, self._setup.config, self._setup.host)
@@ -142,7 +160,7 @@ class SpanLayer:
         self._tiers.restore(tensors, device)
         if self.index is not None:
             for blocks in self._tiers.store.pieces(_BLOCKS_INDEXED_AT_ONCE):
-                self.index.extend(decode(blocks[:, 0].to(device), self._tiers.dtype))
+                self.index.extend(self._tiers.keys_of(blocks), self._setup.backend(self.like))
 
     def held(self) -> Iterator[Held]:
         for part in (self._tiers, self._span_keys, self._cache, self.index):

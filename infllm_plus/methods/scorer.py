@@ -7,7 +7,6 @@ from torch import Tensor
 
 from infllm_plus.config.scorers import find_scorer
 from infllm_plus.errors import ConfigError, NotFiniteError
-from infllm_plus.memory.encoding import decode
 from infllm_plus.memory.tiers import Tiers
 from infllm_plus.methods.inf_llm_plus import SpanLayer
 from infllm_plus.methods.setup import Setup
@@ -23,11 +22,8 @@ class _KeyTiles:
         self._tiers, self._blocks = tiers, max(1, TOKENS_IN_A_TILE // block_size)
 
     def __iter__(self) -> Iterator[Tensor]:
-        window = self._tiers.keys.view()
         for blocks in self._tiers.store.pieces(self._blocks):
-            # Whole blocks are contiguous, so their copy queues behind an offload that is still under way.
-            keys = decode(blocks.to(window.device)[:, 0], window.dtype)
-            yield keys.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            yield self._tiers.keys_of(blocks).to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
 def count_scorer_votes(setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]]) -> Tensor:

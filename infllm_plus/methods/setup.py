@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from infllm_plus.config import Config, Sizes
-from infllm_plus.memory.allocation import Host
 from infllm_plus.memory.ledger import Ledger
-from infllm_plus.ops.backends import Backend, choose_backend
+from infllm_plus.memory.transfers import Host
+from infllm_plus.ops.backends import Backend
+from infllm_plus.ops.choosing import choose_backend
 from infllm_plus.rope import Rope
 
 
@@ -40,7 +41,7 @@ class Setup:
         return self.sizes.chunk_size if self.config.type == "origin" else self.sizes.exc_block_size
 
     def backend(self, like: Tensor) -> Backend:
-        return choose_backend(self.config.backend, like.device, like.dtype, like.shape[-1])
+        return choose_backend(self.config.backend, self.config.fattn, like.device, like.dtype, like.shape[-1])
 
     def __deepcopy__(self, memo: dict) -> "Setup":
         return self

@@ -20,7 +20,7 @@ class Choice(NamedTuple):
 
 
 class Ballot(NamedTuple):
-    """One layer's voting queries, rotated to meet unrotated keys, and the scale of their products."""
+    """One layer's voting queries, and the scale of their products. In a box they are rotated to meet unrotated keys."""
 
     queries: Tensor
     scale: float
@@ -64,21 +64,24 @@ class Step:
     def stop(self) -> int:
         return self.start + self.count
 
+    def table(self, rope: Rope, device: torch.device, first: int, count: int) -> Table:
+        return self._table(rope, device, rope.table, first, count)
+
     def rotate(self, rope: Rope, states: Tensor, first: int) -> Tensor:
         """Rotate to consecutive positions from `first`."""
-        return self._rotate(rope, states, rope.table, first, states.shape[1])
+        return rope.rotate(states, self.table(rope, states.device, first, states.shape[1]))
 
     def rotate_all_to(self, rope: Rope, queries: Tensor, position: int) -> Tensor:
-        return self._rotate(rope, queries, rope.table, position, 1)
+        return rope.rotate(queries, self.table(rope, queries.device, position, 1))
 
     def rotate_against_unrotated(self, rope: Rope, queries: Tensor, distance: int) -> Tensor:
-        return self._rotate(rope, queries, rope.table_against_unrotated, distance)
+        return rope.rotate(queries, self._table(rope, queries.device, rope.table_against_unrotated, distance))
 
-    def _rotate(self, rope: Rope, states: Tensor, make_table: Callable[..., Table], *where: int) -> Tensor:
-        key = (rope, states.device, *where)
+    def _table(self, rope: Rope, device: torch.device, make: Callable[..., Table], *where: int) -> Table:
+        key = (rope, device, *where)
         if key not in self._tables:
-            self._tables[key] = make_table(*where, states.device)
-        return rope.rotate(states, self._tables[key])
+            self._tables[key] = make(*where, device)
+        return self._tables[key]
 
 
 class Layer(Protocol):

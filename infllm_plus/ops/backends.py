@@ -1,23 +1,36 @@
-"""Choosing the ops for a device. The fused kernels are private to torch, so each is tried before it is trusted."""
+"""A backend is one set of the ops. Each but the reference is built only when it is wanted."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from infllm_plus.errors import BackendError
-from infllm_plus.ops import fused, groups, lowbit, reference
+from infllm_plus.ops import encoding, flash, fused, groups, lowbit, reference
+from infllm_plus.ops import span as spans
 from infllm_plus.ops.partial import Attended, Band, Group, Partial, Scoring, merge, with_sinks
+from infllm_plus.ops.span import Span
+from infllm_plus.rope import Rope
 
 
 class Backend(NamedTuple):
-    attend: Callable[[Tensor, Tensor, Tensor, Band, Scoring], Partial]
-    scan: Callable[[Tensor, Tensor, Tensor], Tensor]
+    """The defaults are plain torch. `decode` exists only where a kernel can follow addresses."""
+
+    name: str = "reference"
+    attend: Callable[[Tensor, Tensor, Tensor, Band, Scoring], Partial] = reference.attend
     received_mass: Callable[[Tensor, Tensor, Band, Scoring, Tensor], Tensor] = reference.received_mass
+    append: Callable[[Span, Tensor, Tensor, Tensor], Tensor] = spans.append
+    place: Callable[[Span, Tensor, Tensor | None], None] = spans.place
+    encode: Callable[[Tensor, torch.dtype], Tensor] = encoding.encode
+    quantize: Callable[[Tensor], tuple[Tensor, Tensor]] = lowbit.quantize
+    scan: Callable[[Tensor, Tensor, Tensor], Tensor] = partial(lowbit.scan_heads, lowbit.scan_float32)
+    decode: Callable[[Tensor, Tensor, Tensor, Tensor, Rope, Scoring], Tensor] | None = None
     joins_groups: bool = False  # Whether ops/groups.py takes the calls that it supports.
+
+    def attend_span(self, span: Span, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
+        band = Band(span.keys.shape[1] - keys.shape[1], span.window)
+        return self.attend(self.append(span, queries, keys, values), span.keys, span.values, band, scoring)
 
     def attend_group(self, group: Group) -> Partial:
         partial = self.attend(group.queries, group.keys, group.values, group.band, group.scoring)
@@ -35,49 +48,37 @@ class Backend(NamedTuple):
         return Attended(output, masses)
 
 
-REFERENCE = Backend(reference.attend, lowbit.scan_float32)
+REFERENCE = Backend()
 
 
-@cache
-def choose_backend(name: str, device: torch.device, dtype: torch.dtype, features: int) -> Backend:
-    if name == "reference":
-        return REFERENCE
+def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     # A 16-bit model's queries are about as coarse as int8 already. A float32 model keeps the exact product.
-    in_integers = dtype.itemsize == 2 and _multiplies_int8_natively(device)
-    candidate = Backend(fused.attend, lowbit.scan_int8 if in_integers else lowbit.scan_float32, joins_groups=True)
-    try:
-        with torch.autocast(device.type, enabled=False):
-            _compare_with_reference(candidate, device, dtype, features)
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, AssertionError, AttributeError) as error:
-        cause = f"torch's fused kernels fail on {device} with {dtype} and heads of {features}: {error}".splitlines()[0]
-        if name != "auto":
-            raise BackendError(f"{cause}. Set backend to 'auto' or 'reference'.") from error
-        warnings.warn(f"{cause}. Using the slower reference backend.", stacklevel=2)
-        return REFERENCE
-    return candidate
+    has_int8 = has_matrix_units(device) or (device.type == "cpu" and torch.cpu._is_vnni_supported())
+    scan = lowbit.scan_int8 if dtype.itemsize == 2 and has_int8 else lowbit.scan_float32
+    return Backend("torch", fused.attend, scan=partial(lowbit.scan_heads, scan), joins_groups=True)
 
 
-def _multiplies_int8_natively(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and torch.cpu._is_vnni_supported()
+def triton_backend() -> Backend:
+    from infllm_plus.ops.kernels import attention, decoding, lowbit, span
 
-
-def _compare_with_reference(backend: Backend, device: torch.device, dtype: torch.dtype, features: int) -> None:
-    generator = torch.Generator().manual_seed(0)
-    queries, keys, values = (
-        torch.randn(heads, count, features, generator=generator, device="cpu").to(device, dtype)
-        for heads, count in ((4, 9), (2, 40), (2, 40))
+    return Backend(
+        "triton",
+        attention.attend,
+        attention.received_mass,
+        span.append,
+        span.place,
+        lowbit.encode,
+        lowbit.quantize,
+        lowbit.scan,
+        decoding.decode,
     )
-    scoring = Scoring(features**-0.5)
-    for band in (Band(31, window=20), Band(8, nearest=12), Band(40)):
-        results = (ops.attend(queries, keys, values, band, scoring) for ops in (backend, REFERENCE))
-        for got, expected in zip(*results, strict=True):
-            torch.testing.assert_close(got.float(), expected.float(), atol=0.05, rtol=0)
-    near, far = (Group(queries, keys, values, band, scoring) for band in (Band(31, window=20), Band(8, nearest=12)))
-    ours, theirs = (ops.attend_and_score([near, far], 1) for ops in (backend, REFERENCE))
-    torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0, check_dtype=False)
-    scan_inputs = (queries[0] * scoring.scale, *lowbit.quantize(keys))
-    torch.testing.assert_close(backend.scan(*scan_inputs), REFERENCE.scan(*scan_inputs), atol=0.1, rtol=0)
+
+
+def flash_backend(base: Backend) -> Backend:
+    """flash-attn only attends, and not to every band. `base` does the rest."""
+    return base._replace(name="flash-attn", attend=partial(flash.attend, base.attend), joins_groups=False)
+
+
+def has_matrix_units(device: torch.device) -> bool:
+    """An A100 or later: what Triton, flash-attn and the int8 product ask for."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -5,11 +5,13 @@ half. `ranges` [..., 2] holds each key's minimum and scale. A scan takes queries
 codes [blocks, block size, features / 2], and gives each block's largest product: [blocks, queries].
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 RANGE_BYTES = 8
-_LEVELS = 15
+LEVELS = 15
 _INT8_ALIGNMENT = 8
 _INT8_FEWEST_KEYS = 17  # CUDA's int8 product refuses fewer rows.
 
@@ -17,9 +19,14 @@ _INT8_FEWEST_KEYS = 17  # CUDA's int8 product refuses fewer rows.
 def quantize(keys: Tensor) -> tuple[Tensor, Tensor]:
     keys = keys.float()
     minimum = keys.amin(-1, keepdim=True)
-    scale = (keys.amax(-1, keepdim=True) - minimum) / _LEVELS
+    scale = (keys.amax(-1, keepdim=True) - minimum) / LEVELS
     low, high = (keys - minimum).div_(scale).nan_to_num_(0.0).round_().to(torch.uint8).chunk(2, -1)
     return low | (high << 4), torch.cat([minimum, scale], -1)
+
+
+def scan_heads(scan: Callable[..., Tensor], queries: Tensor, codes: Tensor, ranges: Tensor) -> Tensor:
+    """A backend's scan: as `scan`, with an axis of KV heads first in the queries and second in the rest."""
+    return torch.stack([scan(own, codes[:, head], ranges[:, head]) for head, own in enumerate(queries)], 1)
 
 
 def scan_float32(queries: Tensor, codes: Tensor, ranges: Tensor) -> Tensor:
@@ -44,4 +51,4 @@ def scan_int8(queries: Tensor, codes: Tensor, ranges: Tensor) -> Tensor:
 
 
 def _unpack(codes: Tensor) -> Tensor:
-    return torch.cat([codes & _LEVELS, codes >> 4], -1)
+    return torch.cat([codes & LEVELS, codes >> 4], -1)

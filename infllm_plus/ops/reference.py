@@ -30,9 +30,13 @@ def received_mass(queries: Tensor, keys: Tensor, band: Band, scoring: Scoring, l
     return mass
 
 
+def numbers_in_a_tile(on_cpu: bool) -> int:
+    return _CPU_TILE if on_cpu else _ACCELERATOR_TILE
+
+
 def tile_width(queries: int, on_cpu: bool) -> int:
     """The keys in one tile, for that many queries over all heads."""
-    return max(64, (_CPU_TILE if on_cpu else _ACCELERATOR_TILE) // queries)
+    return max(64, numbers_in_a_tile(on_cpu) // queries)
 
 
 def _logit_tiles(queries: Tensor, keys: Tensor, band: Band, scoring: Scoring) -> Iterator[tuple[slice, Tensor]]:

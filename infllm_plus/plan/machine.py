@@ -6,7 +6,6 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 
 # The limit, the usage, and the prefix of the counters that include child groups.
@@ -29,8 +28,7 @@ def device_memory(device: torch.device) -> Memory:
 
 def host_memory(root: Path = Path("/")) -> Memory:
     """The machine's, or less where a container or another control group limits it."""
-    machine = psutil.virtual_memory()
-    found = [Memory(machine.available, machine.total)]
+    found = [_whole_machine()]
     for folder, (limit_file, usage_file, prefix) in _limited_groups(root):
         with suppress(OSError, ValueError):
             limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
@@ -39,6 +37,16 @@ def host_memory(root: Path = Path("/")) -> Memory:
             files = sum(int(counters.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
             found.append(Memory(max(0, limit - usage + files), limit))
     return Memory(min(memory.free for memory in found), min(memory.total for memory in found))
+
+
+def _whole_machine() -> Memory:
+    try:
+        import psutil
+    except ImportError:  # scripts/gpu_check.sh runs from a checkout on Linux, with only torch and transformers.
+        kibibytes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        return Memory(1024 * int(kibibytes["MemAvailable:"]), 1024 * int(kibibytes["MemTotal:"]))
+    machine = psutil.virtual_memory()
+    return Memory(machine.available, machine.total)
 
 
 @cache

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from infllm_plus.memory.buffer import buffer_capacity
-from infllm_plus.memory.encoding import stored_dtype, stored_feature_bytes
 from infllm_plus.memory.slabs import slabs_bytes
 from infllm_plus.memory.tiers import window_tokens
 from infllm_plus.methods.dense import kept_tokens
 from infllm_plus.methods.setup import Setup
+from infllm_plus.ops.encoding import stored_dtype, stored_feature_bytes
 from infllm_plus.ops.lowbit import RANGE_BYTES
 from infllm_plus.plan.shape import Shape, Share
 

@@ -1,6 +1,6 @@
 """An estimate of the memory that is taken and given back while a chunk goes through the model."""
 
-from infllm_plus.memory.index import blocks_in_a_tile
+from infllm_plus.memory.index import MOST_LOGITS_AT_ONCE, blocks_in_a_tile
 from infllm_plus.memory.slabs import slab_entries
 from infllm_plus.memory.tiers import window_tokens
 from infllm_plus.methods.setup import Setup
@@ -72,4 +72,5 @@ def _vote_bytes(shape: Shape, setup: Setup, tokens: int, voters: int) -> tuple[i
     if voters > sizes.exc_block_size:  # Taking a long question back rebuilds the window.
         products = max(products, 6 * window_tokens(sizes) * state_bytes(shape) // _FLOAT32)
     ballots = voting * voters * shape.heads * shape.features * shape.dtype.itemsize
-    return ballots, ballots + (products + blocks * (3 * queries + 2 * voters)) * _FLOAT32
+    logits = max(blocks * queries, 0 if shape.on_cpu else min(blocks * queries * shape.kv_heads, MOST_LOGITS_AT_ONCE))
+    return ballots, ballots + (products + 3 * logits + 2 * blocks * voters) * _FLOAT32

@@ -7,8 +7,8 @@ hundred times the rest. Those two are bfloat16, and their bytes follow the token
 import torch
 from torch import Tensor
 
-_RANGE_ROWS = 4
-_LARGEST_CODE = 127
+RANGE_ROWS = 4
+LARGEST_CODE = 127
 
 
 def stored_dtype(kv_dtype: str | None, dtype: torch.dtype) -> torch.dtype:
@@ -19,7 +19,7 @@ def stored_dtype(kv_dtype: str | None, dtype: torch.dtype) -> torch.dtype:
 
 def stored_feature_bytes(block_size: int, stored: torch.dtype) -> int:
     """For one feature of a block."""
-    return block_size + _RANGE_ROWS if stored == torch.int8 else block_size * stored.itemsize
+    return block_size + RANGE_ROWS if stored == torch.int8 else block_size * stored.itemsize
 
 
 def encode(blocks: Tensor, stored: torch.dtype) -> Tensor:
@@ -28,16 +28,16 @@ def encode(blocks: Tensor, stored: torch.dtype) -> Tensor:
     exact = blocks.float()
     centre = ((exact.amin(-2, keepdim=True) + exact.amax(-2, keepdim=True)) / 2).bfloat16()
     offsets = exact - centre
-    scale = (offsets.abs().amax(-2, keepdim=True) / _LARGEST_CODE).bfloat16()
-    codes = offsets.div_(scale).nan_to_num_(0.0).round_().clamp_(-_LARGEST_CODE, _LARGEST_CODE).to(torch.int8)
+    scale = (offsets.abs().amax(-2, keepdim=True) / LARGEST_CODE).bfloat16()
+    codes = offsets.div_(scale).nan_to_num_(0.0).round_().clamp_(-LARGEST_CODE, LARGEST_CODE).to(torch.int8)
     ranges = torch.cat([centre, scale], -1).contiguous().view(torch.int8)
-    return torch.cat([codes, ranges.view(*codes.shape[:-2], _RANGE_ROWS, -1)], -2)
+    return torch.cat([codes, ranges.view(*codes.shape[:-2], RANGE_ROWS, -1)], -2)
 
 
 def decode(entries: Tensor, dtype: torch.dtype) -> Tensor:
     if entries.dtype != torch.int8:
         return entries.to(dtype)
-    ranges = entries[..., -_RANGE_ROWS:, :].flatten(-2).contiguous().view(torch.bfloat16)
+    ranges = entries[..., -RANGE_ROWS:, :].flatten(-2).contiguous().view(torch.bfloat16)
     centre, scale = ranges.float().unsqueeze(-2).chunk(2, -1)
     limit = torch.finfo(dtype).max  # Rounding must not carry a large float16 over the edge.
-    return entries[..., :-_RANGE_ROWS, :].float().mul_(scale).add_(centre).clamp_(-limit, limit).to(dtype)
+    return entries[..., :-RANGE_ROWS, :].float().mul_(scale).add_(centre).clamp_(-limit, limit).to(dtype)

@@ -1,0 +1,84 @@
+"""Passes that hold one decoded token of each row. Their shapes never change, so they can be compiled and replayed.
+
+All bookkeeping comes before or after the decoder. Inside it, a layer is one backend op that finds its spans by address.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from infllm_plus.hf.installed import Patch
+from infllm_plus.hf.passes import Pass
+from infllm_plus.hf.seam import decode_with
+from infllm_plus.memory.transfers import numbers_on
+from infllm_plus.methods.dense import DenseLayer
+from infllm_plus.methods.inf_llm_plus import SpanLayer
+from infllm_plus.methods.step import Ballot
+from infllm_plus.ops.partial import Scoring
+from infllm_plus.rope import Rope
+
+_Layers = Sequence[SpanLayer | DenseLayer]
+
+
+def decode_tokens(patch: Patch, stock: Callable[..., Any], decoder: PreTrainedModel, ids: Tensor, current: Pass) -> Any:
+    replays, positions = patch.replays, current.positions(ids.device)
+    decode: Callable[..., Any] = partial(decode_with, stock, decoder)
+    if patch.config.compile_decoding:
+        from infllm_plus.hf.compiled import compile_decoder  # It registers an op with torch.
+
+        decode = replays.compiled = replays.compiled or compile_decoder(stock, decoder)
+    rows = [(cast(_Layers, job.row.layers), step) for job, (step,) in current.parts]
+    if not (all(step.start for _, step in rows) and _can_be_addressed(patch, rows[0][0], ids.device)):
+        return decode(ids, positions, current)
+
+    current.is_reversible = False
+    spans = [[layer.begin(step, layer.like) for layer in layers] for layers, step in rows]
+    inputs = ids, positions, numbers_on(ids.device, [[span.addresses() for span in row] for row in spans])
+
+    def through_the_decoder(ids: Tensor, positions: Tensor, addresses: Tensor) -> tuple[Any, _Addressed]:
+        attender = _Addressed(patch, [span.rope for span in spans[0]], addresses)
+        return decode(ids, positions, attender), attender
+
+    with replays.lock:
+        if ids.is_cuda and patch.config.cuda_graphs:
+            output, attender = replays.run(decoder, through_the_decoder, inputs)
+        else:
+            output, attender = through_the_decoder(*inputs)
+        for row, (layers, step) in enumerate(rows):
+            for number, layer in enumerate(layers):
+                layer.finish(step, attender.ballot(number, row) if step.ballots is not None else None)
+        current.layers_seen = attender.layers_seen
+        return type(output)(last_hidden_state=output.last_hidden_state.clone())
+
+
+class _Addressed:
+    """A graph keeps this object, so it must hold nothing of a cache."""
+
+    def __init__(self, patch: Patch, ropes: Sequence[Rope], addresses: Tensor) -> None:
+        self._patch, self._ropes, self._addresses = patch, ropes, addresses
+        self._ballots: dict[int, Ballot] = {}
+        self.layers_seen = 0
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        setup, scoring = self._patch.setup, self._patch.with_slopes(scoring, queries)
+        self.layers_seen += 1
+        if setup.layers[layer].votes:
+            self._ballots[layer] = Ballot(queries.clone(), scoring.scale)
+        decode = setup.backend(queries).decode
+        assert decode is not None
+        return decode(queries, keys, values, self._addresses[:, layer], self._ropes[layer], scoring).transpose(0, 1)
+
+    def ballot(self, layer: int, row: int) -> Ballot | None:
+        whole = self._ballots.get(layer)
+        return whole and Ballot(whole.queries[:, row : row + 1], whole.scale)
+
+
+def _can_be_addressed(patch: Patch, layers: _Layers, device: torch.device) -> bool:
+    if patch.config.type not in ("inf-llm-plus", "origin") or torch.is_autocast_enabled(device.type):
+        return False
+    has_kernel = patch.setup.backend(layers[0].like).decode is not None
+    return has_kernel and all(layer.like.device == device for layer in layers)

@@ -1,0 +1,115 @@
+"""CUDA graphs: a decoder's thousand small launches for one token, recorded once and replayed as one."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from threading import Lock
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from infllm_plus.memory.allocation import allocate
+
+MOST_GRAPHS = 8
+_TRUSTED_CODE = ("torch.nn.", "transformers.models.", "transformers.activations", "transformers.utils.", "infllm_plus.")
+_ROUTING = ("Expert", "Moe", "MoE")  # Which experts run depends on the token, and a graph cannot decide.
+
+
+class _Graph(NamedTuple):
+    recording: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    result: Any
+
+
+class Replays:
+    """One graph for each shape of the inputs. They share memory, so use a result before you let go of `lock`."""
+
+    def __init__(self) -> None:
+        self.lock = Lock()
+        self.compiled: Callable[..., Any] | None = None
+        self._modules: list[nn.Module] = []
+        self._fingerprint: list[Any] | None = None
+        self._is_usable = False
+        self._graphs: dict[torch.Size, _Graph | None] = {}  # None once that shape has run plainly, as a warm-up.
+        self._recording_stream: torch.cuda.Stream | None = None
+        self._last_stream: torch.cuda.Stream | None = None
+
+    def __reduce__(self) -> tuple:
+        return Replays, ()
+
+    def run(self, decoder: nn.Module, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
+        """What `function(*inputs)` gives. It must launch the same work at every call."""
+        self._follow(decoder)
+        shape = inputs[0].shape
+        if self._is_usable and shape in self._graphs and self._graphs[shape] is None:
+            self._record(function, inputs)
+        if (graph := self._graphs.get(shape)) is None:
+            result = function(*inputs)
+            if len(self._graphs) < MOST_GRAPHS:
+                self._graphs[shape] = None
+            return result
+        stream = torch.cuda.current_stream(inputs[0].device)
+        if self._last_stream is not None and self._last_stream != stream:
+            stream.wait_stream(self._last_stream)
+        self._last_stream = stream
+        for static, given in zip(graph.inputs, inputs, strict=True):
+            static.copy_(given)
+        graph.recording.replay()
+        return graph.result
+
+    def _follow(self, decoder: nn.Module) -> None:
+        """A graph runs no Python, so it would miss a new hook, adapter or weight."""
+        if fingerprint(self._modules) != self._fingerprint:
+            self._modules = list(decoder.modules())
+            self._fingerprint, self._graphs = fingerprint(self._modules), {}
+            self._is_usable = obstacle(decoder) is None
+
+    def _record(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+        device, recording = inputs[0].device, torch.cuda.CUDAGraph()
+        statics = [allocate(given.shape, given.dtype, device) for given in inputs]
+        pool = next((graph.recording.pool() for graph in self._graphs.values() if graph), None)
+        if self._recording_stream is None or self._recording_stream.device != device:
+            self._recording_stream = torch.cuda.Stream(device)
+        try:
+            # Not torch.cuda.graph, which first collects garbage and empties the allocator's caches.
+            with torch.cuda.device(device), self._recording_stream, torch.inference_mode(False), torch.no_grad():
+                torch.cuda.current_blas_handle()  # It cannot be made while recording.
+                recording.capture_begin(pool=pool, capture_error_mode="thread_local")
+                try:
+                    result = function(*statics)
+                finally:
+                    recording.capture_end()
+        except RuntimeError as error:
+            self._is_usable = False
+            cause = str(error).strip().partition("\n")[0]
+            warnings.warn(f"Decoding goes on without a CUDA graph, which is slower: {cause}", stacklevel=1)
+        else:
+            self._graphs[inputs[0].shape] = _Graph(recording, statics, result)
+
+
+def obstacle(decoder: nn.Module) -> str | None:
+    """Why a graph of `decoder` might not do what the decoder does."""
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return "there is a global forward hook"
+    for name, module in decoder.named_modules():
+        code = [type(module), *module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        code += filter(None, [vars(module).get("forward"), getattr(vars(module).get("forward"), "_inner", None)])
+        if not all(str(getattr(part, "__module__", "")).startswith(_TRUSTED_CODE) for part in code):
+            return f"{name or 'the decoder'} has a hook, an adapter or quantised weights"
+        if any(word in type(module).__name__ for word in _ROUTING):
+            return f"{name} routes tokens to experts"
+        if module.training:
+            return "the model is in training mode"
+        if any(type(weight) is not nn.Parameter for weight in module.parameters(recurse=False)):
+            return f"{name} has split or quantised weights"
+    return None
+
+
+def fingerprint(modules: Sequence[nn.Module]) -> list[Any]:
+    marks: list[Any] = [*nn.modules.module._global_forward_hooks, *nn.modules.module._global_forward_pre_hooks]
+    for fields in map(vars, modules):
+        marks += (fields["training"], fields.get("forward"), *fields["_forward_hooks"], *fields["_forward_pre_hooks"])
+        marks += fields["_modules"].values()
+        for tensor in (*fields["_parameters"].values(), *fields["_buffers"].values()):
+            marks.append(tensor is None or (type(tensor) in (nn.Parameter, Tensor) and tensor.data_ptr()))
+    return marks

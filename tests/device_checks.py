@@ -1,0 +1,92 @@
+"""Checks of the Triton backend: on CUDA if there is a card, and otherwise in Triton's interpreter.
+
+test_kernels.py runs them under pytest. `python -m tests.device_checks` runs them without it, several at a time.
+"""
+
+import importlib
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import torch
+
+ON_CUDA = torch.cuda.device_count() > 0
+DEVICE = torch.device("cuda", 0) if ON_CUDA else torch.device("cpu")
+if not ON_CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def all_checks():
+    """Their names, and the module and function of each with its arguments."""
+    from tests.tiny import FAMILY_SETTINGS
+
+    checks = {f"ops: {name}": ("kernel_cases", "check_ops", "triton", name) for name in _names("kernel_cases")}
+    if ON_CUDA:
+        checks |= {
+            f"torch ops: {name}": ("kernel_cases", "check_ops", "torch", name) for name in _names("kernel_cases")
+        }
+    checks |= {f"model: {name}": ("device_runs", "check_run", name) for name in _names("device_runs")}
+    families = FAMILY_SETTINGS if ON_CUDA else ["gemma2", "mpt"]
+    checks |= {f"family: {family}": ("device_runs", "check_family", family) for family in families}
+    plain = ["float16_past_its_range"], ["batch", "decoding_is_lean", *(["changed_model", "threads"] * ON_CUDA)]
+    for module, names in zip(("kernel_cases", "device_runs"), plain, strict=True):
+        checks |= {name.replace("_", " "): (module, f"check_{name}") for name in names}
+    return checks
+
+
+def run_check(module, function, *arguments):
+    _let_the_interpreter_count()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*(backend|CUDA graph)")  # A fallback is a failure here.
+        warnings.filterwarnings("ignore", category=RuntimeWarning)  # The interpreter computes masked lanes too.
+        getattr(importlib.import_module(f"tests.{module}"), function)(*arguments)
+
+
+def _names(module):
+    return importlib.import_module(f"tests.{module}").CASES
+
+
+def _let_the_interpreter_count():
+    """Triton 3.6's interpreter takes int() of an array with one element, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    def patch_tensor(stock, tensor, scope):
+        stock(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    if not ON_CUDA and not isinstance(interpreter._patch_lang_tensor, partial):
+        interpreter._patch_lang_tensor = partial(patch_tensor, interpreter._patch_lang_tensor)
+
+
+def _attempt(check):
+    torch.set_num_threads(1)
+    try:
+        run_check(*check)
+    except Exception:
+        return traceback.format_exc(limit=-6)
+    return None
+
+
+def main(wanted):
+    """Print a Markdown report. `wanted` are parts of names; with none, every check runs."""
+    started = time.perf_counter()
+    checks = {name: check for name, check in all_checks().items() if not wanted or any(part in name for part in wanted)}
+    with ProcessPoolExecutor(min(len(checks), os.cpu_count(), 12), multiprocessing.get_context("spawn")) as pool:
+        failures = {
+            name: found for name, found in zip(checks, pool.map(_attempt, checks.values()), strict=True) if found
+        }
+    where = "CUDA" if ON_CUDA else "Triton's interpreter"
+    seconds = time.perf_counter() - started
+    print(f"{len(checks) - len(failures)} of {len(checks)} checks passed on {where}, in {seconds:.0f} s.")
+    for name, failure in failures.items():
+        print(f"\nFailed: {name}\n\n```\n{failure}```")
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
