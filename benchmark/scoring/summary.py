@@ -6,10 +6,10 @@ from statistics import fmean
 
 from benchmark.intervals import mean_interval
 from benchmark.json_files import Row, write_json
-from benchmark.provenance import package_versions
 from benchmark.scoring.predictions import ScoredFolder
 from benchmark.scoring.scorer import Scorer
 from benchmark.suites.tasks import Task
+from infllm_plus.versions import package_versions
 
 FORMAT_VERSION = 1
 DETAILS_NAME = "result_details.json"

@@ -8,13 +8,21 @@ import warnings
 from collections.abc import Sequence
 
 from infllm_plus import __version__
-from infllm_plus.cli import ask, calibrate, chat, demo, lm_eval, plan
+from infllm_plus.cli import ask, calibrate, chat, demo, doctor, lm_eval, plan
 from infllm_plus.cli.printing import print_note
 from infllm_plus.errors import InfLLMError
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "ask": ask, "chat": chat, "plan": plan, "calibrate": calibrate, "lm-eval": lm_eval}
+_COMMANDS = {
+    "demo": demo,
+    "ask": ask,
+    "chat": chat,
+    "plan": plan,
+    "calibrate": calibrate,
+    "lm-eval": lm_eval,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

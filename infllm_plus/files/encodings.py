@@ -3,8 +3,6 @@
 import codecs
 import re
 
-from charset_normalizer import from_bytes
-
 from infllm_plus.errors import InputError
 
 SAMPLE_BYTES = 1 << 16
@@ -120,6 +118,8 @@ def _looks_chinese(data: bytes) -> bool:
     if start is None:  # English typed on a Chinese system
         return len(_WIDE_PUNCTUATION.findall(text)) > _count_non_ascii(text) / 2
     sample = re.sub(r"[\x00-\x7f]{2,}", " ", text[start.start() : start.start() + SAMPLE_BYTES])
+    from charset_normalizer import from_bytes  # Slow to import, and seldom needed.
+
     best = from_bytes(
         sample.encode("gb18030"), cp_isolation=["gb18030", "big5", "cp949", "euc_jp", "cp932", "cp1251"]
     ).best()

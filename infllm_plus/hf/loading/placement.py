@@ -37,10 +37,15 @@ def choose_dtype(config: Config, hf_config: PreTrainedConfig) -> torch.dtype:
     if config.dtype is not None:
         return getattr(torch, config.dtype)
     devices = choose_devices(config)
-    saved_in_float16 = hf_config.dtype == torch.float16  # bfloat16 would round three bits off each weight.
+    if hf_config.dtype == torch.float16 and devices[0].type != "cpu":
+        return torch.float16  # bfloat16 would round three bits off each weight.
+    return native_dtype(devices)
+
+
+def native_dtype(devices: list[torch.device]) -> torch.dtype:
     if devices[0].type == "cpu":
         return torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
-    if devices[0].type == "cuda" and not saved_in_float16:
+    if devices[0].type == "cuda":
         oldest = min(torch.cuda.get_device_capability(device)[0] for device in devices)
         return torch.bfloat16 if oldest >= _FIRST_BFLOAT16_CAPABILITY else torch.float16
     return torch.float16
