@@ -97,6 +97,18 @@ def test_the_first_turn_is_the_documents_answer_also_after_saving(tmp_path, syst
     assert torch.equal(logits(chat, "Who?"), expected)
 
 
+@pytest.mark.parametrize("text", [TEXT, "A ship", "def f():\n    pass\n"], ids=["long", "unfinished", "code"])
+def test_the_first_turn_has_the_documents_passages(text):
+    model = patched_model()
+    document = read(model, text)
+    assert Chat(model, TOKENIZER, document).send("Who?", 2) == document.ask("Who?", 2)
+
+
+def test_the_first_message_alone_has_no_passages_and_displays():
+    answer = Chat(patched_model(), TOKENIZER).send("Who?", 1)
+    assert answer.passages == [] and "Who?" in answer._repr_html_()
+
+
 def test_another_system_prompt_reads_the_document_again_and_says_so():
     model = patched_model()
     with pytest.warns(UserWarning, match="read again"):

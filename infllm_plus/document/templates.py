@@ -47,7 +47,8 @@ class ChatTemplate:
         self.joint = "\n\nQuestion: " if self.is_completion else "\n\n"
         self.stop = "\nQuestion:" if self.is_completion else None
         self._bos = tokenizer.decode(leading_ids(tokenizer))
-        self._before, self._after = frame or (self._bos, "\nAnswer:")
+        self._before: str = frame[0] if frame else self._bos
+        self._after = frame[1] if frame else "\nAnswer:"
         self._started = datetime.now()
 
     @cached_property

@@ -36,7 +36,7 @@ class Turn:
         self.lasting = min(self.question_start, self._token_at(shared_length(transcript.text, later.text)))
 
     def passages(self, attended: Sequence[Span]) -> tuple[list[Passage], int]:
-        """Passages of the document followed by the messages, without the template, and the length of that text."""
+        """Passages of the document and the messages up to the question, and the length of all that text."""
         parts, sources, length = [self._content.text], list(self._content.sources), len(self._content.text)
         places = sorted(self._transcript.places.items(), key=lambda item: item[1].start)
         firsts, offsets = [place.start for _, place in places], []
@@ -55,7 +55,8 @@ class Turn:
             return offsets[index] + min(position - firsts[index], len(places[index][1]))
 
         spans = [span._replace(start=character_at(span.start), end=character_at(span.end)) for span in attended]
-        return cut_passages("".join(parts), spans, sources), length
+        text = "".join(parts)[: character_at(self.question_start)]  # No passage is widened into the question.
+        return cut_passages(text, spans, sources), len(text)
 
     def _token_at(self, character: int) -> int:
         """The first token that holds part of this character of the transcript."""
