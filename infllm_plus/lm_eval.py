@@ -21,7 +21,7 @@ try:
     from lm_eval.models.huggingface import HFLM
 except ImportError as error:
     raise MissingDependencyError(
-        f"lm-evaluation-harness is needed ({error}): pip install 'infllm-plus[lm-eval]'"
+        f"lm-evaluation-harness is needed ({error}): pip install 'lm-eval>=0.4.13,<0.5'"
     ) from None
 
 __all__ = ["PatchedLM"]

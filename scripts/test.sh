@@ -17,6 +17,6 @@ check "lint" -m ruff check .
 check "format" -m ruff format --check .
 check "types" -m mypy
 check "imports" -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
-check "tests" -m pytest "$@"
+check "tests" -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
 
 [ -z "$failed" ] || stop "these checks failed: ${failed#, }"

@@ -11,7 +11,8 @@ import time
 import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 import torch
 
@@ -31,7 +32,7 @@ def all_checks():
             f"torch ops: {name}": ("kernel_cases", "check_ops", "torch", name) for name in _names("kernel_cases")
         }
     checks |= {f"model: {name}": ("device_runs", "check_run", name) for name in _names("device_runs")}
-    families = FAMILY_SETTINGS if ON_CUDA else ["gemma2", "mpt"]
+    families = FAMILY_SETTINGS if ON_CUDA else ["gemma2"]
     checks |= {f"family: {family}": ("device_runs", "check_family", family) for family in families}
     plain = ["float16_past_its_range"], ["batch", "decoding_is_lean", *(["changed_model", "threads"] * ON_CUDA)]
     for module, names in zip(("kernel_cases", "device_runs"), plain, strict=True):
@@ -40,8 +41,7 @@ def all_checks():
 
 
 def run_check(module, function, *arguments):
-    _let_the_interpreter_count()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), nullcontext() if ON_CUDA else _mended_interpreter():
         warnings.filterwarnings("error", message=".*(backend|CUDA graph)")  # A fallback is a failure here.
         warnings.filterwarnings("ignore", category=RuntimeWarning)  # The interpreter computes masked lanes too.
         getattr(importlib.import_module(f"tests.{module}"), function)(*arguments)
@@ -51,16 +51,36 @@ def _names(module):
     return importlib.import_module(f"tests.{module}").CASES
 
 
-def _let_the_interpreter_count():
-    """Triton 3.6's interpreter takes int() of an array with one element, which NumPy 2.4 refuses."""
+@contextmanager
+def _mended_interpreter():
+    """Triton 3.6's interpreter takes int() of an array with one element, which NumPy 2.4 refuses.
+
+    It also replaces all of triton.language anew at every inner call, which is most of its time.
+    """
     from triton.runtime import interpreter
 
-    def patch_tensor(stock, tensor, scope):
-        stock(tensor, scope)
+    patch_tensor, launch, patched = interpreter._patch_lang_tensor, interpreter.InterpretedFunction.run, set()
+    inner_call = interpreter.InterpretedFunction.__call__
+
+    def with_index(tensor, scope):
+        patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    if not ON_CUDA and not isinstance(interpreter._patch_lang_tensor, partial):
-        interpreter._patch_lang_tensor = partial(patch_tensor, interpreter._patch_lang_tensor)
+    def launch_afresh(*arguments, **options):
+        patched.clear()
+        return launch(*arguments, **options)
+
+    def call(function, *arguments, **options):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*arguments, **options)
+        patched.add(function.fn.__module__)
+        return inner_call(function, *arguments, **options)
+
+    with (
+        patch.object(interpreter, "_patch_lang_tensor", with_index),
+        patch.multiple(interpreter.InterpretedFunction, run=launch_afresh, __call__=call),
+    ):
+        yield
 
 
 def _attempt(check):

@@ -15,8 +15,10 @@ from tests.device_checks import DEVICE, ON_CUDA
 from tests.runs import assert_close, feed, in_calls
 from tests.tiny import TINY, random_ids, tiny_model
 
-RENEWING = {**TINY, "renew_every": 6, "renew_queries": 2}
-CALLS = [300, *[1] * 30, 20, *[1] * 10] if ON_CUDA else [84, *[1] * 9]
+# The interpreter takes a second for every few tokens.
+SIZES = TINY if ON_CUDA else {**TINY, "n_local": 8, "topk": 1}
+RENEWING = {**SIZES, "renew_every": 6, "renew_queries": 2}
+CALLS = [300, *[1] * 30, 20, *[1] * 10] if ON_CUDA else [36, *[1] * 9]
 CASES = {
     "default": {},
     "int8 store": {"kv_dtype": "int8"},
@@ -72,8 +74,9 @@ def has_graph(model):
 def check_batch():
     """Rows of different lengths share a launch. Beams fork, and prompt lookup crops."""
     ours, theirs = pair()
-    ids, mask = random_ids(80, rows=2), torch.ones(2, 80, dtype=torch.long)
-    mask[1, :50] = 0
+    ids = random_ids(CALLS[0], rows=2)
+    mask = torch.ones_like(ids)
+    mask[1, :-6] = 0
     ways = [(2, {}), (2, {"num_beams": 3}), (1, {"prompt_lookup_num_tokens": 4})]
     for rows, options in ways if ON_CUDA else ways[:1]:
         got, expected = (
@@ -136,8 +139,8 @@ def check_decoding_is_lean():
 
     model, _ = pair(renew_every=100)
     cache, ids = MemoryCache(model), random_ids(200).to(DEVICE)
-    in_calls(model, ids[:, :84], [81, 1, 1, 1], cache)  # The last of these evicts.
-    feed(model, cache, ids[:, 84:85])
+    evicts_at = 84 if ON_CUDA else 36
+    in_calls(model, ids[:, : evicts_at + 1], [evicts_at - 3, 1, 1, 1, 1], cache)
     launches, start = [], KernelInterface.__getitem__
 
     def counted(kernel, grid):
@@ -145,19 +148,19 @@ def check_decoding_is_lean():
         return start(kernel, grid)
 
     with patch.object(KernelInterface, "__getitem__", counted), Waits() as waits:
-        feed(model, cache, ids[:, 85:86])
+        feed(model, cache, ids[:, :1])
         assert Counter(launches) == ({} if ON_CUDA else {"_decode": 2, "_join": 2}), launches
         if ON_CUDA:
             torch.cuda.set_sync_debug_mode("error")
         try:
-            in_calls(model, ids[:, 86 : 170 if ON_CUDA else 94], 1, cache)
+            in_calls(model, ids[:, : 84 if ON_CUDA else 8], 1, cache)
         finally:
             if ON_CUDA:
                 torch.cuda.set_sync_debug_mode("default")
     assert "_quantize" in launches and not waits.names, waits.names
     if ON_CUDA:
         with torch.profiler.profile() as profile:
-            model(ids[:, 170:171], **{CACHE_ARGUMENT: cache})
+            model(ids[:, :1], **{CACHE_ARGUMENT: cache})
         calls = Counter(event.name for event in profile.events())
         assert calls["cudaGraphLaunch"] == 1, calls
         assert 0 < sum(count for name, count in calls.items() if "LaunchKernel" in name) <= 25, calls

@@ -123,7 +123,8 @@ class Trial:
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device="cpu").to(self.device, self.dtype)
 
-    def _compare(self, what: str, got: object, expected: object, tolerance: float | None = None) -> None:
+    def _compare(self, what: str, *results: object, tolerance: float | None = None) -> None:
+        got, expected = results
         allowed = tolerance or _TOLERANCES.get(self.dtype, _TOLERANCES[torch.float32])
         torch.testing.assert_close(
             got, expected, atol=allowed, rtol=allowed / 4, equal_nan=True, check_dtype=False,
