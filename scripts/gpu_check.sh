@@ -22,9 +22,9 @@ folder="${1:-results/gpu}"
 mkdir -p -- "$folder" && echo "# GPU check" >"$folder/report.md" || exit 1
 failed=""
 
-# section TITLE ARGUMENTS...: run Python, and put what it prints in the report. All sections share nine minutes.
+# section TITLE ARGUMENTS...: run Python, and put what it prints in the report. None may take more than 3 of the 9 minutes.
 section() {
-    local left=$((530 - SECONDS))
+    local left=$((530 - SECONDS > 180 ? 180 : 530 - SECONDS))
     {
         printf '\n## %s\n\n' "$1"
         timeout --kill-after=5 $((left > 0 ? left : 1)) "$python" "${@:2}" 2>&1

@@ -68,7 +68,7 @@ def check_family(family):
 
 
 def has_graph(model):
-    return any(patch_of(model).replays._graphs.values())
+    return bool(patch_of(model).replays._graphs)
 
 
 def check_batch():

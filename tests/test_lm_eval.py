@@ -149,4 +149,4 @@ def test_a_missing_harness_names_its_extra(monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "infllm_plus.lm_eval")
     monkeypatch.setitem(sys.modules, "lm_eval.api.registry", None)
     assert main(["lm-eval", "--tasks", "any"]) == 1
-    assert "pip install 'infllm-plus[lm-eval]'" in capsys.readouterr().err
+    assert "pip install 'lm-eval>=0.4.13,<0.5'" in capsys.readouterr().err

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import product
 
 from benchmark.command import run_command
 from benchmark.json_files import write_json
@@ -56,9 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"The trial of dtypes:\n\n{tables(trial)}\n", flush=True)
     results: list[Measurement] = []
     together = options.side_by_side or len(contenders)
-    for length in options.lengths:
-        for first in range(0, len(contenders), together):
-            results += race(contenders[first : first + together], replace(workload, length=length))
+    for length, first in product(options.lengths, range(0, len(contenders), together)):
+        results += race(contenders[first : first + together], replace(workload, length=length))
         stored = {
             "format_version": FORMAT_VERSION,
             "options": vars(options) | {"output_dir_path": str(folder)},
@@ -71,7 +71,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             from benchmark.speed.plots import draw  # Imports matplotlib, which --help should not wait for.
 
             draw(results, folder / "speed.png")
-        print(tables([result for result in results if result.length == length]), end="\n\n", flush=True)
+        if first + together >= len(contenders):
+            print(tables([result for result in results if result.length == length]), end="\n\n", flush=True)
     print(f"The results are in {folder}")
     return int(any(result.error for result in results))
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from infllm_plus.hf.families import is_listed
 from infllm_plus.hf.installed import Patch
 from infllm_plus.hf.passes import Pass
 from infllm_plus.hf.seam import decode_with
@@ -44,7 +45,7 @@ def decode_tokens(patch: Patch, stock: Callable[..., Any], decoder: PreTrainedMo
         return decode(ids, positions, attender), attender
 
     with replays.lock:
-        if ids.is_cuda and patch.config.cuda_graphs:
+        if ids.is_cuda and patch.config.cuda_graphs and is_listed(decoder.config):
             output, attender = replays.run(decoder, through_the_decoder, inputs)
         else:
             output, attender = through_the_decoder(*inputs)

@@ -1,6 +1,6 @@
 """CUDA graphs: a decoder's thousand small launches for one token, recorded once and replayed as one."""
 
-import warnings
+import gc
 from collections.abc import Callable, Sequence
 from threading import Lock
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from infllm_plus.errors import BackendError
 from infllm_plus.memory.allocation import allocate
 
 MOST_GRAPHS = 8
@@ -17,7 +18,6 @@ _ROUTING = ("Expert", "Moe", "MoE")  # Which experts run depends on the token, a
 
 class _Graph(NamedTuple):
     recording: torch.cuda.CUDAGraph
-    inputs: list[Tensor]
     result: Any
 
 
@@ -30,7 +30,8 @@ class Replays:
         self._modules: list[nn.Module] = []
         self._fingerprint: list[Any] | None = None
         self._is_usable = False
-        self._graphs: dict[torch.Size, _Graph | None] = {}  # None once that shape has run plainly, as a warm-up.
+        self._statics: dict[torch.Size, list[Tensor]] = {}  # A shape's first run is a warm-up, and has no graph yet.
+        self._graphs: dict[torch.Size, _Graph] = {}
         self._recording_stream: torch.cuda.Stream | None = None
         self._last_stream: torch.cuda.Stream | None = None
 
@@ -40,20 +41,21 @@ class Replays:
     def run(self, decoder: nn.Module, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Any:
         """What `function(*inputs)` gives. It must launch the same work at every call."""
         self._follow(decoder)
-        shape = inputs[0].shape
-        if self._is_usable and shape in self._graphs and self._graphs[shape] is None:
-            self._record(function, inputs)
-        if (graph := self._graphs.get(shape)) is None:
-            result = function(*inputs)
-            if len(self._graphs) < MOST_GRAPHS:
-                self._graphs[shape] = None
-            return result
-        stream = torch.cuda.current_stream(inputs[0].device)
+        shape, device = inputs[0].shape, inputs[0].device
+        if not self._is_usable or (shape not in self._statics and len(self._statics) >= MOST_GRAPHS):
+            return function(*inputs)
+        stream = torch.cuda.current_stream(device)
         if self._last_stream is not None and self._last_stream != stream:
             stream.wait_stream(self._last_stream)
-        self._last_stream = stream
-        for static, given in zip(graph.inputs, inputs, strict=True):
+        self._last_stream, is_warm = stream, shape in self._statics
+        if not is_warm:
+            self._statics[shape] = [allocate(given.shape, given.dtype, device) for given in inputs]
+        for static, given in zip(self._statics[shape], inputs, strict=True):
             static.copy_(given)
+        with torch.inference_mode(False), torch.no_grad():  # The same for the warm-up, or torch would compile again.
+            if not is_warm:
+                return function(*self._statics[shape])
+            graph = self._graphs.get(shape) or self._graphs.setdefault(shape, self._record(function, shape))
         graph.recording.replay()
         return graph.result
 
@@ -61,30 +63,36 @@ class Replays:
         """A graph runs no Python, so it would miss a new hook, adapter or weight."""
         if fingerprint(self._modules) != self._fingerprint:
             self._modules = list(decoder.modules())
-            self._fingerprint, self._graphs = fingerprint(self._modules), {}
+            self._fingerprint, self._statics, self._graphs = fingerprint(self._modules), {}, {}
             self._is_usable = obstacle(decoder) is None
 
-    def _record(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
-        device, recording = inputs[0].device, torch.cuda.CUDAGraph()
-        statics = [allocate(given.shape, given.dtype, device) for given in inputs]
-        pool = next((graph.recording.pool() for graph in self._graphs.values() if graph), None)
+    def _record(self, function: Callable[..., Any], shape: torch.Size) -> _Graph:
+        statics, recording = self._statics[shape], torch.cuda.CUDAGraph()
+        device, was_collecting = statics[0].device, gc.isenabled()
+        pool = next((graph.recording.pool() for graph in self._graphs.values()), None)
         if self._recording_stream is None or self._recording_stream.device != device:
             self._recording_stream = torch.cuda.Stream(device)
+        gc.disable()  # Freeing an old graph would spoil the recording.
         try:
             # Not torch.cuda.graph, which first collects garbage and empties the allocator's caches.
-            with torch.cuda.device(device), self._recording_stream, torch.inference_mode(False), torch.no_grad():
+            with torch.cuda.device(device), torch.cuda.stream(self._recording_stream):
                 torch.cuda.current_blas_handle()  # It cannot be made while recording.
                 recording.capture_begin(pool=pool, capture_error_mode="thread_local")
                 try:
-                    result = function(*statics)
+                    return _Graph(recording, function(*statics))
                 finally:
                     recording.capture_end()
+        except torch.OutOfMemoryError:
+            raise
         except RuntimeError as error:
-            self._is_usable = False
-            cause = str(error).strip().partition("\n")[0]
-            warnings.warn(f"Decoding goes on without a CUDA graph, which is slower: {cause}", stacklevel=1)
-        else:
-            self._graphs[inputs[0].shape] = _Graph(recording, statics, result)
+            # No fallback: a failed recording can leave torch's allocator and random numbers unusable.
+            cause = str(error.__context__ or error).strip().partition("\n")[0]
+            raise BackendError(
+                f"This model cannot be recorded as a CUDA graph: {cause}. Restart Python, and set cuda_graphs to false."
+            ) from error
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def obstacle(decoder: nn.Module) -> str | None:

@@ -27,7 +27,7 @@ class Host:
             return
         stream = _stream_in(self._offloading, source.device)
         stream.wait_stream(torch.cuda.current_stream(source.device))
-        with stream:
+        with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
         source.record_stream(stream)
 
@@ -49,7 +49,7 @@ class Host:
         if not self._asynchronous:
             return batch.to(device)
         stream, computing = _stream_in(self._fetching, device), torch.cuda.current_stream(device)
-        with stream:
+        with torch.cuda.stream(stream):
             arrived = batch.to(device, non_blocking=True)
         computing.wait_stream(stream)
         arrived.record_stream(computing)

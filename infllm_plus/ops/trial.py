@@ -40,6 +40,10 @@ class Trial:
             slopes.abs() / 8 if self.has_slopes else None,
             sinks if self.has_sinks else None,
         )
+        # Under set_float32_matmul_precision the reference itself is coarser.
+        square = torch.randn(64, 64, generator=self._generator, device="cpu")
+        product = square.to(self.device) @ square.to(self.device)
+        self._product_error = float((product.cpu() - square.double() @ square.double()).abs().max())
         pairs = int(self.features * self.rotated_share) // 2
         self._rope = Rope(1e4 ** -torch.linspace(0, 1, pairs, device="cpu"), interleaved=self.interleaved)
 
@@ -125,7 +129,7 @@ class Trial:
 
     def _compare(self, what: str, *results: object, tolerance: float | None = None) -> None:
         got, expected = results
-        allowed = tolerance or _TOLERANCES.get(self.dtype, _TOLERANCES[torch.float32])
+        allowed = max(tolerance or _TOLERANCES.get(self.dtype, _TOLERANCES[torch.float32]), self._product_error)
         torch.testing.assert_close(
             got, expected, atol=allowed, rtol=allowed / 4, equal_nan=True, check_dtype=False,
             msg=lambda details: f"{what} differs from the reference.\n{details}",
