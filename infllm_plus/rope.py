@@ -55,7 +55,8 @@ class Rope:
             partners = turning.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
         else:
             partners = turning.roll(width // 2, -1)
-        turned = (turning * cos).addcmul_(partners, sin).to(states.dtype)
+        turned = (turning * cos).addcmul_(partners, sin)
+        turned = turned if turned.dtype == states.dtype else turned.to(states.dtype)
         return turned if whole else torch.cat([turned, states[..., width:]], -1)
 
 

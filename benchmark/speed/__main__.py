@@ -88,6 +88,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--repeats", type=at_least(1), default=1, help="report the median of this many runs (default: 1)")
     add("--dtypes", type=names_from(("float32", "bfloat16", "float16")), help="those to try for the unpatched model")
     add("--side_by_side", type=at_least(1), help="contenders loaded at once, each with its own weights (default: all)")
+    add("--short_floor", action="store_true", help="let the floor read only two spans, and time only its decoding")
     add("--no_plot", action="store_true", help="write only the tables, which needs no matplotlib")
     return parser.parse_intermixed_args(argv)
 
@@ -101,7 +102,12 @@ def _contenders(options: argparse.Namespace) -> list[Contender]:
         raise InputError("transformers' offloaded cache needs CUDA. Remove `offloaded` from --contenders.")
     setups = build_setups(options, names, (*BASELINES, ALL_MISS), None if options.shape else DEFAULT_CONFIG)
     types = {FLOOR: "stream-llm", ALL_MISS: "inf-llm-plus"}
-    return [Contender(replace(setup, method=types.get(setup.method, setup.method))) for setup in setups]
+    return [
+        Contender(
+            replace(setup, method=types.get(setup.method, setup.method)), options.short_floor and setup.method == FLOOR
+        )
+        for setup in setups
+    ]
 
 
 def _choose_dtypes(

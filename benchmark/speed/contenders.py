@@ -14,7 +14,7 @@ ALL_MISS = "all-miss"  # The default type, with its block cache emptied before e
 
 @dataclass(frozen=True)
 class Contender:
-    """With `decode_only`, the unpatched model's cache is filled with noise instead of being read."""
+    """With `decode_only`, reading is not timed: the unpatched model's cache is noise, and the floor reads two spans."""
 
     setup: Setup
     decode_only: bool = False

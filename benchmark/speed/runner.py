@@ -59,7 +59,10 @@ class Runner:
             self.cached = {CACHE_ARGUMENT: MemoryCache(self.model)}
         elif self.method != NO_CONTEXT:
             self.cached = {CACHE_ARGUMENT: DynamicCache(config=self.model.config, offloading=self.method == OFFLOADED)}
-        if self.contender.decode_only:
+        if self.contender.decode_only and self.method in TYPES:
+            self.chunks = []
+            _timed(lambda: self._forward(ids[:, -2 * self.sizes.span :]))
+        elif self.contender.decode_only:
             self.chunks = []
             self._fill_with_noise(ids.shape[1])
         elif self.method in (*TYPES, NO_CONTEXT):

@@ -40,7 +40,7 @@ class Pass:
         job, steps = self.parts[0]
         if steps[0].count == queries.shape[1]:
             result = job.row.layers[layer].attend(steps[0], queries, keys, values, scoring)
-            return result.transpose(0, 1).to(queries.dtype).contiguous()
+            return result.transpose(0, 1).contiguous().type_as(queries)
         output, first = queries.new_empty(queries.shape[1], queries.shape[0], queries.shape[2]), 0
         for job, steps in self.parts:
             for step in steps:

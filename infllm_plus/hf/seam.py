@@ -77,7 +77,7 @@ def _attention(
         )
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     scoring = Scoring(scale, kwargs.get("softcap"), sinks=kwargs.get("s_aux"))
-    return kwargs[NAME].attend(module.layer_idx, query[0], key[0], value[0], scoring)[None], None
+    return kwargs[NAME].attend(module.layer_idx, query[0], key[0], value[0], scoring).unsqueeze(0), None
 
 
 def _is_mpt(decoder: PreTrainedModel) -> bool:

@@ -47,7 +47,7 @@ class TokenBuffer:
         assert self._data is not None
         first = self.start if first is None else first
         stop = self.end if stop is None else stop
-        return self._data[:, first - self._origin : stop - self._origin]
+        return self._data.narrow(1, first - self._origin, max(0, stop - first))
 
     def append(self, states: Tensor) -> None:
         self.extend(states.shape[1], states)

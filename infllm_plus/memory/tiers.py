@@ -43,11 +43,13 @@ class Tiers:
         self.keys.append(keys)
         self.values.append(values)
 
-    def evict(self, backend: Backend) -> Tensor | None:
+    @property
+    def must_evict(self) -> bool:
+        return self._sizes.evicted_blocks(self.keys.end) > len(self.store)
+
+    def evict(self, backend: Backend) -> Tensor:
         """Move the blocks that are due to the host. Returns their entries, on the device."""
         stored, due = len(self.store), self._sizes.evicted_blocks(self.keys.end)
-        if due == stored:
-            return None
         if self.initial is None:
             self.initial = self._between(0, self._sizes.n_init)
         first, stop = self._sizes.block_start(stored), self._sizes.block_start(due)

@@ -41,10 +41,11 @@ class History:
         return self.current.choice is not None and self.current.renew_at is not None
 
     def begin(self, term: Term) -> None:
-        on_host = tuple(
-            (start, {layer: Ballot(queries.cpu(), scale) for layer, (queries, scale) in ballots.items()})
-            for start, ballots in self._waiting
-        )
+        on_host: _Waiting = ()
+        if self._waiting:  # Joined first, since each copy waits for the device.
+            start, layers = self._waiting[0]
+            joined = {layer: self.waiting_ballot(layer) for layer in layers}
+            on_host = ((start, {layer: Ballot(queries.cpu(), scale) for layer, (queries, scale) in joined.items()}),)
         self._terms.append((term, on_host))
         self._waiting = ()
 

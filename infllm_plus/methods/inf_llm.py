@@ -103,10 +103,9 @@ class InfLLMLayer:
             cache.table.credit(*credits)
 
     def _evict(self) -> None:
-        entries = self._tiers.evict(self._setup.backend(self._tiers.keys.like))
-        if entries is None:
+        if not self._tiers.must_evict:
             return
-        keys = self._tiers.keys_of(entries)
+        keys = self._tiers.keys_of(self._tiers.evict(self._setup.backend(self._tiers.keys.like)))
         blocks, kv_heads, block_size, features = keys.shape
         stop = self._tiers.keys.start
         scores = self._scores.view(stop - blocks * block_size, stop).view(-1, blocks, block_size).transpose(0, 1)

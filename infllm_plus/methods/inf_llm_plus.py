@@ -65,12 +65,14 @@ class SpanLayer:
     def finish(self, step: Step, unrotated: Ballot | None) -> None:
         """Cast the step's ballot, and evict."""
         assert self._layout is not None
-        tiers, rope, backend = self._tiers, self._layout.rope, self._setup.backend(self.like)
+        tiers, rope = self._tiers, self._layout.rope
         if step.ballots is not None and self.index is not None and unrotated is not None:
             voters = step.rotate_against_unrotated(rope, unrotated.queries, self._setup.sizes.n_local - 1)
             step.ballots[self._layer.number] = Ballot(voters.clone(), unrotated.scale)
-        if not step.evicts or (entries := tiers.evict(backend)) is None:
+        if not (step.evicts and tiers.must_evict):
             return
+        backend = self._setup.backend(self.like)
+        entries = tiers.evict(backend)
         self._span_keys.drop_before(tiers.values.start)
         if tiers.rounds:  # The newest blocks stay in a sliding span, and must equal what a fetch would bring.
             kept = entries[max(0, len(entries) - self._setup.sizes.topk) :]

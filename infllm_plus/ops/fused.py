@@ -9,7 +9,6 @@ from torch import Tensor
 from infllm_plus.ops import reference
 from infllm_plus.ops.partial import Band, Partial, Scoring, merge, nothing_seen
 
-_aten = torch.ops.aten
 _BIAS_ALIGNMENT = 16
 
 
@@ -24,7 +23,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: S
     if queries.stride(-1) != 1 or keys.stride(-1) != 1 or values.stride(-1) != 1:
         queries, keys, values = queries.contiguous(), keys.contiguous(), values.contiguous()
     if len(shared) == total:
-        return _unmasked(queries, keys, values, scoring.scale)
+        return _folded(queries, keys, values, scoring.scale, None)
 
     cuts = [seen.start, seen.stop]
     if shared and len(shared) < len(seen):
@@ -44,10 +43,11 @@ def _piece(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scale: flo
     count, total = queries.shape[1], keys.shape[1]
     shared = band.seen_by_all(count, total)
     if len(shared) == total:
-        return _unmasked(queries, keys, values, scale)
+        return _folded(queries, keys, values, scale, None)
     # Only a square: the CPU aligns a causal mask to the top left, and CUDA to the bottom right.
     if count == total and shared == range(1) and (queries.is_cpu or _has_cuda_flash(queries)):
-        return _flash(queries, keys, values, scale, causal=True)
+        output, lse = _flash(queries[None], keys[None], values[None], scale, causal=True)
+        return Partial(output[0], lse[0])
 
     hidden = band.hidden(count, total, queries.device)
     bias = queries.new_zeros(count, total).masked_fill_(hidden, -torch.inf)
@@ -58,40 +58,37 @@ def _piece(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scale: flo
     return Partial(output.masked_fill(blind[:, None], 0), lse.masked_fill(blind, -torch.inf))
 
 
-def _unmasked(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Partial:
-    return _folded(queries, keys, values, scale, None)
-
-
 def _folded(queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor | None) -> Partial:
     """Treat the heads that share a KV head as one long run of queries, so that its keys are read once."""
-    grouped = queries.reshape(keys.shape[0], -1, queries.shape[-1])
+    heads, count, features = queries.shape
+    batch = queries.reshape(1, keys.shape[0], -1, features), keys.unsqueeze(0), values.unsqueeze(0)
     if queries.is_cpu or (bias is None and _has_cuda_flash(queries)):
-        output, lse = _flash(grouped, keys, values, scale, bias=bias)
+        output, lse = _flash(*batch, scale, bias=bias)
     else:
-        output, lse = _memory_efficient(grouped, keys, values, scale, bias)
-    return Partial(output.reshape(queries.shape), lse.reshape(queries.shape[:2]))
+        output, lse = _memory_efficient(*batch, scale, bias)
+    return Partial(output.reshape(heads, count, features), lse.reshape(heads, count))
 
 
 def _flash(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool = False, bias: Tensor | None = None
-) -> Partial:
-    batch = queries[None], keys[None], values[None]
+) -> tuple[Tensor, Tensor]:
+    """This and the next take and give a batch of one."""
     if queries.is_cpu:
-        result = _aten._scaled_dot_product_flash_attention_for_cpu(*batch, 0.0, causal, attn_mask=bias, scale=scale)
-    else:
-        result = _aten._scaled_dot_product_flash_attention(*batch, 0.0, causal, scale=scale)
-    return Partial(result[0][0], result[1][0].float())
+        return torch._scaled_dot_product_flash_attention_for_cpu(
+            queries, keys, values, 0.0, causal, attn_mask=bias, scale=scale
+        )
+    return torch._scaled_dot_product_flash_attention(queries, keys, values, 0.0, causal, scale=scale)[:2]
 
 
-def _memory_efficient(queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor | None) -> Partial:
-    heads, count, total = queries.shape[0], queries.shape[1], keys.shape[1]
+def _memory_efficient(
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    (_, heads, count, _), total = queries.shape, keys.shape[2]
     if bias is not None:
         aligned = torch.nn.functional.pad(bias, (0, -total % _BIAS_ALIGNMENT))
         bias = aligned[:, :total].expand(1, heads, count, total)
-    result = _aten._scaled_dot_product_efficient_attention(
-        queries[None], keys[None], values[None], bias, True, scale=scale
-    )
-    return Partial(result[0][0], result[1][0, :, :count])  # The log-sum-exp comes padded.
+    result = torch._scaled_dot_product_efficient_attention(queries, keys, values, bias, True, scale=scale)
+    return result[0], result[1][..., :count]  # The log-sum-exp comes padded.
 
 
 def _has_cuda_flash(queries: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from infllm_plus.ops.encoding import decode
@@ -37,12 +38,16 @@ class Span(NamedTuple):
 
 def append(span: Span, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Write a step's tokens, and return its rotated queries."""
-    earlier = span.keys.shape[1] - keys.shape[1]
-    span.keys[:, earlier:] = span.rope.rotate(keys, span.table)
-    span.values[:, earlier:] = values
+    heads, count, _ = queries.shape
+    if count == 1:  # Then the number of ops is all that costs.
+        queries, rotated = span.rope.rotate(torch.cat([queries, keys]), span.table).tensor_split((heads,))
+    else:
+        queries, rotated = span.rope.rotate(queries, span.table), span.rope.rotate(keys, span.table)
+    span.keys.narrow(1, -count, count).copy_(rotated)
+    span.values.narrow(1, -count, count).copy_(values)
     if span.unrotated is not None:
         span.unrotated.copy_(keys)
-    return span.rope.rotate(queries, span.table)
+    return queries
 
 
 def place(span: Span, entries: Tensor, slots: Tensor | None) -> None:
