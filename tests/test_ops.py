@@ -88,7 +88,7 @@ def test_rotation_stays_relative_ten_million_tokens_in():
 @pytest.mark.parametrize("most_logits", [1, 400, groups.MOST_LOGITS])
 def test_groups_share_one_plain_softmax_however_they_are_cut(most_logits, monkeypatch):
     monkeypatch.setattr(groups, "MOST_LOGITS", most_logits)
-    backend = backends.choose_backend("torch", torch.device("cpu"), torch.float32, 16)
+    backend = backends.torch_backend(torch.device("cpu"), torch.float32)
     for seed in range(20):
         rng = random.Random(seed)
         torch.manual_seed(seed)

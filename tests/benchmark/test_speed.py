@@ -127,6 +127,14 @@ def test_a_checkpoint_is_timed_and_a_missing_one_is_named(tmp_path):
         main([*arguments, f"path={tmp_path / 'absent'}"])
 
 
+def test_all_miss_never_hits_and_a_short_floor_is_timed_only_decoding(tmp_path):
+    options = ["--shape=tiny", "--lengths=900", "--new_tokens=40", "--turn_tokens=40", "--short_floor", "--no_plot"]
+    assert main([*options, "--contenders=config,all-miss,floor", f"--output_dir_path={tmp_path}"]) == 0
+    usual, missing, floor = json.loads((tmp_path / "speed.json").read_text())["results"]
+    assert usual["details"]["cache"]["hits"] > missing["details"]["cache"]["hits"] == 0
+    assert floor["reading"][0]["wall_seconds"] == [] and 256 < floor["details"]["cache"]["tokens"] < 900
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="checks the message on a machine without CUDA")
 def test_the_offloaded_cache_is_refused_without_cuda():
     with pytest.raises(InputError, match="needs CUDA"):
