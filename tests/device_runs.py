@@ -35,6 +35,7 @@ if ON_CUDA:
         "no blocks": {"topk": 0},
         "index on the host": {"faiss": True},
         "small block cache": {"max_cached_block": 3},
+        "relayed copies": {"pin_memory": False},
         "plain copies": {"pin_memory": False, "async_global_stream": False},
         "spilt to disk": {"host_memory": "32KiB", "spill_dir": tempfile.gettempdir()},
         "no graphs": {"cuda_graphs": False},

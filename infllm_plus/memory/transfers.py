@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from infllm_plus.memory.allocation import allocate
+from infllm_plus.memory.relay import Relay
 
 
 class Host:
@@ -16,6 +17,7 @@ class Host:
         self._asynchronous = asynchronous
         self._offloading: dict[torch.device, torch.cuda.Stream] = {}
         self._fetching: dict[torch.device, torch.cuda.Stream] = {}
+        self._relays: dict[torch.device, Relay] = {}
 
     def __reduce__(self) -> tuple:
         return Host, (self.pinned, self._asynchronous)
@@ -28,12 +30,18 @@ class Host:
         stream = _stream_in(self._offloading, source.device)
         stream.wait_stream(torch.cuda.current_stream(source.device))
         with torch.cuda.stream(stream):
-            target.copy_(source, non_blocking=True)
+            if target.is_pinned():
+                target.copy_(source, non_blocking=True)
+            else:
+                relay = self._relays.get(source.device) or self._relays.setdefault(source.device, Relay(stream))
+                relay.send(target, source)
         source.record_stream(stream)
 
     def settle(self) -> None:
         for stream in list(self._offloading.values()):
             stream.synchronize()
+        for relay in list(self._relays.values()):
+            relay.drain()
 
     def fetch(self, pool: Tensor, slots: Sequence[int], blocks: Sequence[Tensor]) -> None:
         """Put `blocks` into those slots of `pool`, whose third axis counts them. A GPU gets them in one copy."""
