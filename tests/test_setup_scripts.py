@@ -88,7 +88,8 @@ def test_another_transformers_gets_its_own_environment(checkout):
 @pytest.mark.parametrize("failing", ["ruff check", "ruff format", "mypy", "importlinter", "-m pytest"])
 def test_any_failed_check_fails_the_run_and_the_others_still_run(checkout, failing):
     process, calls = run(checkout, "scripts/test.sh -k quick", FAIL=failing)
-    assert process.returncode == 1 and "checks failed" in process.stderr and calls.endswith("-m pytest -k quick\n")
+    assert process.returncode == 1 and "checks failed" in process.stderr
+    assert calls.splitlines()[-1].startswith("-m pytest ") and calls.endswith(" -k quick\n")
 
 
 @pytest.mark.parametrize(("fail", "visible"), [("check_gpu", ""), ("nothing fails", "all")])

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from transformers import PreTrainedModel
 
 from infllm_plus.errors import BackendError
@@ -42,7 +43,7 @@ def compile_decoder(stock: Callable[..., Any], decoder: PreTrainedModel) -> Call
         token = _attender.set(attender)
         try:
             return compiled(stock, decoder, ids, positions, _Opaque())
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except (TorchDynamoException, FailOnRecompileLimitHit) as error:
             cause = str(error).strip().partition("\n")[0]
             raise BackendError(f"torch.compile fails on this model: {cause}. Set compile_decoding to false.") from error
         finally:
