@@ -7,7 +7,8 @@ from infllm_plus.calibration import score_layers
 from infllm_plus.cli import main
 from infllm_plus.facts import default_haystack
 from infllm_plus.hf.cache import open_cache
-from infllm_plus.hf.patch import describe_setup, patch_of
+from infllm_plus.hf.patch import patch_of
+from infllm_plus.hf.setups import describe_setup
 from tests.naive import NaiveModel
 from tests.runs import assert_close, feed, patched
 from tests.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
