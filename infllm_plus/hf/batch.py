@@ -8,6 +8,7 @@ from torch import Tensor
 
 from infllm_plus.errors import CacheError, InputError
 from infllm_plus.hf.loss import POSITIONS_AT_ONCE, RunningLoss
+from infllm_plus.hf.masks import check_positions, check_prompt_ends, new_columns, true_runs
 from infllm_plus.hf.state import BatchState, Padding
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.step import Call
@@ -52,11 +53,11 @@ def make_jobs(state: BatchState, inputs: Tensor, request: Request, position_ids:
     _check_request(state, request, width)
     rows, paddings = _rows_for(state, batch)
     # Reading a mask would make a GPU wait at every token, and generated tokens are never padding.
-    mask = None if state.is_generating else _new_columns(request.mask, batch, width, past, paddings)
+    mask = None if state.is_generating else new_columns(request.mask, batch, width, past, paddings)
     if generation is not None and mask is not None:
-        _check_prompt_ends(mask[:, generation.prompt_end - past - 1])
+        check_prompt_ends(mask[:, generation.prompt_end - past - 1])
     if not state.is_generating and position_ids is not None:
-        _check_positions(position_ids.cpu(), mask, rows, past, width)
+        check_positions(position_ids.cpu(), mask, rows, past, width)
 
     jobs: list[Job] = []
     by_row: dict[Row, list[Job]] = {}
@@ -64,7 +65,7 @@ def make_jobs(state: BatchState, inputs: Tensor, request: Request, position_ids:
         columns, tokens = None, inputs[number]
         if mask is not None and not mask[number].all():
             columns = mask[number].nonzero()[:, 0]
-            tokens, padding = tokens[columns.to(tokens.device)], padding + _runs(~mask[number], past)
+            tokens, padding = tokens[columns.to(tokens.device)], padding + true_runs(~mask[number], past)
         siblings = by_row.setdefault(row, [])
         twin = next((job for job in siblings if job.padding == padding and torch.equal(job.inputs, tokens)), None)
         if twin is not None:
@@ -149,14 +150,6 @@ def _check_request(state: BatchState, request: Request, width: int) -> None:
         )
 
 
-def _check_prompt_ends(last_column: Tensor) -> None:
-    if not last_column.all():
-        raise InputError(
-            f"Row {int(last_column.int().argmin())} of the prompt is empty or ends in padding, so there is no token "
-            "to go on from. Give every row some text, and tokenize with padding_side='left'."
-        )
-
-
 def _rows_for(state: BatchState, batch: int) -> tuple[list[Row], list[Padding]]:
     if not state.columns:
         return [Row(state.setup)] * batch, [()] * batch
@@ -169,47 +162,3 @@ def _rows_for(state: BatchState, batch: int) -> tuple[list[Row], list[Padding]]:
         )
     sources = [number * held // batch for number in range(batch)]
     return [state.rows[source] for source in sources], [state.padding[source] for source in sources]
-
-
-def _new_columns(mask: Tensor | None, batch: int, width: int, past: int, paddings: list[Padding]) -> Tensor | None:
-    if mask is None:
-        return None
-    if not isinstance(mask, Tensor) or mask.ndim != 2:
-        kind = f"{mask.ndim}D" if isinstance(mask, Tensor) else type(mask).__name__
-        raise InputError(
-            f"A patched model cannot use a {kind} attention mask. Pass the 2D one: 1 for a token, 0 for padding."
-        )
-    if mask.shape not in ((batch, past + width), (batch, width)):
-        raise InputError(
-            f"The attention mask is {tuple(mask.shape)}. Pass one of {(batch, past + width)}: "
-            f"{past} columns for the cache and {width} for the input."
-        )
-    mask = mask.cpu().bool()
-    if past and mask.shape[1] > width:
-        expected = torch.ones(batch, past, dtype=torch.bool)
-        for number, padding in enumerate(paddings):
-            for run in padding:
-                expected[number, run.start : run.stop] = False
-        if not torch.equal(mask[:, :past], expected):
-            raise InputError(
-                "The attention mask differs from the one with which the cached tokens were read, and they cannot be "
-                "hidden or shown afterwards. Pass that mask, extended for the new tokens: given none, generate() "
-                "hides every pad token."
-            )
-    return mask[:, -width:]
-
-
-def _check_positions(given: Tensor, mask: Tensor | None, rows: list[Row], past: int, width: int) -> None:
-    mask = torch.ones(len(rows), width, dtype=torch.bool) if mask is None else mask
-    by_token = torch.tensor([row.length for row in rows])[:, None] + mask.cumsum(1) - 1
-    by_column = torch.arange(past, past + width)
-    if given.shape[-1] != width or not any(((given == usual) | ~mask).all() for usual in (by_token, by_column)):
-        raise InputError(
-            "A patched model numbers its tokens itself, and cannot follow these position_ids. "
-            "Leave them out, and put separate texts in separate rows."
-        )
-
-
-def _runs(flags: Tensor, offset: int) -> Padding:
-    edges = (torch.nn.functional.pad(flags.int(), (1, 1)).diff().nonzero()[:, 0] + offset).tolist()
-    return tuple(range(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True))
