@@ -62,7 +62,7 @@ def flash_calls(monkeypatch):
 @pytest.fixture
 def a_new_card(monkeypatch):
     """The CPU passes for an A100, on which Triton is as good as torch."""
-    monkeypatch.setattr(backends, "has_matrix_units", lambda device: True)
+    monkeypatch.setattr(choosing, "is_ampere_or_later", lambda device: True)
     monkeypatch.setattr(backends, "triton_backend", lambda: backends.Backend("triton", fused.attend))
 
 

@@ -18,9 +18,11 @@ CLOSE = 1.25
 def candidate_dtypes() -> list[str]:
     import torch
 
+    from infllm_plus.ops.cards import is_ampere_or_later
+
     if not torch.cuda.is_available():
         return ["float32", "bfloat16"]
-    return ["bfloat16", "float16"] if torch.cuda.get_device_capability()[0] >= 8 else ["float16"]
+    return ["bfloat16", "float16"] if is_ampere_or_later(torch.device("cuda")) else ["float16"]
 
 
 def run_trial(contender: Contender, dtypes: Sequence[str], workload: Workload) -> dict[str, Measurement]:

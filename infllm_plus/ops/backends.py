@@ -9,6 +9,7 @@ from torch import Tensor
 
 from infllm_plus.ops import encoding, flash, fused, groups, lowbit, reference
 from infllm_plus.ops import span as spans
+from infllm_plus.ops.cards import is_ampere_or_later
 from infllm_plus.ops.partial import Attended, Band, Group, Partial, Scoring, merge, with_sinks
 from infllm_plus.ops.span import Span
 from infllm_plus.rope import Rope
@@ -53,7 +54,7 @@ REFERENCE = Backend()
 
 def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     # A 16-bit model's queries are about as coarse as int8 already. A float32 model keeps the exact product.
-    has_int8 = has_matrix_units(device) or (device.type == "cpu" and torch.cpu._is_vnni_supported())
+    has_int8 = is_ampere_or_later(device) or (device.type == "cpu" and torch.cpu._is_vnni_supported())
     scan = lowbit.scan_int8 if dtype.itemsize == 2 and has_int8 else lowbit.scan_float32
     return Backend("torch", fused.attend, scan=partial(lowbit.scan_heads, scan), joins_groups=True)
 
@@ -77,8 +78,3 @@ def triton_backend() -> Backend:
 def flash_backend(base: Backend) -> Backend:
     """flash-attn only attends, and not to every band. `base` does the rest."""
     return base._replace(name="flash-attn", attend=partial(flash.attend, base.attend), joins_groups=False)
-
-
-def has_matrix_units(device: torch.device) -> bool:
-    """An A100 or later: what Triton, flash-attn and the int8 product ask for."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -9,6 +9,7 @@ import torch
 from infllm_plus.errors import BackendError
 from infllm_plus.ops import backends
 from infllm_plus.ops.backends import REFERENCE, Backend
+from infllm_plus.ops.cards import is_ampere_or_later
 from infllm_plus.ops.trial import Trial
 
 ORDER = ("flash-attn", "triton", "torch", "reference")
@@ -36,7 +37,7 @@ def choose_backend(name: str, fattn: bool, device: torch.device, dtype: torch.dt
 
 def unsuited(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why `auto` passes over a backend without a warning."""
-    if name in ("triton", "flash-attn") and not backends.has_matrix_units(device):
+    if name in ("triton", "flash-attn") and not is_ampere_or_later(device):
         return "it needs a CUDA card of compute capability 8.0 or more"
     if name == "flash-attn" and dtype.itemsize != 2:
         return "it needs float16 or bfloat16"

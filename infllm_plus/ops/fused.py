@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from infllm_plus.ops import reference
+from infllm_plus.ops.cards import is_ampere_or_later
 from infllm_plus.ops.partial import Band, Partial, Scoring, merge, nothing_seen
 
 _BIAS_ALIGNMENT = 16
@@ -92,5 +93,4 @@ def _memory_efficient(
 
 
 def _has_cuda_flash(queries: Tensor) -> bool:
-    sixteen_bits = queries.dtype in (torch.float16, torch.bfloat16)
-    return sixteen_bits and torch.cuda.get_device_capability(queries.device) >= (8, 0)
+    return queries.dtype in (torch.float16, torch.bfloat16) and is_ampere_or_later(queries.device)

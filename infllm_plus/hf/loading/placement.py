@@ -7,9 +7,9 @@ from transformers import PreTrainedConfig
 
 from infllm_plus.config import Config
 from infllm_plus.errors import ConfigError
+from infllm_plus.ops.cards import is_ampere_or_later
 
 _SPREADING_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
-_FIRST_BFLOAT16_CAPABILITY = 8  # Ampere.
 
 
 def choose_device_map(config: Config) -> str:
@@ -46,8 +46,7 @@ def native_dtype(devices: list[torch.device]) -> torch.dtype:
     if devices[0].type == "cpu":
         return torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
     if devices[0].type == "cuda":
-        oldest = min(torch.cuda.get_device_capability(device)[0] for device in devices)
-        return torch.bfloat16 if oldest >= _FIRST_BFLOAT16_CAPABILITY else torch.float16
+        return torch.bfloat16 if all(map(is_ampere_or_later, devices)) else torch.float16
     return torch.float16
 
 
