@@ -7,15 +7,7 @@ from itertools import product
 
 from benchmark.command import run_command
 from benchmark.json_files import write_json
-from benchmark.setups import (
-    DEFAULT_CONFIG,
-    TYPES,
-    add_common_options,
-    at_least,
-    build_setups,
-    names_from,
-    read_haystack,
-)
+from benchmark.setups import TYPES, add_common_options, build_setups, names_from, read_haystack
 from benchmark.speed.contenders import (
     ALL_MISS,
     FLOOR,
@@ -30,6 +22,8 @@ from benchmark.speed.dtypes import at_best_dtypes, at_dtype, candidate_dtypes, r
 from benchmark.speed.race import race
 from benchmark.speed.report import tables
 from benchmark.speed.shapes import SHAPES
+from infllm_plus.config.counts import at_least
+from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import InputError
 
 FORMAT_VERSION = 1

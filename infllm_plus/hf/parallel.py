@@ -4,11 +4,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 
+def count_ranks(model: nn.Module) -> int:
+    return getattr(model, "_tp_size", None) or 1
+
+
 class Ranks:
     def __init__(self, model: nn.Module) -> None:
         mesh = getattr(model, "_device_mesh", None)
         self._group = None
-        if mesh is not None and (getattr(model, "_tp_size", None) or 1) > 1:
+        if mesh is not None and count_ranks(model) > 1:
             self._group = mesh.get_group("tp" if mesh.ndim > 1 else None)
 
     def sum(self, part: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from infllm_plus.hf import families
 from infllm_plus.hf.installed import decoder_of
+from infllm_plus.hf.parallel import count_ranks
 from infllm_plus.hf.placement import layer_devices
 from infllm_plus.plan.shape import Shape, Share
 
@@ -22,7 +23,7 @@ def loaded_shape(model: PreTrainedModel) -> Shape:
         Share(device, weights[device], tuple(layer for layer, own in enumerate(devices) if own == device))
         for device in dict.fromkeys(devices)
     )
-    dtype, ranks = decoder.get_input_embeddings().weight.dtype, getattr(model, "_tp_size", None) or 1
+    dtype, ranks = decoder.get_input_embeddings().weight.dtype, count_ranks(model)
     return describe_shape(decoder.config, dtype, shares, ranks, getattr(model, "is_quantized", False))
 
 

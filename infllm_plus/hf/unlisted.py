@@ -1,4 +1,4 @@
-"""Checking a family that is not tested against its own unpatched output."""
+"""Checking a patched model of an untested family against its own unpatched output."""
 
 import torch
 from torch import Tensor

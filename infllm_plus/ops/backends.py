@@ -10,7 +10,7 @@ from torch import Tensor
 from infllm_plus.ops import encoding, flash, fused, groups, lowbit, reference
 from infllm_plus.ops import span as spans
 from infllm_plus.ops.cards import is_ampere_or_later
-from infllm_plus.ops.partial import Attended, Band, Group, Partial, Scoring, merge, with_sinks
+from infllm_plus.ops.partial import Attend, Attended, Band, Group, Partial, Scoring, merge, with_sinks
 from infllm_plus.ops.span import Span
 from infllm_plus.rope import Rope
 
@@ -19,7 +19,7 @@ class Backend(NamedTuple):
     """The defaults are plain torch. `decode` exists only where a kernel can follow addresses."""
 
     name: str = "reference"
-    attend: Callable[[Tensor, Tensor, Tensor, Band, Scoring], Partial] = reference.attend
+    attend: Attend = reference.attend
     received_mass: Callable[[Tensor, Tensor, Band, Scoring, Tensor], Tensor] = reference.received_mass
     append: Callable[[Span, Tensor, Tensor, Tensor], Tensor] = spans.append
     place: Callable[[Span, Tensor, Tensor | None], None] = spans.place

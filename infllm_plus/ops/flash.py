@@ -1,12 +1,8 @@
 """Attention through the flash-attn package, for the bands that its masks can express."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
-from infllm_plus.ops.partial import Band, Partial, Scoring
-
-Attend = Callable[[Tensor, Tensor, Tensor, Band, Scoring], Partial]
+from infllm_plus.ops.partial import Attend, Band, Partial, Scoring
 
 
 def attend(otherwise: Attend, queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: Scoring) -> Partial:

@@ -1,5 +1,6 @@
 """What an attention op takes and gives, and how the results for several groups of keys combine."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -47,6 +48,9 @@ class Partial(NamedTuple):
 
     output: Tensor
     lse: Tensor
+
+
+Attend = Callable[[Tensor, Tensor, Tensor, Band, Scoring], Partial]  # Queries, keys and values come first.
 
 
 class Group(NamedTuple):

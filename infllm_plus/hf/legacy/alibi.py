@@ -5,6 +5,7 @@ from typing import Any
 from transformers import LlamaConfig, PreTrainedModel
 
 from infllm_plus.errors import UnsupportedModelError
+from infllm_plus.hf.seam import NAME
 
 SAVED_ALIBI_TYPE = "llama_alibi"
 NEEDS_PATCH = (
@@ -24,5 +25,5 @@ def refuse_to_run_unpatched(model: PreTrainedModel) -> None:
 
 
 def _check_patched(attention: Any, _inputs: Any) -> None:
-    if not attention.config._attn_implementation.startswith("infllm_plus"):
+    if not attention.config._attn_implementation.startswith(NAME):
         raise UnsupportedModelError(NEEDS_PATCH)
