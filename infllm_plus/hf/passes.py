@@ -79,8 +79,8 @@ class Pass:
 
     def positions(self, device: torch.device) -> Tensor:
         """For a model that uses positions outside its rotation. They stay within what one step can attend to."""
-        spans = [torch.arange(steps[0].start, steps[-1].stop, device=device) for _, steps in self.parts]
-        positions = torch.cat(spans)
+        runs = [torch.arange(steps[0].start, steps[-1].stop, device=device) for _, steps in self.parts]
+        positions = torch.cat(runs)
         return positions if self._patch.config.type == "origin" else positions.clamp_(max=self._patch.sizes.span - 1)
 
 

@@ -96,12 +96,12 @@ class Run:
 
     def _run(self, stock: Callable[..., Any], decoder: PreTrainedModel, input_name: str, current: Pass) -> None:
         device, starts, layers = input_device(decoder), self._starts, len(self._patch.setup.layers)
-        spans = [
+        slices = [
             slice(steps[0].start - starts[id(job)], steps[-1].stop - starts[id(job)]) for job, steps in current.parts
         ]
-        tokens = torch.cat([job.inputs[span] for (job, _), span in zip(current.parts, spans, strict=True)])
+        tokens = torch.cat([job.inputs[own] for (job, _), own in zip(current.parts, slices, strict=True)])
         inputs, current.samples = tokens[None].to(device), None if self._is_decoding else []
-        if self._is_decoding and len(tokens) == len(spans) and inputs.ndim == 2 and not self._request.every_layer:
+        if self._is_decoding and len(tokens) == len(slices) and inputs.ndim == 2 and not self._request.every_layer:
             output = decode_tokens(self._patch, stock, decoder, inputs, current)
         else:
             output = stock(**{input_name: inputs}, **stock_arguments(decoder, current, current.positions(device)))
@@ -117,4 +117,4 @@ class Run:
         else:
             check_states(output.last_hidden_state, current.samples)
         current.is_reversible = False  # A loss that is half added cannot be taken back.
-        self._gathered.add(current, spans, output)
+        self._gathered.add(current, slices, output)

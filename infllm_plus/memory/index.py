@@ -32,7 +32,7 @@ class TokenIndex:
         self._codes.extend(codes)
         self._ranges.extend(ranges)
 
-    def block_logits(self, queries: Tensor, backend: Backend) -> Iterator[Tensor]:
+    def block_products(self, queries: Tensor, backend: Backend) -> Iterator[Tensor]:
         """For some KV heads at a time, the largest product in each block: [blocks, their query heads, queries]."""
         (kv_heads, block_size, _), (heads, count, features) = self._codes.like.shape, queries.shape
         grouped, device = queries.reshape(kv_heads, -1, features), queries.device
@@ -40,11 +40,11 @@ class TokenIndex:
         blocks = blocks_in_a_tile(max(grouped.shape[1:]), block_size, queries.is_cpu)
         for own in (slice(first, first + together) for first in range(0, kv_heads, together)):
             own_queries = grouped[own].contiguous()
-            logits = (
+            products = (
                 backend.scan(own_queries, codes[:, own].to(device), ranges[:, own].to(device))
                 for codes, ranges in self._tiles(blocks)
             )
-            yield torch.cat(list(logits)).view(len(self._codes), -1, count)
+            yield torch.cat(list(products)).view(len(self._codes), -1, count)
 
     def truncate(self, blocks: int) -> None:
         self._codes.truncate(blocks)

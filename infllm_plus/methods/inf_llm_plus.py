@@ -86,7 +86,7 @@ class SpanLayer:
         """Every evicted block's best product, for some heads at a time: [blocks, those heads, queries]."""
         assert self.index is not None
         queries = queries.to(self.like.device)
-        return self.index.block_logits(queries, self._setup.backend(queries))
+        return self.index.block_products(queries, self._setup.backend(queries))
 
     def stored(self) -> tuple[int, Tiers]:
         """The layer's number and its tokens, for a user's block scorer to read."""

@@ -34,8 +34,8 @@ class Backend(NamedTuple):
         return self.attend(self.append(span, queries, keys, values), span.keys, span.values, band, scoring)
 
     def attend_group(self, group: Group) -> Partial:
-        partial = self.attend(group.queries, group.keys, group.values, group.band, group.scoring)
-        return partial if group.bias is None else Partial(partial.output, partial.lse + group.bias)
+        result = self.attend(group.queries, group.keys, group.values, group.band, group.scoring)
+        return result if group.bias is None else Partial(result.output, result.lse + group.bias)
 
     def attend_and_score(self, parts: Sequence[Group], scored: int) -> Attended:
         """One softmax over `parts`, with masses for the first `scored`. Every query sees a key of the first part."""
