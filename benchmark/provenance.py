@@ -12,7 +12,7 @@ from infllm_plus.versions import PACKAGES, cpu_name, package_versions
 
 def describe_environment() -> dict[str, Any]:
     """Plain JSON data, free of host and user names."""
-    import torch  # Scoring needs only the versions, and is spared this slow import.
+    import torch  # Slow to import, and benchmark.pred checks its input first.
 
     from infllm_plus.plan.machine import host_memory
 

@@ -14,7 +14,7 @@ class SlotTable:
         self._scores: dict[int, float] = {}
 
     def place(self, blocks: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Give every block a slot. Returns the slots, and those of the blocks that must be copied in."""
+        """Give every block a slot. Returns the slots, and the blocks that must be copied in."""
         missing = [block for block in blocks if block not in self._slots]
         if len(missing) > len(self._free):
             wanted = set(blocks)

@@ -16,7 +16,11 @@ from infllm_plus.rope import Rope
 
 
 class Backend(NamedTuple):
-    """The defaults are plain torch. `decode` exists only where a kernel can follow addresses."""
+    """The defaults are plain torch.
+
+    `decode` is not the reverse of `encode`, which packs blocks for the store. It attends for one decoded token of
+    each row, and exists only where a kernel can follow addresses.
+    """
 
     name: str = "reference"
     attend: Attend = reference.attend

@@ -1,4 +1,4 @@
-"""Attention in plain float32, tile by tile. It runs anywhere, and the fused ops are checked against it."""
+"""Attention in plain float32, tile by tile. It runs anywhere, and every other backend is checked against it."""
 
 from collections.abc import Iterator
 
