@@ -1,0 +1,71 @@
+"""What release 0.1.0 offered and saved must keep working. That release wrote the data: never write it again."""
+
+import inspect
+import json
+import pkgutil
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from infllm_plus import Chat, Document, load_config, load_model
+from infllm_plus.cli import main
+from tests.test_document_saving import assert_same_answers
+from tests.tiny import TINY, TYPES, tiny_tokenizer
+
+RELEASE = Path(__file__).parent / "data" / "release-0.1.0"
+INTERFACE = json.loads((RELEASE / "interface.json").read_text())
+ANSWERS = json.loads((RELEASE / "answers.json").read_text())
+SAVES = {kind: {"type": kind} for kind in TYPES} | {"int8": {"kv_dtype": "int8"}}
+
+
+@pytest.fixture
+def in_a_copy(tmp_path, monkeypatch):
+    """The saves name their model as the folder `model`."""
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "release"))
+    tiny_tokenizer().save_pretrained("model")
+
+
+def spelt(parameter):
+    stars = {parameter.VAR_KEYWORD: "**", parameter.KEYWORD_ONLY: "*"}.get(parameter.kind, "")
+    return stars + parameter.name + ("" if parameter.default is parameter.empty else f"={parameter.default!r}")
+
+
+def test_released_calls_keep_their_arguments_order_and_defaults():
+    """`Config` is among them, and its arguments are the config keys."""
+    for name, released in INTERFACE["calls"].items():
+        target = pkgutil.resolve_name(name)
+        if released is not None:
+            then, now = released.split(), list(map(spelt, inspect.signature(target).parameters.values()))
+            positional = [word for word in then if not word.startswith("*")]
+            assert now[: len(positional)] == positional and set(then) <= set(now), name
+            assert all("=" in word or word.startswith("**") for word in set(now) - set(then)), name
+
+
+@pytest.mark.parametrize(("command", "flags"), INTERFACE["flags"].items(), ids=INTERFACE["flags"])
+def test_released_flags_remain(capsys, command, flags):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert set(flags.split()) <= set(re.findall(r"-[-\w]+", capsys.readouterr().out))
+
+
+def test_released_configs_load_by_name():
+    assert all(load_config(name).path for name in INTERFACE["configs"].split())
+
+
+@pytest.mark.parametrize("name", SAVES)
+def test_a_released_save_answers_like_a_fresh_read(in_a_copy, name):
+    model, tokenizer = load_model(path="model", dtype="float32", **TINY | {"n_local": 48} | SAVES[name])
+    saved = Document.load(name, model, tokenizer)
+    fresh = Document.read(model, tokenizer, saved.text, progress=False)
+    assert_same_answers(fresh, saved)
+    assert Chat(model, tokenizer, saved).send("Who?", 6).text == fresh.ask("Who?", 6).text
+
+
+@pytest.mark.parametrize("name", [kind for kind in TYPES if kind != "inf-llm-plus"])  # Our own vote may improve.
+def test_a_released_save_brings_its_settings_and_answers_as_it_did(in_a_copy, capsys, name):
+    assert main(["ask", name, "-q", "Who?", "--max-new-tokens", "12", "--json"]) == 0
+    record = json.loads(capsys.readouterr().out)
+    assert record["answer"] == ANSWERS[name]["answer"]
+    assert [[passage["start"], passage["end"]] for passage in record["passages"]] == ANSWERS[name]["passages"]
