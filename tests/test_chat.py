@@ -210,3 +210,14 @@ def test_a_document_of_another_model_is_refused():
     for document in ("text", read(patched_model(), "A ship.")):
         with pytest.raises(InputError, match="same model"):
             Chat(patched_model(), TOKENIZER, document)
+
+
+@pytest.mark.parametrize("kind", ["inf-llm-plus", "inf-llm"])
+@pytest.mark.parametrize("text", [None, TEXT], ids=["alone", "document"])
+def test_an_answer_longer_than_the_window_has_passages_from_before_its_message(kind, text):
+    model = patched_model(type=kind)
+    chat = Chat(model, TOKENIZER, text and read(model, text))
+    chat.messages = turns("abc " * 20, "def " * 20)
+    answer = chat.send("QQQ?", 160, **forced("Z" * 150))
+    assert answer.text == "Z" * 150 and answer.passages
+    assert not any({"Q", "Z"} & set(passage.text) for passage in answer.passages)

@@ -67,12 +67,12 @@ class Chat:
         self._prefix.advance(turn.ids[: turn.lasting])
         try:
             reply = generate_reply(self._model, self._prefix.cache, turn.ids, turn.question_start, decoder, options)
+            passages, length = turn.passages(reply.attended)
         except KeyboardInterrupt:
             if streamer is not None and streamer.sent:
                 self._keep(message, streamer.sent)
             raise
         self._keep(message, reply.text)
-        passages, length = turn.passages(reply.attended)
         return Answer(message, reply.text, passages, length, is_cut=reply.is_cut)
 
     def stats(self) -> CacheStats:

@@ -51,11 +51,14 @@ class Span(NamedTuple):
 
 
 def attended_tokens(trace: Sequence[Selection], sizes: Sizes, question_start: int) -> list[Span]:
-    """The token ranges that the question and its answer could attend to."""
+    """The token ranges before the question that it and its answer could attend to."""
     evicted = sizes.evicted_blocks(question_start)
     if evicted <= sizes.topk:
         return [Span(0, question_start)]
-    selected = [Span(*block, score, True) for block, score in _block_scores(trace, sizes, question_start).items()]
+    # A long answer pushes the question and its own start out of the window, and may then select those.
+    scores = _block_scores(trace, sizes, question_start).items()
+    selected = [Span(start, min(end, question_start), score, True) for (start, end), score in scores]
+    selected = [span for span in selected if span.start < span.end]
     return [*selected, Span(0, sizes.n_init), Span(sizes.block_start(evicted), question_start)]
 
 
