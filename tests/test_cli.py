@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from infllm_plus.cli.terminal import printable
 from infllm_plus.facts import generate_facts
 from infllm_plus.files.reading import MAX_FILE_BYTES
 from tests.test_document import SIZES, TEXT
+from tests.test_files import pdf_of
 from tests.tiny import save_tiny_checkpoint
 
 
@@ -133,3 +135,25 @@ def test_the_demo_prints_true_answers_and_scores_the_models(model_options, capsy
     assert all(fact.question in output and f"true:  {fact.answer}" in output for fact in generate_facts(2, seed=3))
     assert "400 tokens" in output and "Device memory" in output and "Host memory" in output
     assert "Recalled 0 of 2" in output  # the weights are random
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="needs a folder that even root cannot write in")
+def test_a_save_that_cannot_be_written_is_refused_before_the_model_loads(capsys):
+    assert main(["ask", "book.txt", "--save", "/proc/new/saved", "--model", "./no-model-here"]) == 1
+    assert "Cannot write in /proc" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_output_to_a_full_disk_is_an_error_without_a_traceback(model_options, capsys, monkeypatch):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert main(["ask", "book.txt", "-q", "Who?", "--max-new-tokens", "2", *model_options]) == 1
+    assert "The disk is full" in capsys.readouterr().err
+
+
+def test_a_pdf_cannot_reach_the_terminal_through_its_readers_complaints(tmp_path, capsys):
+    font = b"/BaseFont /Helvetica"
+    (tmp_path / "a.pdf").write_bytes(pdf_of(["One."]).replace(font, b"/Encoding /#1bc".ljust(len(font))))
+    main(["ask", "a.pdf", "-q", "Who?", "--model", "./no-model-here"])
+    error = capsys.readouterr().err
+    assert "\\x1bc" in error and "\x1b" not in error

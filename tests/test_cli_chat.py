@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import signal
 import sys
 
 import pytest
@@ -159,3 +160,49 @@ def test_a_cut_answer_is_reported(chat):
 )
 def test_bad_options_are_refused_before_the_model_loads(chat, arguments, cause):
     assert cause in chat(b"", *arguments, status=1, options=["--model", "./no-model-here"]).err
+
+
+def test_only_a_command_loses_its_doubled_slash_and_fenced_text_is_never_one(chat, prompts):
+    chat(["a", '"""', "  /reset", '"""', '"""//help"""', "// a comment", "//host/share", "//undo 2"])
+    assert texts(prompts[-1])[::2] == ["a", "  /reset", "//help", "// a comment", "//host/share", "/undo 2"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1251"])
+def test_the_documents_encoding_does_not_garble_a_file_of_messages(
+    model_options, prompts, monkeypatch, tmp_path, encoding
+):
+    (tmp_path / "old.txt").write_text("Капитан Ахав.", encoding="cp1251")
+    (tmp_path / "messages.txt").write_text("Кто?\n", encoding=encoding)
+    with open("messages.txt") as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert main(["chat", "old.txt", "--encoding", "cp1251", *model_options]) == 0
+    assert texts(prompts[-1]) == ["Кто?"]
+
+
+def test_a_fault_in_one_turn_does_not_lose_the_conversation(chat, prompts, monkeypatch):
+    send = Chat.send
+    monkeypatch.setattr(Chat, "send", lambda self, text, **more: 1 / 0 if text == "bad" else send(self, text, **more))
+    assert "ZeroDivisionError" in chat(["a", "bad", "/edit bad", "b"]).err
+    assert texts(prompts[-1])[::2] == ["a", "b"]
+
+
+def test_a_second_ctrl_c_neither_drops_the_turn_nor_ends_the_chat(chat, prompts, monkeypatch):
+    def under_ctrl_c(function):
+        def pressed(*arguments):
+            if len(prompts) == 1:
+                signal.raise_signal(signal.SIGINT)
+            function(*arguments)
+
+        return pressed
+
+    monkeypatch.setattr(Chat, "_keep", under_ctrl_c(Chat._keep))
+    monkeypatch.setattr("infllm_plus.cli.chat.print_note", under_ctrl_c(print))
+    handler = signal.getsignal(signal.SIGINT)
+    chat(["stop", "b"])
+    assert texts(prompts[-1]) == ["stop", "o", "b"] and signal.getsignal(signal.SIGINT) is handler
+
+
+def test_a_real_ctrl_c_stops_an_answer(chat, prompts, monkeypatch):
+    monkeypatch.setattr("infllm_plus.cli.conversation.print_piece", lambda text: signal.raise_signal(signal.SIGINT))
+    chat(["a", "b"])
+    assert texts(prompts[-1]) == ["a", "o", "b"]

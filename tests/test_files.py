@@ -179,3 +179,18 @@ def test_a_saved_document_inside_a_folder_is_not_read_as_text(tmp_path):
     written(tmp_path, b'{"text": "A text."}', "saved/infllm-document.json")
     with pytest.warns(UserWarning, match="saved document"):
         assert read_files([tmp_path])[0] == "A text."
+
+
+def test_a_folder_is_read_despite_figures_and_links_and_each_is_named(tmp_path):
+    written(tmp_path, b"A text.", "notes/a.txt")
+    written(tmp_path, pdf_of([""]), "notes/figure.pdf")
+    (tmp_path / "notes" / "chapters").symlink_to(written(tmp_path, b"More.", "elsewhere/b.txt").parent)
+    (tmp_path / "notes" / "moved.txt").symlink_to("absent.txt")
+    with pytest.warns(UserWarning) as caught:
+        assert read_files(tmp_path / "notes")[0].endswith("A text.")
+    causes = [
+        "chapters: it is a link to a folder",
+        "moved.txt: it is a broken link",
+        "figure.pdf: it has no text layer",
+    ]
+    assert all(cause in str(warning.message) for cause, warning in zip(causes, caught, strict=True))

@@ -1,7 +1,9 @@
 """The `infllm-plus` command. Each subcommand imports torch only once it runs, so `--help` answers at once."""
 
 import argparse
+import errno
 import io
+import logging
 import os
 import sys
 import warnings
@@ -30,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a narrow console must not lose an answer
+    logging.getLogger("pypdf").handlers = [_NoteHandler()]  # Its complaints quote the file.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -42,9 +45,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\ninfllm-plus: interrupted", file=sys.stderr)
         return 130
     except BrokenPipeError:
-        # The reader, such as `head`, has gone; Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _drop_output()  # The reader, such as `head`, has gone.
         return 141
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        print_note(
+            f"infllm-plus: error: The disk is full, so {error.filename or 'the output'} is cut. Free some space."
+        )
+        _drop_output()
+        return 1
     return 0
 
 
@@ -61,3 +71,13 @@ def _parser() -> argparse.ArgumentParser:
 
 def _show_warning(message: Warning | str, *_where: object, **_more: object) -> None:
     print_note(f"infllm-plus: warning: {message}")
+
+
+class _NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _show_warning(f"{record.name}: {record.getMessage()}")
+
+
+def _drop_output() -> None:
+    """Python would complain again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

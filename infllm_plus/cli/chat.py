@@ -2,9 +2,10 @@
 
 import argparse
 import sys
+import traceback
 
 from infllm_plus.cli.conversation import Conversation
-from infllm_plus.cli.keyboard import attach_terminal, next_entry, piped_lines, typed_lines
+from infllm_plus.cli.keyboard import Entry, attach_terminal, interrupts_only_when, next_entry, piped_lines, typed_lines
 from infllm_plus.cli.opening import add_document_options, open_document
 from infllm_plus.cli.options import add_output_options, check_output_options
 from infllm_plus.cli.printing import print_note
@@ -45,13 +46,29 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _converse(conversation: Conversation) -> None:
     print_note("Type a message, or /help. Ctrl-C stops an answer, and Ctrl-D leaves.")
-    read_line = typed_lines()
-    while True:
-        try:
-            if (entry := next_entry(read_line)) is None or not conversation.take(entry):
-                return
-        except InfLLMError as error:
-            print_note(f"error: {error}")
-        except KeyboardInterrupt:
-            print_note("\n[Stopped. The conversation is kept; /quit or Ctrl-D leaves.]")
-        print_note("")
+    read_line, is_in_turn = typed_lines(), False
+    with interrupts_only_when(lambda: is_in_turn):
+        while True:
+            try:
+                is_in_turn = True
+                if (entry := next_entry(read_line)) is None or not _take(conversation, entry):
+                    return
+            except InfLLMError as error:
+                is_in_turn = False
+                print_note(f"error: {error}")
+            except KeyboardInterrupt:
+                print_note("\n[Stopped. The conversation is kept; /quit or Ctrl-D leaves.]")
+            finally:
+                is_in_turn = False
+            print_note("")
+
+
+def _take(conversation: Conversation, entry: Entry) -> bool:
+    """Nothing else holds the conversation, so it outlives a fault in one turn, such as a block scorer's."""
+    try:
+        return conversation.take(entry)
+    except (InfLLMError, BrokenPipeError):
+        raise
+    except Exception:
+        print_note(f"\n{traceback.format_exc()}[That turn failed. The earlier ones are kept.]")
+        return True

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from infllm_plus.cli.keyboard import Entry
 from infllm_plus.cli.printing import print_ending, print_json, print_memory, print_note, print_passages, print_piece
 from infllm_plus.cli.terminal import excerpt
 from infllm_plus.errors import InputError
@@ -21,10 +22,8 @@ HELP = '''\
 /reset         forget the conversation, and keep the document
 /help          show this
 /quit          leave
-Put a message of several lines between """ and """. Start one with // to send a leading slash.'''
+Put a message of several lines between """ and """. Type //help to send /help as a message.'''
 
-# A path such as /usr/bin is no command.
-_COMMAND = re.compile(r"\s*/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 _OTHER_NAMES = {"?": "help", "exit": "quit", "bye": "quit", "clear": "reset"}
 
 
@@ -33,12 +32,12 @@ class Conversation:
         self._chat, self._options, self._passages, self._as_json = chat, options, passages, as_json
         self._answer: Answer | None = None
 
-    def take(self, entry: str) -> bool:
+    def take(self, entry: Entry) -> bool:
         """Returns whether the conversation goes on."""
-        if (match := _COMMAND.fullmatch(entry)) is None:
-            self._send(entry.removeprefix("/") if entry.startswith("//") else entry)
+        if entry.command is None:
+            self._send(entry.text)
             return True
-        name, argument = _OTHER_NAMES.get(match[1].lower(), match[1].lower()), match[2] or ""
+        name, argument = _OTHER_NAMES.get(entry.command, entry.command), entry.text
         with_argument = {"passages": self._show_passages, "undo": self._undo, "edit": self._edit}
         bare: dict[str, Callable[[], None]] = {
             "memory": self._show_memory,

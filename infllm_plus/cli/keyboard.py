@@ -2,21 +2,33 @@
 
 import codecs
 import os
+import re
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
+from typing import NamedTuple
 
 from infllm_plus.errors import InputError
 from infllm_plus.files.encodings import decode, is_utf8
-from infllm_plus.files.reading import MAX_FILE_BYTES, STANDARD_INPUT, read_text, standard_input
+from infllm_plus.files.reading import MAX_FILE_BYTES, STANDARD_INPUT, read_bytes, standard_input
 
 FENCE = '"""'
 # Takes a prompt, and gives None at the end of the input.
 LineReader = Callable[[str], str | None]
+# A path such as /usr/bin is no command.
+_COMMAND = re.compile(r"\s*/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 
 
-def next_entry(read_line: LineReader) -> str | None:
+class Entry(NamedTuple):
+    """A message, or what follows a command."""
+
+    text: str
+    command: str | None = None
+
+
+def next_entry(read_line: LineReader) -> Entry | None:
     """The next line that is not blank. One that opens a fence goes on until the fence closes."""
     while (entry := read_line("> ")) is not None and not entry.strip():
         pass
@@ -24,15 +36,21 @@ def next_entry(read_line: LineReader) -> str | None:
         return None
     command, fence, first = entry.lstrip().partition(FENCE)
     if not fence or command.strip() not in ("", "/edit") or FENCE in first.rstrip().removesuffix(FENCE):
-        return entry
+        return _parse(entry)
     lines = [first]
     while not lines[-1].rstrip().endswith(FENCE):
         if (line := read_line(". ")) is None:
             raise InputError(f"The input ended inside a message that opened with {FENCE}. Close it with {FENCE}.")
         lines.append(line)
     text = "\n".join(lines).rstrip().removesuffix(FENCE).strip("\n")
-    # Fenced text is never a command, and a doubled slash says so.
-    return f"/edit {text}" if command else "/" * text.startswith("/") + text
+    return Entry(text, "edit" if command else None)
+
+
+def _parse(line: str) -> Entry:
+    if match := _COMMAND.fullmatch(line):
+        return Entry(match[2] or "", match[1].lower())
+    is_escaped = line.startswith("//") and _COMMAND.fullmatch(line[1:])
+    return Entry(line[1:] if is_escaped else line)
 
 
 def typed_lines() -> LineReader:
@@ -67,13 +85,32 @@ def _decoded_lines(encoding: str | None) -> Iterator[str]:
     stream = standard_input()
     start = b"" if stream.seekable() else stream.peek(4)[:4]  # type: ignore[attr-defined]
     if stream.seekable() or b"\0" in start or start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        yield from read_text(STANDARD_INPUT, encoding).split("\n")
+        yield from _lines_of(read_bytes(STANDARD_INPUT), "standard input", encoding)
         return
     for number in count(1):
         if not (line := stream.readline(MAX_FILE_BYTES)):
             return
-        text = decode(line, f"line {number} of standard input", None if is_utf8(line) else encoding)
-        yield from text.removesuffix("\n").split("\n")
+        yield from _lines_of(line, f"line {number} of standard input", encoding)
+
+
+def _lines_of(data: bytes, name: str, encoding: str | None) -> list[str]:
+    """`encoding` may have been named for the document, and would garble messages in UTF-8."""
+    return decode(data, name, None if is_utf8(data) else encoding).removesuffix("\n").split("\n")
+
+
+@contextmanager
+def interrupts_only_when(is_wanted: Callable[[], bool]) -> Iterator[None]:
+    """People press Ctrl-C twice. The second must not cut short what the first began, such as keeping a turn."""
+
+    def interrupt(*_: object) -> None:
+        if is_wanted() and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+            raise KeyboardInterrupt
+
+    earlier = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, earlier)
 
 
 @contextmanager

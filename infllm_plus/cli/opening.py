@@ -44,7 +44,7 @@ def open_document(
     from infllm_plus.document.document import with_system
 
     if arguments.save is not None:
-        storage.check_destination(arguments.save)
+        storage.check_writable(arguments.save)
     if saved:
         used = identity.config_of(storage.read_manifest(Path(saved))["identity"])
         if arguments.model:

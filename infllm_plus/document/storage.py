@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
@@ -40,6 +41,16 @@ def check_destination(folder: Path) -> None:
         raise InputError(f"Cannot save in {folder}: {error.strerror}. Name a new or empty folder.") from None
     if foreign:
         raise InputError(f"{folder} holds other files and is not a saved document. Name a new or empty folder.")
+
+
+def check_writable(folder: Path) -> None:
+    """For a caller that would otherwise find out only after a long read."""
+    check_destination(folder)
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise InputError(f"Cannot write in {nearest}: {error.strerror}. Save in another folder.") from None
 
 
 def save(folder: Path, tensors: dict[str, torch.Tensor], content: dict[str, Any]) -> None:

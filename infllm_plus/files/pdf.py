@@ -11,6 +11,10 @@ MAX_PAGES = 20_000
 _INSTALL = 'pip install "pypdf[crypto]"'
 
 
+class NoTextLayerError(InputError):
+    """The PDF is a scan or a figure."""
+
+
 def is_pdf(data: bytes) -> bool:
     """Some web servers put blank lines or a byte order mark in front."""
     return re.match(rb"(\xef\xbb\xbf)?\s*%PDF-", data[:1024]) is not None
@@ -25,7 +29,7 @@ def read_pages(data: bytes, name: str) -> Iterator[str]:
             blank.append(page)
         yield re.sub(r"\r\n?", "\n", text)
     if len(blank) == page:
-        raise InputError(f"{name} has no text layer; it may be a scan. Run OCR on it first.")
+        raise NoTextLayerError(f"{name} has no text layer; it may be a scan. Run OCR on it first.")
     if blank:
         warnings.warn(
             f"{name} has no text on {len(blank)} of its {page} pages, the first being page {blank[0]}. "

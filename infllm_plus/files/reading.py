@@ -46,10 +46,11 @@ def read_files(paths: PathLike | Iterable[PathLike], encoding: str | None = None
     for path, from_folder in files:
         try:
             pages = _read_pages(path, encoding, among_others=len(files) > 1)
-        except BinaryFileError:
+        except (BinaryFileError, pdf.NoTextLayerError) as error:
             if not from_folder:
                 raise
-            warnings.warn(f"Skipped {path}: it is a binary file.", stacklevel=2)
+            reason = "it is a binary file" if isinstance(error, BinaryFileError) else "it has no text layer"
+            warnings.warn(f"Skipped {path}: {reason}.", stacklevel=2)
             continue
         if not any(text.strip() for _, text in pages):
             if not from_folder:
@@ -116,16 +117,19 @@ def _expand(path: PathLike) -> Iterator[tuple[PathLike, bool]]:
         if is_saved_document(folder):  # It holds a second copy of some text.
             warnings.warn(f"Skipped {folder}: it is a saved document.", stacklevel=2)
             continue
-        for name in sorted(names):
-            if not name.startswith(".") and Path(folder, name).is_file():
-                count += 1
-                if count > MAX_FILES:
-                    raise InputError(f"{path} holds more than the limit of {MAX_FILES:,} files. Pass a subfolder.")
-                yield Path(folder, name), True
+        for link in filter(os.path.islink, (Path(folder, name) for name in subfolders)):
+            warnings.warn(f"Skipped {link}: it is a link to a folder. Name it too, to have it read.", stacklevel=2)
+        for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+            if not os.path.isfile(file):
+                warnings.warn(f"Skipped {file}: it is a broken link, or no readable file.", stacklevel=2)
+            elif (count := count + 1) > MAX_FILES:
+                raise InputError(f"{path} holds more than the limit of {MAX_FILES:,} files. Pass a subfolder.")
+            else:
+                yield file, True
 
 
 def _read_pages(path: PathLike, encoding: str | None, among_others: bool = False) -> list[tuple[int | None, str]]:
-    data, name = _read_bytes(path), _name(path)
+    data, name = read_bytes(path), _name(path)
     if pdf.is_pdf(data):
         pages: list[tuple[int | None, str]] = []
         length = 0
@@ -138,7 +142,7 @@ def _read_pages(path: PathLike, encoding: str | None, among_others: bool = False
     return [(None, decode(data, name, encoding))]
 
 
-def _read_bytes(path: PathLike) -> bytes:
+def read_bytes(path: PathLike) -> bytes:
     if path == STANDARD_INPUT:
         return _read_within_limit(standard_input(), _name(path))
     try:
