@@ -212,10 +212,12 @@ def test_a_document_of_another_model_is_refused():
             Chat(patched_model(), TOKENIZER, document)
 
 
-@pytest.mark.parametrize("kind", ["inf-llm-plus", "inf-llm"])
 @pytest.mark.parametrize("text", [None, TEXT], ids=["alone", "document"])
-def test_an_answer_longer_than_the_window_has_passages_from_before_its_message(kind, text):
-    model = patched_model(type=kind)
+def test_an_answer_longer_than_the_window_has_passages_from_before_its_message(text):
+    def latest_first(queries, keys, layer):
+        return torch.arange(float(sum(map(len, keys))))
+
+    model = patched_model(block_scorer=latest_first)
     chat = Chat(model, TOKENIZER, text and read(model, text))
     chat.messages = turns("abc " * 20, "def " * 20)
     answer = chat.send("QQQ?", 160, **forced("Z" * 150))
