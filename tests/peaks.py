@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_leaves
 class PeakMemory(TorchDispatchMode):
     """Counts every storage that an op returns inside the block, for as long as it lives."""
 
-    def __init__(self, model):
+    def __init__(self, model, earlier=()):
         super().__init__()
         self.peak = self._alive = 0
         self._seen = {}
-        self._count([*model.parameters(), *model.buffers()])
+        self._count([*model.parameters(), *model.buffers(), *earlier])
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **kwargs or {})

@@ -10,8 +10,11 @@ import pytest
 import torch
 
 from infllm_plus import ConfigError, Document, MemoryBudgetError, MemoryCache, load_config, patch_model, plan_memory
+from infllm_plus.hf import admission, run
 from infllm_plus.hf.patch import patch_of
+from infllm_plus.memory import spill
 from infllm_plus.plan import machine
+from infllm_plus.plan.usage import fit
 from tests.peaks import PeakMemory
 from tests.runs import assert_close, feed, in_calls, patched
 from tests.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
@@ -238,3 +241,64 @@ def test_a_pickled_model_takes_no_cache_along():
     cache = MemoryCache(model)
     expected = feed(model, cache, random_ids(300))
     assert torch.equal(pickle.loads(pickle.dumps(model))(random_ids(300)).logits, expected)
+
+
+def test_the_index_keeps_to_what_is_there_when_the_budget_promises_more(monkeypatch):
+    model = patched(device_memory="1GiB")
+    monkeypatch.setattr(machine, "device_memory", lambda _: machine.Memory(free=1000, total=10**6))
+    cache = MemoryCache(model)
+    feed(model, cache, random_ids(400), logits_to_keep=1)
+    assert not any(held.on_device for held in cache._state.rows[0].held() if held.is_index)
+    assert cache.stats().index_bytes > 0
+
+
+def test_a_host_budget_that_the_machine_cannot_keep_warns_before_reading(monkeypatch, recwarn):
+    model = patched(host_memory="1GiB")
+    monkeypatch.setattr(machine, "device_memory", lambda _: machine.Memory(2**30, 2**30))
+    monkeypatch.setattr(machine, "host_memory", lambda: machine.Memory(free=100_000, total=10**6))
+    model(random_ids(100), logits_to_keep=1)
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="not the memory that is free"):
+        model(random_ids(400), logits_to_keep=1)
+
+
+def test_a_spill_dir_that_has_gone_stops_only_the_jobs_that_need_it(tmp_path):
+    model = patched(host_memory="50KiB", spill_dir=tmp_path)
+    tmp_path.rmdir()
+    model(random_ids(20))
+    with pytest.raises(MemoryBudgetError, match="spill_dir has only 0 B"):
+        model(random_ids(400))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("kind", ["tmpfs", "ext4"])
+def test_a_spill_dir_that_lies_in_memory_warns(kind, tmp_path, monkeypatch, recwarn):
+    device, mounts = tmp_path.stat().st_dev, tmp_path / "mountinfo"
+    own = f"30 1 {os.major(device)}:{os.minor(device)} / /tmp rw shared:2 - {kind} none rw\n"
+    mounts.write_text(f"29 1 999:9 / /dev/shm rw - tmpfs tmpfs rw\n{own}")
+    monkeypatch.setattr(spill, "_MOUNTS", mounts)
+    patched(spill_dir=tmp_path)
+    assert any("is a tmpfs" in str(warning.message) for warning in recwarn) == (kind == "tmpfs")
+
+
+@pytest.mark.parametrize("kv_heads", [1, 4])
+@pytest.mark.parametrize(
+    ("settings", "question"), [({}, 8), ({}, 128), ({"renew_every": 64, "renew_queries": 64}, None)]
+)
+def test_the_budget_covers_a_vote_that_outweighs_all_else(kv_heads, settings, question):
+    """The blocks are many, so that the numbers for each of them decide the peak."""
+    reading = {"block_size": 1, "topk": 4, "n_init": 0, "n_local": 128, "exc_block_size": 128, "faiss": True}
+    model = tiny_model(num_hidden_layers=1, num_key_value_heads=kv_heads, max_position_embeddings=512)
+    ids, text = random_ids(20_000 + (question or 1)), MemoryCache(patch_model(model, reading))
+    feed(model, text, ids[:, :20_000], logits_to_keep=1, read_only=True)
+    state = text.export_state()
+    del text
+    cache = MemoryCache.import_state(patch_model(model, reading, **settings), *state)
+    planned, earlier = [], (held.tensor for held in cache._state.rows[0].held())
+    with pytest.MonkeyPatch.context() as patcher, PeakMemory(model, earlier) as memory:
+        patcher.setattr(admission, "fit", lambda *job: planned.append(fit(*job)) or planned[-1])
+        patcher.setattr(run, "_TOKENS_ADMITTED_AHEAD", 0)  # As when a budget is tight.
+        tokens = 2 if question else 70
+        model.generate(ids, min_new_tokens=tokens, max_new_tokens=tokens, question_tokens=question, cache=cache)
+    stats = cache.stats()
+    assert 10**6 < memory.peak - stats.host_bytes <= max(usage.fullest.total for usage in planned)

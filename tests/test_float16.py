@@ -87,3 +87,11 @@ def test_a_decoding_step_reads_nothing_back_from_the_device():
         in_calls(model, random_ids(20), [1] * 20, cache)
         with pytest.raises(AssertionError):
             feed(model, cache, random_ids(2))
+
+
+def test_failed_sampling_is_traced_to_the_head():
+    model, growth = patch_model(tiny_model().half(), TINY), iter([1, 1, 1, 3000])
+    model.lm_head.weight.mul_(100)
+    model.model.norm.register_forward_hook(lambda _, __, states: states * (next(growth) if states.shape[1] == 1 else 1))
+    with pytest.raises(NotFiniteError, match="first in the head.*65,504"):
+        model.generate(random_ids(48), max_new_tokens=9, do_sample=True)

@@ -80,3 +80,30 @@ def test_a_saved_document_records_its_kv_dtype(tmp_path):
     assert Document.load(tmp_path / "saved", model, tokenizer).ask("Why?", 4).text == document.ask("Why?", 4).text
     with pytest.raises(CacheError, match="kv_dtype=int8"):
         Document.load(tmp_path / "saved", patch_model(model, TINY, n_local=64), tokenizer)
+
+
+def test_rejected_drafts_cost_less_than_the_rounding_itself():
+    """Every block is in the span, so the exact store gives the truth."""
+    ids, errors = random_ids(120), {}
+    for case in ("exact", "plain", "drafts"):
+        model = patched(topk=20, n_local=16, max_cached_block=20, kv_dtype=None if case == "exact" else "int8")
+        cache, logits = MemoryCache(model), []
+        feed(model, cache, ids[:, :40])
+        for position in range(40, 120):
+            if case == "drafts":
+                feed(model, cache, random_ids(7, seed=position), score_from=0)
+                cache.crop(position)
+            logits.append(feed(model, cache, ids[:, position : position + 1]))
+        errors[case] = torch.cat(logits, 1)
+    plain, drafts = ((errors[case] - errors["exact"]).norm() for case in ("plain", "drafts"))
+    assert not torch.equal(errors["plain"], errors["drafts"])
+    assert drafts < 2 * plain < 0.04 * errors["exact"].norm()
+
+
+def test_a_long_question_gives_the_same_answer_in_any_chunks():
+    options = {"max_new_tokens": 4, "question_tokens": 30, "output_logits": True, "return_dict_in_generate": True}
+    first, second = (
+        torch.cat(patched(kv_dtype="int8", chunk_size=chunk).generate(random_ids(200), **options).logits)
+        for chunk in (8, 64)
+    )
+    assert_close(first, second, 1e-2)

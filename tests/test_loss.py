@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from infllm_plus import InputError, MemoryBudgetError, patch_model
+from infllm_plus import InputError, MemoryBudgetError, NotFiniteError, patch_model
 from infllm_plus.hf import loss
 from tests.peaks import PeakMemory
 from tests.runs import assert_close, patched
@@ -45,3 +45,16 @@ def test_it_fits_where_all_logits_would_not():
 def test_labels_of_another_shape_are_refused():
     with pytest.raises(InputError, match="labels"):
         patched()(random_ids(50), labels=random_ids(49), logits_to_keep=1)
+
+
+@pytest.mark.parametrize("labels", [random_ids(50).tolist(), random_ids(50) + 96, -random_ids(50)])
+def test_labels_that_are_no_token_ids_are_refused(labels):
+    with pytest.raises(InputError, match="labels"):
+        patched()(random_ids(50), labels=labels, logits_to_keep=1)
+
+
+def test_an_overflow_in_the_head_is_named_and_not_averaged():
+    model = patched()
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits * torch.inf if logits.shape[1] > 1 else logits)
+    with pytest.raises(NotFiniteError, match="the head"):
+        model(random_ids(48), labels=random_ids(48), logits_to_keep=1)

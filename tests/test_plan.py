@@ -117,3 +117,28 @@ def test_a_long_question_is_planned_for(family):
         model.generate(random_ids(300), max_new_tokens=1, question_tokens=64, **{CACHE_ARGUMENT: cache})
     assert cache.stats().device_bytes == pytest.approx(plan.cache_bytes, rel=0.05)
     assert plan.device_bytes + plan.host_bytes == pytest.approx(memory.peak, rel=0.15)
+
+
+def test_a_vote_that_does_not_fit_is_named(tmp_path, capsys):
+    tiny_config(max_position_embeddings=8192).save_pretrained(tmp_path)
+    command = ["plan", str(tmp_path), "--tokens", "1M", "--device-memory", "1GiB", "--host-memory", "1GiB"]
+    assert main(command) == 0
+    assert main([*command, "--question-tokens", "4k"]) == 1
+    assert "at this length. Shorten the question" in capsys.readouterr().out
+    assert main([*command, "--question-tokens", "5k"]) == 1
+    assert "must fit n_local (4,096)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("key", ["num_hidden_layers", "num_attention_heads", "vocab_size"])
+def test_a_config_with_a_size_of_zero_is_refused(tmp_path, capsys, key):
+    (tmp_path / "config.json").write_text(json.dumps(tiny_config().to_dict() | {key: 0}))
+    assert main(["plan", str(tmp_path), "--tokens", "1k"]) == 1
+    assert "config.json" in capsys.readouterr().err
+
+
+def test_weights_of_unknown_size_are_said_to_be_a_guess():
+    def plan(**quantization):
+        return str(plan_memory(tiny_config(quantization_config=quantization), tokens=9, device_memory="1GiB"))
+
+    assert "is unknown" in plan(quant_method="compressed-tensors")
+    assert "is unknown" not in plan(quant_method="gptq", bits=4, group_size=None)

@@ -1,6 +1,7 @@
 """Four reported out-of-memory failures, at the models' published shapes. docs/memory.md describes them."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -148,3 +149,14 @@ def test_one_layer_of_real_width_allocates_what_is_planned(config_of, report, mo
     assert (
         plan.host_bytes == sum(held.tensor.nbytes for held in row.held() if not (held.on_device or held.is_index)) > 0
     )
+
+
+def test_d_is_told_figures_that_hold_a_full_window(config_of, monkeypatch):
+    monkeypatch.setattr(machine, "device_memory", lambda device: machine.Memory(24 * 10**9, 24 * 10**9))
+    settings = {"dtype": "bfloat16", "device_map": "cpu", "host_memory": "8GiB"}
+    with pytest.raises(MemoryBudgetError) as refusal:
+        load_model(config_of("D", device_memory=0.3, **settings))
+    for pattern, quantization in (("Allow (.*) of device", None), ("the device needs (.*GiB)", "4bit")):
+        budget = re.search(pattern, str(refusal.value))[1]
+        config = config_of("D", device_memory=budget, quantization=quantization, **settings)
+        assert plan_memory(None, config, tokens="15k").fits

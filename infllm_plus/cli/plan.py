@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device-memory", metavar="SIZE", help="of each card, such as 24GiB (default: what is free)")
     parser.add_argument("--host-memory", metavar="SIZE", help="for the stored blocks (default: what is free)")
     parser.add_argument("--devices", type=positive_integer, metavar="N", help="how many cards share the model")
+    parser.add_argument("--question-tokens", metavar="N", help="the length of the question (default: one step)")
     add_setting_options(parser)
     parser.add_argument("--json", action="store_true", help="print the plan as one JSON object")
 
@@ -27,8 +28,8 @@ def run(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
     from infllm_plus import plan_memory
 
-    budgets = {"device_memory": arguments.device_memory, "host_memory": arguments.host_memory}
-    plan = plan_memory(None, config, tokens=arguments.tokens, n_devices=arguments.devices, **budgets)
+    given = {name: getattr(arguments, name) for name in ("tokens", "question_tokens", "device_memory", "host_memory")}
+    plan = plan_memory(None, config, n_devices=arguments.devices, **given)
     print(json.dumps({"version": JSON_VERSION, **asdict(plan)}) if arguments.json else plan, flush=True)
     if not plan.fits:
         raise MemoryBudgetError(" ".join(plan.problems))

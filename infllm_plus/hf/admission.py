@@ -1,19 +1,24 @@
 """Checking a job against the budgets before any of it is read, and telling the ledger how much room there is."""
 
+import warnings
 from collections.abc import Collection
 from dataclasses import replace
 
+import torch
+
+from infllm_plus.config.amounts import show_bytes
 from infllm_plus.errors import MemoryBudgetError
 from infllm_plus.hf.installed import Patch, decoder_of
 from infllm_plus.hf.placement import placement_of
 from infllm_plus.hf.shapes import loaded_shape
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.setup import Setup
+from infllm_plus.plan import machine
 from infllm_plus.plan.budgets import Budgets, find_budgets
 from infllm_plus.plan.report import Plan, make_plan
 from infllm_plus.plan.shape import Shape, Workload
 from infllm_plus.plan.stored import row_bytes, total
-from infllm_plus.plan.usage import fit, fit_block_cache
+from infllm_plus.plan.usage import Usage, fit, fit_block_cache
 
 
 def fitted_setup(patch: Patch) -> Setup:
@@ -32,8 +37,12 @@ def admit(patch: Patch, setup: Setup, work: Workload, rows: Collection[Row] = ()
 def try_to_admit(patch: Patch, setup: Setup, work: Workload, rows: Collection[Row]) -> int | None:
     shape, work, budgets = _situation(patch, setup, work, rows)
     usage = fit(shape, setup, work, budgets)
+    if usage.beyond_host and setup.config.host_memory is None and setup.config.pin_memory and not shape.on_cpu:
+        machine.release_pinned_memory()
+        usage = fit(shape, setup, work, _situation(patch, setup, work, rows)[2])
     if not usage.fits:
         return None
+    _warn_of_missing_memory(shape, setup, usage)
     setup.ledger.host_room = usage.host_room // shape.ranks
     for share, device in zip(shape.shares, usage.devices, strict=True):
         setup.ledger.limit_index(share.device, device.index_room)
@@ -52,9 +61,26 @@ def shape_of(patch: Patch) -> Shape:
     return patch.shapes[placement]
 
 
+def with_backend(shape: Shape, setup: Setup) -> Shape:
+    """For a loaded model. This tries the backend, as its first step would."""
+    likes = (torch.empty(0, shape.features, dtype=shape.dtype, device=share.device) for share in shape.shares)
+    return replace(shape, has_kernels=all(like.is_cuda and setup.backend(like).decode is not None for like in likes))
+
+
+def _warn_of_missing_memory(shape: Shape, setup: Setup, usage: Usage) -> None:
+    """It is no refusal, since the machine may have swap space."""
+    budget, added = setup.config.host_memory, usage.host - shape.ranks * setup.ledger.used["host"]
+    if budget is not None and added > 0 and added > machine.host_memory().free:
+        warnings.warn(
+            f"This text fits host_memory ({show_bytes(budget)}), but not the memory that is free, so the system may "
+            "swap or kill the process. Lower host_memory or leave it out, and set spill_dir.",
+            stacklevel=1,
+        )
+
+
 def _situation(patch: Patch, setup: Setup, work: Workload, rows: Collection[Row]) -> tuple[Shape, Workload, Budgets]:
     shape, living = shape_of(patch), [row for row in setup.ledger.rows() if row.length]
-    taken = []
+    shape, taken = with_backend(shape, setup) if work.reads else shape, []
     for share in shape.shares:
         held = total(row_bytes(shape, setup, share, row.length) for row in living)
         taken.append(share.weights + held.window + held.block_cache + setup.ledger.used[share.device])

@@ -92,7 +92,8 @@ def workload(state: BatchState, jobs: list[Job], request: Request, width: int, a
     columns = min(width, request.last_columns or width)
     rows = sum(len(job.numbers) for job in jobs)
     scored = min(width, POSITIONS_AT_ONCE) if request.loss else rows * columns * request.has_labels
-    return Workload(reads, rows, (), question or 0, columns * request.has_head, columns, scored)
+    generates = state.generation is not None
+    return Workload(reads, rows, (), question or 0, columns * request.has_head, columns, scored, generates)
 
 
 def make_call(state: BatchState, job: Job, request: Request) -> Call:

@@ -4,7 +4,7 @@ One such number in a token's hidden state spoils all of its keys and values in t
 such a token is the one after the culprit, and nothing needs to be watched or run again.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -31,12 +31,14 @@ def check_states(states: Tensor, samples: Iterable[Tensor]) -> None:
     raise _error(f"layer {layer} or the norm after it", states.dtype)
 
 
-def check_decoded(state: BatchState) -> None:
+def check_decoded(state: BatchState, head: Callable[[Tensor], Tensor] | None = None) -> None:
     """Decoding steps are not checked one by one. A spoilt token spoils those after it, and stays in the window."""
     latest, state.unchecked = state.unchecked, None
     if latest is not None:
         with state.changing():
             check_states(latest, _window_samples(state))
+            if head is not None:
+                check_logits(head(latest).flatten(0, 1)[:, None])
 
 
 def check_logits(logits: Tensor) -> None:

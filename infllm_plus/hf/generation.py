@@ -53,7 +53,7 @@ class _Generate(Replacement):
             output = self.stock(**{**kwargs, CACHE_ARGUMENT: cache})
         except RuntimeError as error:
             if "`nan`" in str(error):  # torch refuses to sample, and cannot say where they came from.
-                check_decoded(state)
+                check_decoded(state, self.module.get_output_embeddings())
             raise
         finally:
             state.generation = state.undo_from = None

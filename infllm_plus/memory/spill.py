@@ -2,8 +2,11 @@
 
 import math
 import os
+import shutil
 import tempfile
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import IO
 
 import torch
@@ -12,6 +15,7 @@ from torch import Tensor
 from infllm_plus.errors import ConfigError, MemoryBudgetError
 
 _ZEROS_AT_ONCE = 1 << 20
+_MOUNTS = Path("/proc/self/mountinfo")
 
 
 def open_spill_dir(setting: str | None) -> str | None:
@@ -26,7 +30,21 @@ def open_spill_dir(setting: str | None) -> str | None:
             f"spill_dir is {setting!r}, where no file can be written and mapped: {_cause(error)}. "
             "Name a writable folder on a local disk."
         ) from error
+    if _is_in_memory(folder):
+        warnings.warn(
+            f"spill_dir ({folder}) is a tmpfs, which lies in memory. What spills there is outside host_memory, and "
+            "can exhaust the machine. Name a folder on a local disk.",
+            stacklevel=1,
+        )
     return folder
+
+
+def free_space(folder: str) -> int:
+    """A folder that has gone has none, which stops only the jobs that need it."""
+    try:
+        return shutil.disk_usage(folder).free
+    except OSError:
+        return 0
 
 
 def allocate_on_disk(folder: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -55,6 +73,17 @@ def _reserve(file: IO[bytes], size: int) -> None:
     for done in range(0, size, _ZEROS_AT_ONCE):
         file.write(bytes(min(_ZEROS_AT_ONCE, size - done)))
     file.flush()
+
+
+def _is_in_memory(folder: str) -> bool:
+    if not _MOUNTS.exists():
+        return False
+    device = os.stat(folder).st_dev
+    mounts = (line.partition(" - ") for line in _MOUNTS.read_text(errors="replace").splitlines())
+    return any(
+        kind.startswith(("tmpfs ", "ramfs ")) and mount.split()[2] == f"{os.major(device)}:{os.minor(device)}"
+        for mount, _, kind in mounts
+    )
 
 
 def _cause(error: Exception) -> str:

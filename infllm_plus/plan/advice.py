@@ -8,6 +8,7 @@ from infllm_plus.methods.setup import Setup
 from infllm_plus.plan.budgets import Budgets
 from infllm_plus.plan.shape import Shape, Workload
 from infllm_plus.plan.usage import Usage, fit
+from infllm_plus.plan.working import vote_bytes
 
 LONGEST_SEARCHED = 1 << 32
 
@@ -33,17 +34,27 @@ def problems(setup: Setup, usage: Usage) -> Iterator[str]:
     elif not usage.fits_devices:
         yield f"The device needs {show_bytes(device.total)}, which exceeds {budget}."
     if usage.beyond_host > usage.disk_room:
-        budget = f"{_origin('host_memory', config.host_memory)} ({show_bytes(usage.host_room)})"
+        budget = f"{_origin('host_memory', config.host_memory)} ({show_bytes(config.host_memory or usage.host_room)})"
         disk = f"spill_dir has only {show_bytes(usage.disk_room)} free" if config.spill_dir else "no spill_dir is set"
         yield f"The stored blocks exceed {budget} by {show_bytes(usage.beyond_host)}, and {disk}."
 
 
-def remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, usage: Usage) -> Iterator[str]:
+def remedies(
+    shape: Shape, setup: Setup, work: Workload, budgets: Budgets, usage: Usage, in_4_bits: Shape | None
+) -> Iterator[str]:
+    config, device = setup.config, usage.fullest
     if not usage.fits_devices:
-        yield f"{_allow('device_memory', setup.config.device_memory, usage.fullest.total)}, or use more devices."
+        allow = _allow("device_memory", config.device_memory, device.total, device.total - device.budget)
+        yield f"{allow}, or use more devices."
         yield from _device_remedies(shape, setup, work, budgets, usage)
+        if not shape.unpacked_weight and device.items["weights"] > device.total // 4:
+            effect = "for weights of about a third of the size"
+            if in_4_bits is not None:
+                effect = f"and the device needs {_at_least(fit(in_4_bits, setup, work, budgets).fullest.total)}"
+            yield f"Set quantization: 4bit, {effect}. That changes the output."
     if usage.beyond_host > usage.disk_room:
-        yield f"{_allow('host_memory', setup.config.host_memory, usage.host + usage.beyond_host)}."
+        needed = usage.staging + usage.host + usage.beyond_host
+        yield f"{_allow('host_memory', config.host_memory, needed, usage.beyond_host)}."
         yield f"Set spill_dir to a folder with {_at_least(usage.beyond_host)} free. The output stays the same."
         if setup.config.kv_dtype != "int8":
             yield "Set kv_dtype: int8, to store a little over one byte for each number. That changes the output."
@@ -65,8 +76,10 @@ def _device_remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budget
     least = {key: value for key, value in least.items() if value < getattr(sizes, key)}
     if least and would_fit(replace(setup, sizes=replace(sizes, **least))):
         yield f"Set {' and '.join(f'{key}: {value}' for key, value in least.items())}. That costs only speed."
-    if not shape.unpacked_weight and device.items["weights"] > device.total // 4:
-        yield "Set quantization: 4bit, for weights of about a third of the size. That changes the output."
+    vote = vote_bytes(shape, setup, work)[1]
+    if vote and would_fit(replace(setup, layers=tuple(replace(layer, votes=False) for layer in setup.layers))):
+        fewer = "Shorten the question" if work.question > sizes.exc_block_size else "Lower exc_block_size"
+        yield f"A vote takes {show_bytes(vote)} at this length. {fewer}, or raise block_size. That changes the output."
     if device.total - device.items["window"] - device.items["block cache"] < device.budget:
         smaller = "Choose a type other than origin" if config.type == "origin" else "Lower n_local or topk"
         yield f"{smaller}. That changes the output."
@@ -76,10 +89,10 @@ def _origin(key: str, setting: float | None) -> str:
     return f"the free {key.replace('_', ' ')}" if setting is None else key
 
 
-def _allow(key: str, setting: float | None, count: int) -> str:
+def _allow(key: str, setting: float | None, needed: int, lacking: int) -> str:
     if setting is None:
-        return f"Make {_at_least(count)} of {key.replace('_', ' ')} free"
-    return f"Allow {_at_least(count)} of {key}"
+        return f"Free another {_at_least(lacking)} of {key.replace('_', ' ')}"
+    return f"Allow {_at_least(needed)} of {key}"
 
 
 def _at_least(count: int) -> str:

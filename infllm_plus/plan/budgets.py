@@ -1,9 +1,9 @@
 """The bytes that a job may take on each tier: as the settings say, or else what is free."""
 
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from infllm_plus.memory.spill import free_space
 from infllm_plus.methods.setup import Setup
 from infllm_plus.plan import machine
 from infllm_plus.plan.shape import Shape
@@ -32,16 +32,18 @@ def find_budgets(shape: Shape, setup: Setup, taken: Sequence[int], card: int | N
         elif config.device_memory is not None:
             devices.append(config.device_memory)
         else:
+            devices.append(machine.device_memory(share.device).free + own)
+        # A budget may promise more than is there. The index can live elsewhere, so it never finds that out.
+        if config.device_memory is None or (own and card is None):
             memory = machine.device_memory(share.device)
-            devices.append(memory.free + own)
-            spared = max(spared, _spared(memory))
+            spared = max(spared, devices[-1] - (memory.free + own - _spared(memory)))
 
     host: int | None = config.host_memory
     shared = host is None and shape.on_cpu
     if host is None:
         memory = machine.host_memory()
         host = max(0, memory.free - _spared(memory)) + shape.ranks * (ledger.used["host"] + shared * sum(taken))
-    disk = shutil.disk_usage(ledger.spill_dir).free if ledger.spill_dir else 0
+    disk = free_space(ledger.spill_dir) if ledger.spill_dir else 0
     return Budgets(tuple(devices), spared, host, shared, disk)
 
 

@@ -39,6 +39,13 @@ def host_memory(root: Path = Path("/")) -> Memory:
     return Memory(min(memory.free for memory in found), min(memory.total for memory in found))
 
 
+def release_pinned_memory() -> None:
+    """torch keeps the pinned memory of deleted tensors, and the system counts it as used."""
+    release = getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None)
+    if release is not None:
+        release()
+
+
 def _whole_machine() -> Memory:
     try:
         import psutil

@@ -11,6 +11,7 @@ from infllm_plus.plan.shape import Shape, Workload
 from infllm_plus.plan.usage import fit
 
 _CACHE_ITEMS = ("window", "block cache", "index")
+_OPTIONAL_ITEMS = ("other caches", "workspace")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Plan:
     changes: tuple[str, ...]
     problems: tuple[str, ...]
     remedies: tuple[str, ...]
+    staging_bytes: int = 0  # Host memory through which a card fetches blocks. `host_budget` is what it leaves.
 
     @property
     def cache_bytes(self) -> int:
@@ -45,6 +47,7 @@ class Plan:
             ("device", self.device_bytes, f"of {show_bytes(self.device_budget)}"),
             *table,
             ("host store", self.host_bytes, f"of {show_bytes(self.host_budget)}"),
+            *[("host staging", self.staging_bytes, "")] * bool(self.staging_bytes),
             ("disk", self.disk_bytes, ""),
         ]
         longest = f"{self.longest_context:,} tokens{' or more' * (self.longest_context == LONGEST_SEARCHED)}"
@@ -59,7 +62,7 @@ class Plan:
         return "\n".join(lines)
 
 
-def make_plan(shape: Shape, setup: Setup, work: Workload, budgets: Budgets) -> Plan:
+def make_plan(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, in_4_bits: Shape | None = None) -> Plan:
     usage, sizes = fit(shape, setup, work, budgets), setup.sizes
     lowered = {}
     if usage.chunk < sizes.chunk_size:
@@ -74,7 +77,7 @@ def make_plan(shape: Shape, setup: Setup, work: Workload, budgets: Budgets) -> P
         tokens=work.tokens,
         hardware=f"{dtype} on {devices}",
         fits=usage.fits,
-        items={name: size for name, size in device.items.items() if size or name != "other caches"},
+        items={name: size for name, size in device.items.items() if size or name not in _OPTIONAL_ITEMS},
         device_bytes=device.total,
         index_bytes=usage.index,
         host_bytes=usage.host + (0 if setup.config.spill_dir else usage.beyond_host),
@@ -84,5 +87,6 @@ def make_plan(shape: Shape, setup: Setup, work: Workload, budgets: Budgets) -> P
         longest_context=longest_context(shape, setup, work, budgets),
         changes=tuple(f"{key} is lowered to {value}, which costs only speed." for key, value in lowered.items()),
         problems=tuple(problems(setup, usage)),
-        remedies=tuple(remedies(shape, setup, work, budgets, usage)),
+        remedies=tuple(remedies(shape, setup, work, budgets, usage, in_4_bits)),
+        staging_bytes=usage.staging,
     )

@@ -29,6 +29,7 @@ class Shape:
     unpacked_weight: int  # Bytes of the largest quantised matrix, which a product expands.
     shares: tuple[Share, ...]
     ranks: int = 1
+    has_kernels: bool = False  # Triton's, which keep their tiles on the chip. False if it is not known.
 
     @property
     def on_cpu(self) -> bool:
@@ -46,6 +47,7 @@ class Workload:
     logits: int = 1  # For each row.
     hidden_states: int = 1
     scored: int = 0  # Positions whose loss is taken at once.
+    generates: bool = False  # generate() holds the ids of the cached tokens too.
 
     @property
     def tokens(self) -> int:

@@ -51,6 +51,12 @@ def state_bytes(shape: Shape) -> int:
     return shape.kv_heads * shape.features * shape.dtype.itemsize
 
 
+def block_bytes(shape: Shape, setup: Setup) -> int:
+    """One layer's block, as it is stored."""
+    feature = stored_feature_bytes(setup.sizes.block_size, stored_dtype(setup.config.kv_dtype, shape.dtype))
+    return 2 * shape.kv_heads * shape.features * feature
+
+
 def _retrieving_layer(shape: Shape, setup: Setup, votes: bool, pinned: bool, tokens: int) -> Stored:
     sizes, blocks = setup.sizes, setup.sizes.evicted_blocks(tokens)
     waiting = _capacity(window_tokens(sizes), tokens, slides=blocks > 0)
@@ -64,8 +70,7 @@ def _retrieving_layer(shape: Shape, setup: Setup, votes: bool, pinned: bool, tok
         window = (waiting + values + _capacity(sizes.span, tokens, slides) + initial) * state_bytes(shape)
         keys = shape.kv_heads * sizes.block_size
         index_entries = [keys * shape.features // 2, keys * RANGE_BYTES] if votes else []
-    feature = stored_feature_bytes(sizes.block_size, stored_dtype(setup.config.kv_dtype, shape.dtype))
-    block = 2 * shape.kv_heads * shape.features * feature
+    block = block_bytes(shape, setup)
     return Stored(
         window,
         sizes.max_cached_block * block if blocks else 0,

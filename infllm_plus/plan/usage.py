@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from infllm_plus.methods.setup import Setup
 from infllm_plus.plan.budgets import Budgets
+from infllm_plus.plan.card import staging_bytes, workspace_bytes
 from infllm_plus.plan.shape import Shape, Share, Workload
 from infllm_plus.plan.stored import Stored, row_bytes, total
 from infllm_plus.plan.working import activation_bytes, logit_bytes
@@ -36,6 +37,7 @@ class Usage:
     host_room: int
     beyond_host: int  # What this job adds to the disk.
     disk_room: int
+    staging: int  # Taken out of the host's room.
 
     @property
     def fullest(self) -> DeviceUsage:
@@ -89,6 +91,7 @@ def _usage(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, chunk: 
             "other caches": idle.window + idle.block_cache,
             "activations": activation_bytes(shape, setup, work, chunk),
             "logits": logit_bytes(shape, work),
+            "workspace": workspace_bytes(shape, setup, share, work),
         }
         expected = max(0, _ROWS_EXPECTED - work.rows - len(work.idle)) * (row.window + row.block_cache)
         room = 0 if setup.config.faiss else max(0, budget - budgets.spared - expected - sum(items.values()))
@@ -98,13 +101,14 @@ def _usage(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, chunk: 
         devices.append(DeviceUsage(items, budget, room))
         index, blocks, moved = index + wanted, blocks + growth.blocks, moved + wanted - items["index"]
 
-    host_room = budgets.host
+    staging = shape.ranks * staging_bytes(shape, setup, work.tokens)
+    host_room = max(0, budgets.host - staging)
     if budgets.host_includes_device:
         host_room = max(0, host_room - shape.ranks * sum(device.total for device in devices))
     before, added = shape.ranks * used["host"], shape.ranks * (blocks + moved)
     host = min(before + added, max(before, host_room))
     index, blocks = shape.ranks * index, shape.ranks * blocks
-    return Usage(tuple(devices), chunk, index, blocks, host, host_room, before + added - host, budgets.disk)
+    return Usage(tuple(devices), chunk, index, blocks, host, host_room, before + added - host, budgets.disk, staging)
 
 
 def _growth(shape: Shape, setup: Setup, share: Share, before: int, after: int) -> Stored:

@@ -4,7 +4,9 @@ from infllm_plus.memory.index import MOST_LOGITS_AT_ONCE, blocks_in_a_tile
 from infllm_plus.memory.slabs import slab_entries
 from infllm_plus.memory.tiers import window_tokens
 from infllm_plus.methods.setup import Setup
+from infllm_plus.ops.lowbit import RANGE_BYTES
 from infllm_plus.ops.reference import tile_width
+from infllm_plus.plan.card import may_have_kernels, split_bytes, upload_bytes
 from infllm_plus.plan.shape import Shape, Workload
 from infllm_plus.plan.stored import state_bytes
 
@@ -28,8 +30,9 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
     mlp = tokens * (shape.hidden + shape.mlp_states) * size + shape.unpacked_weight
     projections = tokens * (4 * queries + 3 * states)  # With the temporaries of the model's own rotation.
     attention = tokens * (2 * queries + 2 * states) + _step_bytes(shape, setup, work.tokens, step)
-    ballots, vote = _vote_bytes(shape, setup, work.tokens, max(step, work.question))
-    return max(residual + max(norm, mlp, projections, attention), vote) + ballots + work.new_tokens * _ID_BYTES
+    ballots, vote = vote_bytes(shape, setup, work)
+    ids = work.rows * work.tokens if work.generates else work.new_tokens
+    return max(residual + max(norm, mlp, projections, attention), vote) + ballots + ids * _ID_BYTES
 
 
 def logit_bytes(shape: Shape, work: Workload) -> int:
@@ -50,27 +53,37 @@ def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int) -> int:
         passing = seen * (rotating - states)
     else:
         seen = tokens if kind == "origin" else min(tokens, sizes.span)
-        passing = max(far * (2 * states + rotating), seen * states)  # A new span, or a buffer's copy while it grows.
-    if setup.config.kv_dtype == "int8":  # Blocks are decoded in float32.
+        placing = 0 if shape.has_kernels else far * (2 * states + rotating)
+        passing = max(placing, seen * states)  # A new span, or a buffer's copy while it grows.
+    if setup.config.kv_dtype == "int8" and (kind == "inf-llm" or not shape.has_kernels):  # Decoded in float32.
         passing = max(passing, far * 2 * (shape.kv_heads * shape.features * (1 + _FLOAT32) + states))
-    if kind == "inf-llm" or setup.config.backend == "reference" or not shape.fuses_attention:
+    if not shape.on_cpu and may_have_kernels(setup):
+        passing = max(passing, split_bytes(shape, step))
+    if not shape.has_kernels and (
+        kind == "inf-llm" or setup.config.backend == "reference" or not shape.fuses_attention
+    ):
         logits = shape.heads * step * min(seen, tile_width(shape.heads * step, shape.on_cpu))
         passing = max(passing, 2 * logits * _FLOAT32)
-    return kept + passing
+    return kept + passing + upload_bytes(shape, setup, tokens)  # A stream of its own has memory of its own.
 
 
-def _vote_bytes(shape: Shape, setup: Setup, tokens: int, voters: int) -> tuple[int, int]:
-    """The voting queries, and a scan. A scan holds a number for each block, so it alone grows with the length."""
-    sizes, blocks = setup.sizes, setup.sizes.evicted_blocks(tokens)
+def vote_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]:
+    """The voting queries, and a scan. A scan holds numbers for each block, so it grows with the length."""
+    config, sizes, blocks = setup.config, setup.sizes, setup.sizes.evicted_blocks(work.tokens)
     voting = sum(layer.votes for layer in setup.layers)
     if not voting or blocks <= sizes.topk:
         return 0, 0
+    renewing = config.renew_queries if config.renew_every else 0
+    voters = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing)
     queries = voters * shape.heads // shape.kv_heads
     tile = min(blocks, blocks_in_a_tile(max(queries, shape.features), sizes.block_size, shape.on_cpu))
-    tile = min(tile, slab_entries(blocks, 0, is_index=True))
-    products = tile * sizes.block_size * (2 * queries + shape.features)
+    keys = min(tile, slab_entries(blocks, 0, is_index=True)) * sizes.block_size
+    tiles = 0 if shape.has_kernels else keys * (2 * queries + shape.features) * _FLOAT32
+    if not shape.on_cpu:  # A piece of the index arrives from the host while the one before it is still held.
+        tiles += 2 * keys * shape.kv_heads * (shape.features // 2 + RANGE_BYTES)
     if voters > sizes.exc_block_size:  # Taking a long question back rebuilds the window.
-        products = max(products, 6 * window_tokens(sizes) * state_bytes(shape) // _FLOAT32)
-    ballots = voting * voters * shape.heads * shape.features * shape.dtype.itemsize
+        tiles = max(tiles, 6 * window_tokens(sizes) * state_bytes(shape))
+    query = voting * shape.heads * shape.features * shape.dtype.itemsize
+    ballots = query * (voters + (work.rows - 1) * renewing)
     logits = max(blocks * queries, 0 if shape.on_cpu else min(blocks * queries * shape.kv_heads, MOST_LOGITS_AT_ONCE))
-    return ballots, ballots + (products + 3 * logits + 2 * blocks * voters) * _FLOAT32
+    return ballots, ballots + tiles + (3 * logits + 2 * blocks * voters) * _FLOAT32

@@ -48,7 +48,7 @@ def open_checkpoint(config: Config) -> Checkpoint:
         )
     except InfLLMError:
         raise
-    except (KeyError, TypeError, ValueError, OSError, StrictDataclassError) as error:
+    except (KeyError, TypeError, ValueError, ZeroDivisionError, OSError, StrictDataclassError) as error:
         raise UnsupportedModelError(
             f"The config.json of {path} has a missing or wrong entry: {error}. Restore the model's own file."
         ) from error

@@ -2,7 +2,9 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +13,8 @@ from transformers import PreTrainedConfig
 
 from infllm_plus.config import Config, ConfigSource, load_config
 from infllm_plus.config.values import convert
-from infllm_plus.errors import ConfigError, MemoryBudgetError
+from infllm_plus.errors import ConfigError, MemoryBudgetError, UnsupportedModelError
+from infllm_plus.hf.admission import with_backend
 from infllm_plus.hf.families import check_supported
 from infllm_plus.hf.installed import patch_of, unwrap
 from infllm_plus.hf.loading.checkpoint import read_hf_config
@@ -20,13 +23,15 @@ from infllm_plus.hf.loading.tensor_parallel import check_divisible
 from infllm_plus.hf.loading.weight_sizes import packing_of, planned_shares
 from infllm_plus.hf.patch import describe_setup
 from infllm_plus.hf.shapes import describe_shape, loaded_shape
+from infllm_plus.methods.setup import Setup
 from infllm_plus.plan.advice import LONGEST_SEARCHED
 from infllm_plus.plan.budgets import find_budgets
 from infllm_plus.plan.report import Plan, make_plan
 from infllm_plus.plan.shape import Shape, Workload
-from infllm_plus.plan.usage import fit_block_cache
+from infllm_plus.plan.usage import fit, fit_block_cache
 
 _MOST_DEVICES = 1024
+_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
 
 
 def plan_memory(
@@ -62,7 +67,8 @@ def plan_memory(
         hf_config = unwrap(model).config
         check_supported(hf_config, config)
         if count is None and unwrap(model).device.type != "meta":
-            return _plan(hf_config, config, loaded_shape(unwrap(model)), work, card, is_loaded=True)
+            setup = _setup(hf_config, config)
+            return _plan(with_backend(loaded_shape(unwrap(model)), setup), setup, work, card, is_loaded=True)
     elif isinstance(model, PreTrainedConfig):
         hf_config = model
     else:
@@ -70,32 +76,61 @@ def plan_memory(
         hf_config = read_hf_config(config)
     check_supported(hf_config, config)
     elsewhere = (card or isinstance(config.device_memory, int)) and config.device_map != "cpu"
-    shape = _planned_shape(hf_config, config, *_hardware(hf_config, config, count, bool(elsewhere)))
-    return _plan(hf_config, config, shape, work, card)
+    shape_for = partial(_planned_shape, hf_config, *_hardware(hf_config, config, count, bool(elsewhere)))
+    plan = _plan(shape_for(config), _setup(hf_config, config), work, card, shape_for)
+    if _has_unknown_weights(hf_config, config):
+        note = "The size of these quantised weights is unknown, so they are counted as if they were not quantised."
+        return replace(plan, changes=(*plan.changes, note))
+    return plan
 
 
 def check_before_loading(hf_config: PreTrainedConfig, config: Config) -> None:
     """Refuse a model that cannot hold even one step. Longer prompts are checked when they come."""
-    shape = _planned_shape(hf_config, config, *_hardware(hf_config, config, None, elsewhere=False))
+    shape_for = partial(_planned_shape, hf_config, *_hardware(hf_config, config, None, elsewhere=False))
+    shape = shape_for(config)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # patch_model gives them.
-        plan = _plan(hf_config, config, shape, None, None)
-    packing = packing_of(hf_config, config)
-    if plan.fits or (may_offload(config) and config.device_memory is None):
+        setup = _setup(hf_config, config)
+    if _plan(shape, setup, Workload(((0, setup.sizes.exc_block_size),))).fits:
         return
-    if packing and packing.bits is None:
+    if may_offload(config) and config.device_memory is None:
+        return
+    if _has_unknown_weights(hf_config, config):
         warnings.warn("The size of these quantised weights is unknown, so they are loaded unplanned.", stacklevel=3)
         return
+    # The advice is for a full window: a budget that holds one step would load the model, and refuse every long text.
+    plan = _plan(shape, setup, Workload(((0, 2 * setup.sizes.span),)), shape_for=shape_for)
     raise MemoryBudgetError(f"{hf_config.name_or_path} was not loaded. {' '.join(plan.problems)}\n{plan}")
 
 
 def _plan(
-    hf_config: Any, config: Config, shape: Shape, work: Workload | None, card: int | None, is_loaded: bool = False
+    shape: Shape,
+    setup: Setup,
+    work: Workload,
+    card: int | None = None,
+    shape_for: Callable[[Config], Shape] | None = None,
+    is_loaded: bool = False,
 ) -> Plan:
-    setup = describe_setup(hf_config.get_text_config(decoder=True), config)
+    config, in_4_bits = setup.config, None
+    if work.question > setup.sizes.n_local:
+        raise ConfigError(
+            f"question_tokens is {work.question:,}, but a question must fit n_local ({setup.sizes.n_local:,}). "
+            "Shorten it, or raise n_local."
+        )
     budgets = find_budgets(shape, setup, [share.weights * is_loaded for share in shape.shares], card)
-    work = work or Workload(((0, setup.sizes.exc_block_size),))
-    return make_plan(shape, fit_block_cache(shape, setup, budgets), work, budgets)
+    setup = fit_block_cache(shape, setup, budgets)
+    if shape_for and shape.ranks == 1 and not fit(shape, setup, work, budgets).fits_devices:
+        in_4_bits = shape_for(replace(config, quantization="4bit"))
+    return make_plan(shape, setup, work, budgets, in_4_bits)
+
+
+def _setup(hf_config: Any, config: Config) -> Setup:
+    return describe_setup(hf_config.get_text_config(decoder=True), config)
+
+
+def _has_unknown_weights(hf_config: PreTrainedConfig, config: Config) -> bool:
+    packing = packing_of(hf_config, config)
+    return packing is not None and packing.bits is None
 
 
 def _hardware(
@@ -118,9 +153,13 @@ def _hardware(
     return devices[:count], choose_dtype(config, hf_config)
 
 
-def _planned_shape(hf_config: Any, config: Config, devices: list[torch.device], dtype: torch.dtype) -> Shape:
+def _planned_shape(hf_config: Any, devices: list[torch.device], dtype: torch.dtype, config: Config) -> Shape:
+    text = hf_config.get_text_config(decoder=True)
+    if name := next((name for name in _SIZES if getattr(text, name) < 1), None):
+        raise UnsupportedModelError(f"The model's {name} is {getattr(text, name)}. Restore its own config.json.")
     shares, packed = planned_shares(hf_config, config, dtype, devices), packing_of(hf_config, config) is not None
-    return describe_shape(hf_config.get_text_config(decoder=True), dtype, shares, config.tensor_parallel, packed)
+    shape = describe_shape(text, dtype, shares, config.tensor_parallel, packed)
+    return replace(shape, has_kernels=config.backend == "triton")
 
 
 def _count(name: str, value: Any, most: int) -> int:

@@ -37,7 +37,7 @@ def packing_of(hf_config: PreTrainedConfig, config: Config) -> Packing | None:
         in_8_bits = config.quantization == "8bit" or stored.get("load_in_8bit")
         return Packing(8 if in_8_bits else 4 + scale_bits / 64, experts=False, skipped=skipped)
     if method in ("awq", "gptq"):
-        bits, group = stored.get("bits", 4), stored.get("group_size", 128)
+        bits, group = stored.get("bits", 4), stored.get("group_size") or 128
         return Packing(bits + ((16 + bits) / group if group > 0 else 0), skipped=skipped)
     if method == "mxfp4":
         return Packing(4 + 8 / 32, linears=False)
