@@ -17,6 +17,8 @@ class PeakMemory(TorchDispatchMode):
         self._count([*model.parameters(), *model.buffers(), *earlier])
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.logsumexp.default:  # It makes a shifted copy of its input, which no op returns.
+            self._count([torch.empty_like(args[0])])
         result = op(*args, **kwargs or {})
         self._count([result] if isinstance(result, torch.Tensor) else tree_leaves(result))
         return result
