@@ -1,8 +1,11 @@
 """The tiers: what is held where, and what is copied."""
 
 import gc
+import mmap
 import random
+import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -131,3 +134,21 @@ def test_a_finished_sequence_frees_its_memory_without_the_collector(kind):
         assert not any(tensor() is not None for tensor in tensors)
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
+def test_a_large_slab_lies_outside_the_heap_and_goes_back_to_the_system():
+    def mapping_at(address):
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            start, stop = (int(edge, 16) for edge in line.split()[0].split("-"))
+            if start <= address < stop:
+                return line
+        return None
+
+    torch.empty(1 << 24, dtype=torch.uint8)  # Once this is freed, glibc serves all smaller requests from its heap.
+    with torch.inference_mode():
+        slab = Ledger(Host(False, False)).new_slab((256, 1024), torch.zeros(1), is_index=False)
+    address = slab.tensor.fill_(1).data_ptr()
+    assert address % mmap.PAGESIZE == 0 and "[heap]" not in mapping_at(address)
+    del slab
+    assert mapping_at(address) is None

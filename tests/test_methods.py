@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from infllm_plus import MemoryCache, patch_model
+from infllm_plus.memory import index
 from tests.naive import NaiveModel
 from tests.runs import assert_close, feed, in_calls, naive_in_calls, patched
 from tests.tiny import TINY, TYPES, random_ids, tiny_model
@@ -154,3 +155,18 @@ def test_unused_memory_is_never_read(kind, monkeypatch):
     model = patched(kind)
     monkeypatch.setattr(torch, "empty", poisoned)
     assert torch.equal(in_calls(model, ids, calls), expected)
+
+
+def test_voting_in_rounds_changes_nothing(monkeypatch):
+    ids, calls, settings = random_ids(210), [200, *[1] * 10], {"renew_every": 4, "renew_queries": 4}
+    expected, sizes, scan = in_calls(patched(**settings), ids, calls), [], index.TokenIndex.block_products
+
+    def watched(*arguments):
+        for products in scan(*arguments):
+            sizes.append(products.numel())
+            yield products
+
+    monkeypatch.setattr(index, "MOST_LOGITS_AT_ONCE", 130)
+    monkeypatch.setattr(index.TokenIndex, "block_products", watched)
+    assert_close(in_calls(patched(**settings), ids, calls), expected)
+    assert 100 < max(sizes) <= 130

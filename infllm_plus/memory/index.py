@@ -12,7 +12,7 @@ from infllm_plus.memory.slabs import Slabs
 from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.reference import numbers_in_a_tile
 
-# A GPU scans all heads in one launch while that gives at most this many numbers.
+# Block products that a vote holds at once. A GPU takes all heads together while they fit.
 MOST_LOGITS_AT_ONCE = 1 << 23
 
 
@@ -21,10 +21,18 @@ def blocks_in_a_tile(width: int, block_size: int, on_cpu: bool) -> int:
     return max(1, numbers_in_a_tile(on_cpu) // (width * block_size))
 
 
+def voters_at_once(blocks: int, group: int) -> int:
+    """`group` is the number of heads that share a KV head."""
+    return max(1, MOST_LOGITS_AT_ONCE // (blocks * group))
+
+
 class TokenIndex:
     def __init__(self, ledger: Ledger) -> None:
         self._codes = Slabs(ledger, is_index=True)
         self._ranges = Slabs(ledger, is_index=True)
+
+    def voters_at_once(self, heads: int) -> int:
+        return voters_at_once(len(self._codes), heads // self._codes.like.shape[0])
 
     def extend(self, keys: Tensor, backend: Backend) -> None:
         """Add blocks of keys, [blocks, KV heads, block size, features]."""

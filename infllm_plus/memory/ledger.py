@@ -13,7 +13,7 @@ from torch import Tensor
 
 from infllm_plus.config.amounts import show_bytes
 from infllm_plus.errors import MemoryBudgetError
-from infllm_plus.memory.allocation import Held, allocate, charged_bytes
+from infllm_plus.memory.allocation import Held, allocate_lasting, charged_bytes
 from infllm_plus.memory.spill import allocate_on_disk
 from infllm_plus.memory.transfers import Host
 
@@ -57,7 +57,7 @@ class Ledger:
     def new_slab(self, shape: Sequence[int], like: Tensor, is_index: bool) -> Slab:
         size = torch.Size(shape).numel() * like.itemsize
         if is_index and self.used[like.device] + size <= self._index_room.get(like.device, 0):
-            slab = Slab(allocate(shape, like.dtype, like.device), like.device, self.used, size)
+            slab = Slab(allocate_lasting(shape, like.dtype, like.device), like.device, self.used, size)
             self._resident[id(slab)] = slab
             return slab
         # A vote reads one head of the index at a time, which is gathered on the host, so pinning would gain nothing.
@@ -81,7 +81,7 @@ class Ledger:
     def _off_device(self, shape: Sequence[int], dtype: torch.dtype, size: int, pinned: bool) -> Slab:
         charge = charged_bytes(size, pinned)
         if self.host_room is None or self.used["host"] + charge <= self.host_room:
-            return Slab(allocate(shape, dtype, torch.device("cpu"), pinned), "host", self.used, charge)
+            return Slab(allocate_lasting(shape, dtype, torch.device("cpu"), pinned), "host", self.used, charge)
         if self.spill_dir is None:
             raise MemoryBudgetError(
                 f"The stored blocks have filled host_memory ({show_bytes(self.host_room)}). "

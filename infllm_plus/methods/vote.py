@@ -1,6 +1,7 @@
 """The vote: from the queries of several layers to one selection of blocks."""
 
 from collections.abc import Iterable
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -18,18 +19,31 @@ def count_votes(setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]], fading
     """Each evicted block's vote, on the CPU. `fading` is for queries of which only the latest may be the question."""
     if setup.config.block_scorer is not None:
         return count_scorer_votes(setup, voters)
-    support: Tensor | None = None  # [blocks, queries]
+    voters = list(voters)
+    (first, _), layer = voters[0]
+    assert layer.index is not None
+    heads, count, _ = first.shape
+    together, votes = layer.index.voters_at_once(heads), []
+    for start in range(0, count, together):  # In rounds, so that a vote's memory does not grow with the text.
+        support = _support(voters, slice(start, start + together))
+        if fading:
+            ages = count - 1 - start - torch.arange(support.shape[1], device=support.device)
+            support /= 1 + ages / _FADING_TOKENS
+        # The maximum, since in a sum the document's last lines would drown the question.
+        votes.append(setup.sum_over_ranks(support).amax(1).cpu())
+    return reduce(torch.maximum, votes)
+
+
+def _support(voters: Iterable[tuple[Ballot, SpanLayer]], some: slice) -> Tensor:
+    """[blocks, those queries], summed over layers and heads."""
+    support: Tensor | None = None
     for (queries, scale), layer in voters:
-        for products in layer.block_products(queries):
+        for products in layer.block_products(queries[:, some]):
             # Squaring lets a head that is sure outweigh many that are not.
             share = products.mul_(scale).softmax(0).square_().sum(1)
             support = share if support is None else support.add_(share.to(support.device))
     assert support is not None
-    if fading:
-        ages = torch.arange(support.shape[1] - 1, -1, -1, device=support.device)
-        support /= 1 + ages / _FADING_TOKENS
-    # The maximum, since in a sum the document's last lines would drown the question.
-    return setup.sum_over_ranks(support).amax(1).cpu()
+    return support
 
 
 def choose_blocks(votes: Tensor, topk: int) -> Choice:

@@ -1,6 +1,6 @@
 """An estimate of the memory that is taken and given back while a chunk goes through the model."""
 
-from infllm_plus.memory.index import MOST_LOGITS_AT_ONCE, blocks_in_a_tile
+from infllm_plus.memory.index import MOST_LOGITS_AT_ONCE, blocks_in_a_tile, voters_at_once
 from infllm_plus.memory.slabs import slab_entries
 from infllm_plus.memory.tiers import window_tokens
 from infllm_plus.methods.setup import Setup
@@ -68,14 +68,16 @@ def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int) -> int:
 
 
 def vote_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]:
-    """The voting queries, and a scan. A scan holds numbers for each block, so it grows with the length."""
+    """The voting queries, and a scan."""
     config, sizes, blocks = setup.config, setup.sizes, setup.sizes.evicted_blocks(work.tokens)
     voting = sum(layer.votes for layer in setup.layers)
     if not voting or blocks <= sizes.topk:
         return 0, 0
     renewing = config.renew_queries if config.renew_every else 0
     voters = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing)
-    queries = voters * shape.heads // shape.kv_heads
+    group = shape.heads // shape.kv_heads
+    together = min(voters, voters_at_once(blocks, group))
+    queries = together * group
     tile = min(blocks, blocks_in_a_tile(max(queries, shape.features), sizes.block_size, shape.on_cpu))
     keys = min(tile, slab_entries(blocks, 0, is_index=True)) * sizes.block_size
     tiles = 0 if shape.has_kernels else keys * (2 * queries + shape.features) * _FLOAT32
@@ -86,4 +88,4 @@ def vote_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]:
     query = voting * shape.heads * shape.features * shape.dtype.itemsize
     ballots = query * (voters + (work.rows - 1) * renewing)
     logits = max(blocks * queries, 0 if shape.on_cpu else min(blocks * queries * shape.kv_heads, MOST_LOGITS_AT_ONCE))
-    return ballots, ballots + tiles + (3 * logits + 2 * blocks * voters) * _FLOAT32
+    return ballots, ballots + tiles + (3 * logits + 2 * blocks * together) * _FLOAT32
