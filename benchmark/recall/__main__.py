@@ -61,7 +61,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def report(journal: Journal) -> None:
-    from benchmark.recall.plots import draw_heat_map, draw_losses
+    from benchmark.recall.plots import draw_heat_map, draw_losses, draw_reading
     from benchmark.recall.tables import perplexity_table, reading_table, recall_table
 
     replies, losses, folder = journal.results("reply"), journal.results("losses"), journal.path.parent
@@ -75,6 +75,7 @@ def report(journal: Journal) -> None:
         draw_losses(losses, folder / "perplexity.png")
     if readings := journal.results("reading"):
         tables.append(reading_table(readings))
+        draw_reading(readings, folder / "reading.png")
     text = "\n\n".join(tables)
     (folder / "recall.md").write_text(text + "\n", encoding="utf-8")
     print(f"\n{text}\n\nResults and plots are in {folder}")

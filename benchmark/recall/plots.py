@@ -58,3 +58,21 @@ def draw_losses(records: Sequence[Record], path: Path) -> None:
     panel.set(xlabel="position (tokens)", ylabel="loss (nats)")
     panel.legend()
     figure.savefig(path, dpi=130)
+
+
+def draw_reading(records: Sequence[Record], path: Path) -> None:
+    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    pace, memory = figure.subplots(1, 2, sharex=True)
+    for record in records:
+        notes, name = record["notes"], f" ({record['method']}, {record['length']})" if len(records) > 1 else ""
+        tokens = [note["tokens"] for note in notes]
+        milliseconds = 1000 * np.array([note["seconds"] for note in notes]) / np.diff([0, *tokens])
+        pace.stairs(milliseconds, [0, *tokens], baseline=None, linewidth=2, label=f"reading{name}")
+        for tier in ("device", "host", "disk"):
+            memory.plot(tokens, [note[f"{tier}_bytes"] / 2**30 for note in notes], "o-", label=f"{tier}{name}")
+    for panel, unit in ((pace, "ms a token"), (memory, "GiB in the cache")):
+        panel.set(xlabel="tokens read", ylabel=unit, ylim=(0, 1.2 * panel.get_ylim()[1]))
+        panel.xaxis.set_major_formatter("{x:,.0f}")
+        panel.locator_params("x", nbins=4)
+        panel.legend()
+    figure.savefig(path, dpi=110)

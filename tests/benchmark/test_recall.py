@@ -239,6 +239,16 @@ def test_the_command_reports_every_method_and_resumes(command, tmp_path, capsys)
         command(line + " topk=6")
 
 
+def test_reading_is_reported_by_position(command, tmp_path):
+    command("--methods config --by_position --questions 1 --fork_steps 0 n_local=128 chunk_size=16 exc_block_size=16")
+    (notes,) = (record["notes"] for record in Journal(tmp_path).results("reading"))
+    tokens = [note["tokens"] for note in notes]
+    assert tokens == pytest.approx([tokens[-1] * tenth / 10 for tenth in range(1, 11)], abs=16)
+    assert notes[-1]["host_bytes"] > notes[3]["host_bytes"] and all(note["seconds"] > 0 for note in notes)
+    assert f"{tokens[-2]} to {tokens[-1]}" in (tmp_path / "recall.md").read_text()
+    assert (tmp_path / "reading.png").stat().st_size
+
+
 def test_tasks_with_prompts_of_their_own_share_no_text_and_skip_ask(command, tmp_path):
     command("--tasks code,second_turn,question_first --shared_text --via generate,ask --questions 2 n_local=128")
     cells = Counter((reply["task"], reply["method"]) for reply in Journal(tmp_path).results("reply"))
