@@ -8,6 +8,7 @@ from typing import Any
 from filelock import FileLock
 
 from benchmark.json_files import Row, encode_row, field, read_json, read_rows, replacing, write_json
+from infllm_plus.config import Config
 from infllm_plus.errors import ConfigError, InputError
 
 FORMAT_VERSION = 1
@@ -111,7 +112,7 @@ def _differences(stored: Row, current: Row) -> list[str]:
     for key in current:
         if key == "calibrated_layers" and key not in stored:
             continue  # A shipped config gained it after the first release, whose folders still resume.
-        before: Any = stored.get(key)
+        before: Any = stored.get(key, getattr(Config, key, None))  # A setting newer than the folder had its default.
         if isinstance(before, dict) and isinstance(current[key], dict):
             changes += _differences(before, current[key])
         elif before != current[key]:

@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from infllm_plus import Chat, Document, load_config, load_model
+from benchmark.provenance import describe_config
+from benchmark.run_folder import RunFolder
+from infllm_plus import Chat, ConfigError, Document, load_config, load_model
 from infllm_plus.cli import main
 from tests.test_document_saving import assert_same_answers
 from tests.tiny import TINY, TYPES, tiny_tokenizer
@@ -69,3 +71,12 @@ def test_a_released_save_brings_its_settings_and_answers_as_it_did(in_a_copy, ca
     record = json.loads(capsys.readouterr().out)
     assert record["answer"] == ANSWERS[name]["answer"]
     assert [[passage["start"], passage["end"]] for passage in record["passages"]] == ANSWERS[name]["passages"]
+
+
+def test_a_benchmark_folder_with_only_the_released_keys_resumes(tmp_path):
+    keys = [word.partition("=")[0] for word in INTERFACE["calls"]["infllm_plus:Config"].split()]
+    config = json.loads(json.dumps(describe_config(load_config("smollm2"))))
+    RunFolder(tmp_path, {"config": {key: config[key] for key in keys}}, {}).register({}, {})
+    RunFolder(tmp_path, {"config": config}, {})
+    with pytest.raises(ConfigError, match="block_scorer was None"):
+        RunFolder(tmp_path, {"config": config | {"block_scorer": "mean_key"}}, {})
