@@ -145,6 +145,10 @@ def test_a_seed_repeats_a_sample_and_temperature_zero_is_greedy(chat):
     assert greedy == zero != first == again != other
 
 
+def test_the_least_temperature_is_as_good_as_greedy(chat):
+    assert chat(b"Who?\n", "--temperature", "0.000001").out == chat(b"Who?\n").out
+
+
 def test_a_cut_answer_is_reported(chat):
     assert "--max-new-tokens" in chat(b"Who?\n").err
 
@@ -155,6 +159,7 @@ def test_a_cut_answer_is_reported(chat):
         (["--save", "saved"], "there is none"),
         (["--system", " "], "system prompt is empty"),
         (["--temperature", "0", "--top-p", "0.5"], "greedy"),
+        (["--temperature", "1e-45"], "at least 0.000001"),
         (["absent.txt"], "Cannot read absent.txt"),
     ],
 )

@@ -1,6 +1,9 @@
+import encodings
 import io
+import pkgutil
 import random
 import sys
+from contextlib import suppress
 
 import pytest
 
@@ -91,6 +94,22 @@ def test_a_wrong_path_or_encoding_is_named(tmp_path):
         read_text(tmp_path / "absent.txt")
     with pytest.raises(InputError, match="'klingon' is not a text encoding"):
         read_text(written(tmp_path, b"text"), "klingon")
+
+
+@pytest.mark.parametrize("encoding", ["idna", "punycode", "undefined", "rot13", "hex", "utf\0", "\udcff"])
+def test_a_codec_that_is_not_for_text_is_refused(tmp_path, encoding):
+    with pytest.raises(InputError, match="is not a text encoding"):
+        read_text(written(tmp_path, WESTERN.encode("cp1252")), encoding)
+
+
+def test_every_codec_of_python_gives_text_or_an_input_error(tmp_path):
+    texts = set()
+    for data in (b"xn--a. Plain text", WESTERN.encode("cp1252"), CHINESE.encode("gb18030")):
+        path = written(tmp_path, data)
+        for codec in pkgutil.iter_modules(encodings.__path__):
+            with suppress(InputError):
+                texts.add(read_text(path, codec.name))
+    assert {WESTERN, CHINESE} <= texts
 
 
 @pytest.mark.parametrize(("limit", "value"), [("MAX_FILE_BYTES", 9), ("MAX_CHARACTERS", 19), ("MAX_FILES", 1)])

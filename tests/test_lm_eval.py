@@ -145,6 +145,27 @@ def test_the_command_runs_a_local_task_and_records_the_settings(folder, tmp_path
     assert "Did you mean 'n_local'" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--model_args", "pretrained=any"], "Need to specify task"),
+        (["--tasks", "absent"], "Tasks not found: absent"),
+        (["--config", "absent.yaml"], "Config file not found"),
+        (["--tasks", "any", "--log_samples"], "--output_path"),
+    ],
+)
+def test_options_that_the_harness_refuses_end_without_a_traceback(monkeypatch, capsys, options, cause):
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", partial(TaskManager, include_defaults=False))
+    assert main(["lm-eval", *options]) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_a_fault_in_the_harness_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr("lm_eval.__main__.cli_evaluate", lambda: int("fault"))
+    with pytest.raises(ValueError, match="fault"):
+        main(["lm-eval", "--tasks", "any"])
+
+
 def test_a_missing_harness_names_its_extra(monkeypatch, capsys):
     monkeypatch.delitem(sys.modules, "infllm_plus.lm_eval")
     monkeypatch.setitem(sys.modules, "lm_eval.api.registry", None)

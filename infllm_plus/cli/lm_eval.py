@@ -2,8 +2,12 @@
 
 import argparse
 import sys
+import traceback
+
+from infllm_plus.errors import InputError
 
 SUMMARY = "Run lm-evaluation-harness on a patched model. The options are those of `lm-eval run`."
+_OPTIONS_MODULE = "lm_eval.config.evaluate_config"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,5 +23,13 @@ def run(arguments: argparse.Namespace) -> None:
     given, sys.argv = sys.argv, ["infllm-plus lm-eval", "run", *defaults, *(arguments.harness or ["--help"])]
     try:
         cli_evaluate()
+    except (ValueError, TypeError, FileNotFoundError) as error:
+        # The harness refuses bad options with built-in errors. Only their origin tells them from a fault.
+        frames = traceback.walk_tb(error.__traceback__)
+        if not any(frame.f_globals.get("__name__") == _OPTIONS_MODULE for frame, _ in frames):
+            raise
+        raise InputError(
+            f"The harness refuses these options: {str(error).rstrip('.')}. See infllm-plus lm-eval --help."
+        ) from None
     finally:
         sys.argv = given

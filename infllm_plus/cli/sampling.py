@@ -7,6 +7,8 @@ from typing import Any
 from infllm_plus.cli.options import positive_integer
 from infllm_plus.errors import InputError
 
+_LEAST_TEMPERATURE = 1e-6  # Logits are divided by it, and must stay finite.
+
 
 def add_sampling_options(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     group = parser.add_argument_group("answers", "Greedy, unless --temperature, --top-p or --top-k is given.")
@@ -26,6 +28,10 @@ def sampling_from(arguments: argparse.Namespace) -> dict[str, Any]:
     options = {name: value for name, value in options.items() if value is not None}
     if options.get("temperature") == 0 and len(options) > 1:
         raise InputError("--temperature 0 is greedy, so --top-p and --top-k would do nothing. Leave one side out.")
+    if 0 < options.get("temperature", 0) < _LEAST_TEMPERATURE:
+        raise InputError(
+            f"--temperature is too small to divide by. Give at least {_LEAST_TEMPERATURE:f}, or 0 for greedy."
+        )
     options = options | {"do_sample": True} if options and options.get("temperature") != 0 else {}
     if arguments.repetition_penalty is not None:
         options["repetition_penalty"] = arguments.repetition_penalty

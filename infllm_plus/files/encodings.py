@@ -35,12 +35,10 @@ class BinaryFileError(InputError):
 
 def decode(data: bytes, name: str, encoding: str | None = None) -> str:
     """The text of `data`, with no byte order mark and with every line ending as a line feed."""
-    marked = next((codec for mark, codec in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    encoding = marked or encoding or _detect(data, name)
+    encoding = marked_encoding(data) or encoding or _detect(data, name)
+    _check_encoding(encoding)
     try:
         text = data.decode(encoding)
-    except LookupError:
-        raise InputError(f"{encoding!r} is not a text encoding. Use a name such as utf-8, cp1252 or gb18030.") from None
     except UnicodeDecodeError as error:
         if _is_binary(data[:SAMPLE_BYTES].decode(encoding, errors="replace")):
             raise _binary_error(name) from None
@@ -51,8 +49,21 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
     return text.removeprefix("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def marked_encoding(data: bytes) -> str | None:
+    """The encoding that a byte order mark names. The decoded text may still start with the mark."""
+    return next((codec for mark, codec in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
+
+
 def is_utf8(data: bytes) -> bool:
     return b"\0" not in data and _decoded(data, "utf-8") is not None
+
+
+def _check_encoding(encoding: str) -> None:
+    """Python has codecs for other things too, such as host names. One for text gets past any byte."""
+    try:
+        b"\xff".decode(encoding, errors="replace")
+    except (LookupError, ValueError):
+        raise InputError(f"{encoding!r} is not a text encoding. Use a name such as utf-8, cp1252 or gb18030.") from None
 
 
 def _detect(data: bytes, name: str) -> str:
