@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from benchmark.provenance import describe_config
+from benchmark.recall.journal import Journal
 from benchmark.run_folder import RunFolder
-from infllm_plus import Chat, ConfigError, Document, load_config, load_model
+from infllm_plus import Chat, ConfigError, Document, InputError, load_config, load_model
 from infllm_plus.cli import main
 from tests.test_document_saving import assert_same_answers
 from tests.tiny import TINY, TYPES, tiny_tokenizer
@@ -20,6 +21,15 @@ RELEASE = Path(__file__).parent / "data" / "release-0.1.0"
 INTERFACE = json.loads((RELEASE / "interface.json").read_text())
 ANSWERS = json.loads((RELEASE / "answers.json").read_text())
 SAVES = {kind: {"type": kind} for kind in TYPES} | {"int8": {"kv_dtype": "int8"}}
+COMMON_FLAGS = "--config_path --variant --lengths --haystack --output_dir_path --threads --seed"
+BENCHMARK_FLAGS = {  # benchmark.pred never took abbreviations.
+    "download": "--datasets --data_dir --output_dir",
+    "eval": "--dir_path --infinitebench_scorer --math_calc_skip_first --e",
+    "recall.__main__": f"{COMMON_FLAGS} --tasks --methods --via --questions --questions_per_text --shared_text "
+    "--batch_size --fork_steps --ceiling_filler --score_last --continuation --report_only",
+    "speed.__main__": f"{COMMON_FLAGS} --contenders --shape --new_tokens --turn_tokens --repeats --dtypes "
+    "--side_by_side",
+}
 
 
 @pytest.fixture
@@ -52,6 +62,20 @@ def test_released_flags_remain(capsys, command, flags):
     assert set(flags.split()) <= set(re.findall(r"-[-\w]+", capsys.readouterr().out))
 
 
+@pytest.mark.parametrize("command", [*INTERFACE["flags"], *BENCHMARK_FLAGS])
+def test_released_abbreviations_keep_their_meaning(capsys, command):
+    flags = {"--help", *(INTERFACE["flags"] | BENCHMARK_FLAGS)[command].split()}
+    run, words = (
+        (main, [command]) if command in INTERFACE["flags"] else (pkgutil.resolve_name(f"benchmark.{command}:main"), [])
+    )
+    for start in {flag[:end] for flag in flags for end in range(3, len(flag) + 1)}:
+        meant = [start] if start in flags else [flag for flag in flags if flag.startswith(start)]
+        if len(meant) == 1 and meant != ["--help"]:
+            with pytest.raises(SystemExit, match="2"):  # A value too many, or one too few. The error names the option.
+                run([*words, f"{start}=1", start])
+            assert re.search(rf"error: argument (-\w/)?{meant[0]}[:/]", capsys.readouterr().err), start
+
+
 def test_released_configs_load_by_name():
     assert all(load_config(name).path for name in INTERFACE["configs"].split())
 
@@ -73,10 +97,22 @@ def test_a_released_save_brings_its_settings_and_answers_as_it_did(in_a_copy, ca
     assert [[passage["start"], passage["end"]] for passage in record["passages"]] == ANSWERS[name]["passages"]
 
 
-def test_a_benchmark_folder_with_only_the_released_keys_resumes(tmp_path):
+def with_released_keys(config):
     keys = [word.partition("=")[0] for word in INTERFACE["calls"]["infllm_plus:Config"].split()]
+    return {key: config[key] for key in keys}
+
+
+def test_a_recall_folder_with_only_the_released_keys_resumes(tmp_path):
+    config = describe_config(load_config("smollm2"))
+    Journal(tmp_path).begin({}, {"ours": with_released_keys(config)})
+    Journal(tmp_path).check({}, {"ours": config})
+    with pytest.raises(InputError, match="block_scorer=None"):
+        Journal(tmp_path).check({}, {"ours": config | {"block_scorer": "mean_key"}})
+
+
+def test_a_benchmark_folder_with_only_the_released_keys_resumes(tmp_path):
     config = json.loads(json.dumps(describe_config(load_config("smollm2"))))
-    RunFolder(tmp_path, {"config": {key: config[key] for key in keys}}, {}).register({}, {})
+    RunFolder(tmp_path, {"config": with_released_keys(config)}, {}).register({}, {})
     RunFolder(tmp_path, {"config": config}, {})
     with pytest.raises(ConfigError, match="block_scorer was None"):
         RunFolder(tmp_path, {"config": config | {"block_scorer": "mean_key"}}, {})

@@ -22,6 +22,7 @@ from benchmark.speed.dtypes import at_best_dtypes, at_dtype, candidate_dtypes, r
 from benchmark.speed.race import race
 from benchmark.speed.report import tables
 from benchmark.speed.shapes import SHAPES
+from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.config.counts import at_least
 from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import InputError
@@ -84,6 +85,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--side_by_side", type=at_least(1), help="contenders loaded at once, each with its own weights (default: all)")
     add("--short_floor", action="store_true", help="let the floor read only two spans, and time only its decoding")
     add("--no_plot", action="store_true", help="write only the tables, which needs no matplotlib")
+    keep_abbreviations(parser, "--short_floor", "--no_plot")
     return parser.parse_intermixed_args(argv)
 
 

@@ -7,6 +7,7 @@ from infllm_plus.cli.opening import add_document_options, open_document
 from infllm_plus.cli.options import add_output_options, check_output_options
 from infllm_plus.cli.printing import print_ending, print_json, print_passages, print_piece
 from infllm_plus.cli.sampling import add_sampling_options, sampling_from, seed_sampling
+from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.errors import InputError
 from infllm_plus.files.reading import STANDARD_INPUT, check_question, standard_input
 
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--answer-prefix", default="", metavar="TEXT", help="words that the answer must start with")
     add_output_options(parser, passages=3)
     add_sampling_options(parser, max_new_tokens=256)
+    keep_abbreviations(parser, "--seed")
 
 
 def run(arguments: argparse.Namespace) -> None:
