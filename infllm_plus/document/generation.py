@@ -1,5 +1,6 @@
 """An answer from the model's own `generate()`, on a fork of a cache."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from transformers import StoppingCriteriaList
 
 from infllm_plus.document.passages import Span, attended_tokens
 from infllm_plus.document.reading import require_patch
-from infllm_plus.document.reply import ReplyDecoder, ReplyStreamer
+from infllm_plus.document.reply import CONTEXT_TOKENS, ReplyDecoder, ReplyStreamer
 from infllm_plus.errors import InputError
 from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
@@ -46,11 +47,9 @@ def generate_reply(
     if beams > 1:
         cache.batch_repeat_interleave(beams)
 
-    def has_stopped(rows: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-        return torch.tensor([decoder.has_stopped(row) for row in rows[:, len(ids) :].tolist()], device=rows.device)
-
     ours: dict[str, Any] = {CACHE_ARGUMENT: cache} | ({} if is_dense else {"question_tokens": question})
     if decoder.stop:
+        has_stopped = _stop_criterion(decoder, len(ids))
         ours["stopping_criteria"] = StoppingCriteriaList([*(options.get("stopping_criteria") or []), has_stopped])
     prompt = torch.tensor([ids], device=model.device)
     with cache.trace() as trace:
@@ -86,6 +85,18 @@ def generation_options(
 
 def beam_count(model: Any, options: dict[str, Any]) -> int:
     return _in_force(model, options, "num_beams") or 1
+
+
+def _stop_criterion(decoder: ReplyDecoder, prompt_length: int) -> Callable[..., torch.Tensor]:
+    checked = prompt_length
+
+    def has_stopped(rows: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        nonlocal checked
+        # Assisted decoding adds several tokens at once, and takes some back.
+        first, checked = max(prompt_length, min(checked, rows.shape[1]) - CONTEXT_TOKENS), rows.shape[1]
+        return torch.tensor([decoder.has_stopped(row) for row in rows[:, first:].tolist()], device=rows.device)
+
+    return has_stopped
 
 
 def _end_tokens(model: Any, options: dict[str, Any]) -> list[int]:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from infllm_plus.hf.prompts import encode_text
 
+CONTEXT_TOKENS = 32  # A token changes the text of far fewer tokens before it.
+
 
 class ReplyDecoder:
     """The reply ends before `stop`, if there is one."""
@@ -39,20 +41,41 @@ class ReplyStreamer:
 
     def __init__(self, decoder: ReplyDecoder, callback: Callable[[str], object]) -> None:
         self._decoder, self._callback = decoder, callback
-        self._ids: list[int] | None = None
-        self.sent = ""
+        self._has_prompt = False
+        self._pieces: list[str] = []
+        self._ids: list[int] = []  # The latest only, so that a token costs the same however long the reply is.
+        self._sent_length = 0  # Of the text of those.
+
+    @property
+    def sent(self) -> str:
+        return "".join(self._pieces)
 
     def put(self, tokens: Tensor) -> None:
-        if self._ids is None:  # The prompt comes first.
-            self._ids = []
+        if not self._has_prompt:  # It comes first.
+            self._has_prompt = True
             return
         self._ids += tokens.flatten().tolist()
         self._send(self._decoder.settled(self._ids))
+        if len(self._ids) > 2 * CONTEXT_TOKENS and not self._decoder.has_stopped(self._ids):
+            self._forget_early_tokens()
 
     def end(self) -> None:
-        self._send(self._decoder.decode(self._ids or []))
+        self._send(self._decoder.decode(self._ids))
 
     def _send(self, text: str) -> None:
-        if piece := text[len(self.sent) :]:
-            self.sent = text
+        if piece := text[self._sent_length :]:
+            self._sent_length = len(text)
+            self._pieces.append(piece)
             self._callback(piece)
+
+    def _forget_early_tokens(self) -> None:
+        """Cut where the rest reads as it does in the whole, and so not inside a character."""
+        text = self._decoder.decode(self._ids)
+        unsent = len(text) - self._sent_length
+        if unsent < 0 or text.endswith("\ufffd"):
+            return
+        for kept in range(CONTEXT_TOKENS, 2 * CONTEXT_TOKENS):
+            ending = self._decoder.decode(self._ids[-kept:])
+            if len(ending) > unsent and text.endswith(ending):
+                self._ids, self._sent_length = self._ids[-kept:], len(ending) - unsent
+                return
