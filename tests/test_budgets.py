@@ -169,6 +169,22 @@ def test_logits_for_every_position_count():
         model(random_ids(300))
 
 
+@pytest.mark.parametrize(
+    ("options", "columns"),
+    [
+        ({"logits_to_keep": torch.tensor([0, 150, -1])}, [0, 150, 299]),
+        ({"logits_to_keep": torch.arange(300) % 150 == 0}, [0, 150]),
+        ({"logits_to_keep": 1, "output_hidden_states": True}, [299]),
+    ],
+)
+def test_only_the_logits_that_are_kept_count(options, columns):
+    model, ids = patch_model(tiny_model(vocab_size=20_000), TINY, device_memory="16MiB"), random_ids(300)
+    expected = patch_model(tiny_model(vocab_size=20_000), TINY)(ids).logits[:, columns]
+    assert_close(model(ids, **options).logits, expected)
+    with pytest.raises(MemoryBudgetError, match="logits_to_keep=1"):
+        model(ids, logits_to_keep=torch.arange(300))
+
+
 def test_unset_budgets_come_from_what_is_free(monkeypatch, tmp_path):
     monkeypatch.setattr(machine, "host_memory", lambda: machine.Memory(free=600_000, total=10**6))
     with pytest.raises(MemoryBudgetError, match="free host memory"):

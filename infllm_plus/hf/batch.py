@@ -24,7 +24,7 @@ class Request:
     read_only: bool = False
     score_from: int | None = None
     unknown_keywords: tuple[str, ...] = ()
-    has_head: bool = False
+    logits: int = 0  # How many positions of each row the head gets.
     has_labels: bool = False
     loss: RunningLoss | None = None  # With none, the stock model takes the loss of the logits that it returns.
     every_layer: bool = False  # Whether all hidden states are wanted.
@@ -91,9 +91,9 @@ def workload(state: BatchState, jobs: list[Job], request: Request, width: int, a
     question = state.generation.question_tokens if state.generation else None
     columns = min(width, request.last_columns or width)
     rows = sum(len(job.numbers) for job in jobs)
-    scored = min(width, POSITIONS_AT_ONCE) if request.loss else rows * columns * request.has_labels
+    scored = min(width, POSITIONS_AT_ONCE) if request.loss else rows * request.logits * request.has_labels
     generates = state.generation is not None
-    return Workload(reads, rows, (), question or 0, columns * request.has_head, columns, scored, generates)
+    return Workload(reads, rows, (), question or 0, request.logits, columns, scored, generates)
 
 
 def make_call(state: BatchState, job: Job, request: Request) -> Call:

@@ -55,11 +55,11 @@ class ModelForward(Replacement):
         rename_cache_argument(kwargs)
         unknown = tuple(name for name, value in kwargs.items() if value is not None and name not in self._keywords)
         keep, labels, loss = kwargs.get("logits_to_keep", 0), kwargs.get("labels"), None
-        keep = keep if isinstance(keep, int) else 0
+        logits, keep = _count_logits(keep, inputs.shape[1]), keep if isinstance(keep, int) else 0
         if labels is not None and 0 < keep < inputs.shape[1] and kwargs.get("shift_labels") is None:
             loss = RunningLoss(kwargs.pop("labels"), inputs, self._head, kwargs.get("ignore_index"))
         request = Request(
-            kwargs.get("attention_mask"), keep, read_only, score_from, unknown, True, labels is not None, loss
+            kwargs.get("attention_mask"), keep, read_only, score_from, unknown, logits, labels is not None, loss
         )
         with spoil_if_advanced(kwargs.get(CACHE_ARGUMENT)):
             output = self._call_stock(kwargs, request)
@@ -152,6 +152,13 @@ def _check_inputs(ids: Tensor | None, embeddings: Tensor | None) -> tuple[str, T
     if not inputs.numel():
         raise InputError("The prompt is empty. Pass at least one token.")
     return name, inputs
+
+
+def _count_logits(keep: Any, width: int) -> int:
+    """`logits_to_keep` counts the last columns, or is an index or a mask of columns."""
+    if isinstance(keep, Tensor):
+        return int(keep.sum()) if keep.dtype == torch.bool else keep.numel()
+    return min(keep, width) if isinstance(keep, int) and keep > 0 else width
 
 
 class _NoGradient(torch.autograd.Function):
