@@ -8,14 +8,13 @@ from typing import get_args
 
 from infllm_plus.config import Config, derive_sizes, load_config, parse_overrides
 from infllm_plus.config.counts import at_least
-from infllm_plus.config.schema import AttentionType
+from infllm_plus.config.schema import RETRIEVING_TYPES, AttentionType
 from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import ConfigError
 from infllm_plus.facts import default_haystack
 from infllm_plus.files import read_text
 
 TYPES = get_args(AttentionType)
-RETRIEVING_TYPES = ("inf-llm-plus", "inf-llm")
 WINDOW_TYPES = ("stream-llm", "infinite-lm")
 
 

@@ -15,8 +15,8 @@ from infllm_plus.document.reading import read_into
 from infllm_plus.errors import InputError
 from infllm_plus.facts import generate_facts, plant
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, open_cache
-from infllm_plus.hf.installed import decoder_of
-from infllm_plus.hf.patch import patch_model, patch_of
+from infllm_plus.hf.installed import decoder_of, require_patch
+from infllm_plus.hf.patch import patch_model
 
 # The facts lie in this part of the text, so that all are evicted by its end.
 _DEPTHS = (0.05, 0.6)
@@ -25,8 +25,7 @@ _DEPTHS = (0.05, 0.6)
 @torch.no_grad()
 def score_layers(model: Any, tokenizer: Any, haystack: str, facts: int = 16, seed: int = 0) -> dict[int, float]:
     """For each layer that could vote, the mean reciprocal rank of a fact's block when that layer votes alone."""
-    patch = patch_of(model)
-    assert patch is not None
+    patch = require_patch(model)
     if patch.config.type != "inf-llm-plus" or not patch.sizes.topk:
         raise InputError("Only inf-llm-plus with a topk above 0 has layers that vote. Calibrate with such a config.")
     candidates = tuple(layer.number for layer in patch.setup.layers if layer.retrieves)
@@ -38,7 +37,7 @@ def score_layers(model: Any, tokenizer: Any, haystack: str, facts: int = 16, see
 
 
 def _score(model: Any, tokenizer: Any, haystack: str, count: int, seed: int) -> dict[int, float]:
-    patch: Any = patch_of(model)
+    patch = require_patch(model)
     facts, prompts = generate_facts(count, seed), PromptFormat(tokenizer, patch.config.conv_type)
     depths = torch.linspace(*_DEPTHS, count).tolist()
     planted = plant(haystack, [fact.statement for fact in facts], depths=depths)

@@ -52,7 +52,7 @@ def call_every_op(dtype, features, with_options):
     )
     ops.received_mass(queries, keys, Band(0), scoring, ops.attend_span(span, queries, keys, values, scoring).lse)
     ops.attend(queries[:, :1], keys, values, Band(511), scoring)
-    ops.decode(queries[:, :1], keys[:, :1], values[:, :1], torch.zeros(1, 9, dtype=torch.long), rope, scoring)
+    ops.attend_tokens(queries[:, :1], keys[:, :1], values[:, :1], torch.zeros(1, 9, dtype=torch.long), rope, scoring)
     encoded = ops.encode(blocks, torch.int8)
     ops.place(span, encoded if with_options else blocks, torch.arange(8))
     ops.scan(queries[:8], *ops.quantize(blocks[0].transpose(0, 1)))

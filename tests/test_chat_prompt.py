@@ -12,7 +12,7 @@ from infllm_plus.document import templates
 from infllm_plus.document.content import Content
 from infllm_plus.document.prompt import PromptFormat
 from infllm_plus.document.turn import Turn
-from infllm_plus.hf.prompts import _TEMPLATES
+from infllm_plus.hf.conv_types import CONV_TYPES
 from tests.test_chat import REWRITING, templated, turns
 from tests.test_document_prompt import merging_tokenizer, random_text
 
@@ -80,7 +80,7 @@ NAMED = {
 }
 
 
-@pytest.mark.parametrize("conv_type", [None, *_TEMPLATES])
+@pytest.mark.parametrize("conv_type", [None, *CONV_TYPES])
 def test_every_conv_type_holds_several_turns(conv_type):
     tokenizer = templated(None)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|eot_id|>"]})

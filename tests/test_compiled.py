@@ -1,5 +1,7 @@
 """compile_decoding, on the CPU. It compiles with fullgraph, so a graph break is an error."""
 
+import pickle
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -35,6 +37,15 @@ def test_one_graph_decodes_through_evictions_and_renewals_for_every_cache(graphs
         assert_close(in_calls(model, ids, CALLS), in_calls(patched(kind, family, **RENEWING), ids, CALLS))
     assert len(graphs) == 1
     assert sum("infllm_plus.attend" in str(node.target) for node in graphs[0].graph.nodes) == 2
+
+
+def test_a_copy_of_a_compiled_model_decodes_with_its_own_weights(graphs):
+    model, ids = patched(compile_decoding=True), random_ids(12)
+    expected = in_calls(model, ids, [10, 1, 1])
+    copies = [deepcopy(model), pickle.loads(pickle.dumps(model))]
+    model.model.norm.weight.zero_()
+    for copy in copies:
+        assert_close(in_calls(copy, ids, [10, 1, 1]), expected)
 
 
 def test_a_model_that_cannot_be_compiled_names_the_setting(graphs):

@@ -6,7 +6,7 @@ import pytest
 
 from infllm_plus.config import Config, derive_sizes
 from infllm_plus.document import Answer, Passage
-from infllm_plus.document.passages import Span, attended_tokens, cut_passages
+from infllm_plus.document.passages import Extent, attended_tokens, cut_passages
 from infllm_plus.files import Source
 from infllm_plus.hf.cache import Selection
 
@@ -27,7 +27,7 @@ def record(ranges, scores, position=100, layer=None):
 )
 def test_a_block_grows_to_its_sentence_or_line(before, unit, after):
     for start, end in [(6, 9), (0, len(unit))]:
-        (passage,) = cut_passages(before + unit + after, [Span(len(before) + start, len(before) + end, 0.5, True)])
+        (passage,) = cut_passages(before + unit + after, [Extent(len(before) + start, len(before) + end, 0.5, True)])
         assert passage.text.strip() == unit.strip()
 
 
@@ -37,29 +37,29 @@ def test_passages_are_disjoint_ordered_and_cover_what_was_attended():
         pieces = rng.sample(["word", "字", " ", "\n", ". ", "。", "\n\n", "x" * 300], 4) + ["w"]
         text = "".join(rng.choices(pieces, k=600))
         starts = rng.sample(range(len(text)), 6)
-        spans = [Span(start, min(len(text), start + rng.randint(1, 80)), rng.random(), True) for start in starts]
-        spans += [Span(0, 20), Span(len(text) - 200, len(text))]
+        extents = [Extent(start, min(len(text), start + rng.randint(1, 80)), rng.random(), True) for start in starts]
+        extents += [Extent(0, 20), Extent(len(text) - 200, len(text))]
         sources = [Source(start, "a.pdf", page) for page, start in enumerate(range(0, len(text), 500))]
-        passages = cut_passages(text, spans, sources)
+        passages = cut_passages(text, extents, sources)
 
         assert all(text[p.start : p.end] == p.text and p.page == p.start // 500 == (p.end - 1) // 500 for p in passages)
         assert all(a.score >= b.score for a, b in pairwise(passages))
         assert all(a.end <= b.start for a, b in pairwise(sorted(passages, key=lambda p: p.start)))
         score_at = {position: p.score for p in passages for position in range(p.start, p.end)}
-        for span in spans:
-            assert all(score_at[at] >= span.score for at in range(span.start, span.end) if not text[at].isspace())
+        for extent in extents:
+            assert all(score_at[at] >= extent.score for at in range(extent.start, extent.end) if not text[at].isspace())
 
 
 def test_votes_renewals_and_what_is_always_in_view_all_count():
     trace = [record([(12, 20), (20, 28)], [0.5, 0.1]), record([(20, 28), (44, 52)], [0.3, 0.2], position=140)]
-    selected = {Span(12, 20, 0.5, True), Span(20, 28, 0.3, True), Span(44, 52, 0.2, True)}
-    assert set(attended_tokens(trace, SIZES, 100)) == selected | {Span(0, 4), Span(84, 100)}
+    selected = {Extent(12, 20, 0.5, True), Extent(20, 28, 0.3, True), Extent(44, 52, 0.2, True)}
+    assert set(attended_tokens(trace, SIZES, 100)) == selected | {Extent(0, 4), Extent(84, 100)}
 
 
 def test_blocks_that_layers_chose_for_themselves_are_ranked_by_agreement():
     choices = [[(4, 12), (12, 20)], [(4, 12), (12, 20)], [(4, 12), (28, 36)], [(4, 12), (36, 44)]]
     trace = [record(ranges, [-1.0, 9.0], layer=layer) for layer, ranges in enumerate(choices)]
-    assert attended_tokens(trace, SIZES, 100)[:-2] == [Span(4, 12, 1.0, True), Span(12, 20, 0.5, True)]
+    assert attended_tokens(trace, SIZES, 100)[:-2] == [Extent(4, 12, 1.0, True), Extent(12, 20, 0.5, True)]
 
 
 def test_a_notebook_shows_all_text_as_text():

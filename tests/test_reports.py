@@ -9,7 +9,7 @@ import torch
 
 from infllm_plus import MemoryBudgetError, load_config, load_model, plan_memory
 from infllm_plus.hf.loading import read_hf_config
-from infllm_plus.hf.patch import describe_setup
+from infllm_plus.hf.setups import describe_setup
 from infllm_plus.memory.allocation import Tally
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.setup import Setup

@@ -10,7 +10,7 @@ from benchmark.suites.recipes import Recipe
 from benchmark.suites.tasks import Task
 from infllm_plus.errors import InputError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
-from infllm_plus.hf.patch import patch_of
+from infllm_plus.hf.installed import require_patch
 from infllm_plus.hf.prompts import encode_chat, encode_text, leading_ids, stop_ids
 
 SUFFIX_MODE_HEAD = 128
@@ -18,11 +18,10 @@ SUFFIX_MODE_HEAD = 128
 
 class Answerer:
     def __init__(self, model: Any, tokenizer: Any, seed: int, score_gold: bool) -> None:
-        patch = patch_of(model)
-        assert patch is not None
+        patch = require_patch(model)
         self.model, self.tokenizer, self.seed, self.score_gold = model, tokenizer, seed, score_gold
         self.config, self.sizes = patch.config, patch.sizes
-        self.max_len = self.config.max_len or (patch.trained_window if self.config.type == "origin" else None)
+        self.max_len = length_limit(self.config.max_len, self.config.type, patch.trained_window)
         self.stop_ids = stop_ids(model, tokenizer, self.config.conv_type)
 
     def encode(self, recipe: Recipe, example: Example) -> list[int]:
@@ -98,6 +97,11 @@ class Answerer:
 
     def _tensor(self, ids: list[int]) -> torch.Tensor:
         return torch.tensor([ids], device=self.model.device)
+
+
+def length_limit(max_len: int | None, method: str, trained_window: int) -> int | None:
+    """Dense attention fails past the trained window, so that is its limit unless another is set."""
+    return max_len or (trained_window if method == "origin" else None)
 
 
 def truncate(ids: list[int], max_len: int | None, max_new_tokens: int, mode: str | None) -> list[int]:

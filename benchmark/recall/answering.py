@@ -15,8 +15,8 @@ from benchmark.recall.texts import Probe, Span, Text
 from infllm_plus.config import Sizes
 from infllm_plus.document.content import Content
 from infllm_plus.document.document import UNREAD_TOKENS, Document
-from infllm_plus.document.reading import require_patch
 from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.hf.installed import require_patch
 from infllm_plus.hf.prompts import stop_ids
 
 GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from tqdm import tqdm
 
+from benchmark.prediction.answering import length_limit
 from benchmark.provenance import describe_config, describe_environment
 from benchmark.recall.answering import Answerer, Reply
 from benchmark.recall.journal import Journal
@@ -17,6 +18,7 @@ from benchmark.recall.texts import Probe, Text, TextBuilder
 from benchmark.setups import TYPES, Setup, read_haystack
 from infllm_plus.config import derive_sizes
 from infllm_plus.errors import ConfigError, InputError
+from infllm_plus.hf.installed import require_patch
 from infllm_plus.hf.loading import load_model
 from infllm_plus.hf.patch import patch_model, patch_of, unpatch_model
 from infllm_plus.hf.prompts import leading_ids
@@ -46,9 +48,7 @@ class Run:
         if options.threads:
             torch.set_num_threads(options.threads)
         self.model, self.tokenizer = load_model(config)
-        patch = patch_of(self.model)
-        assert patch is not None
-        self.trained_window = patch.trained_window
+        self.trained_window = require_patch(self.model).trained_window
         self.builder = TextBuilder(self.tokenizer, config.conv_type, haystack, options.seed)
         self.answerer = Answerer(self.model, self.tokenizer, config.conv_type, options.batch_size, options.fork_steps)
 
@@ -75,7 +75,7 @@ class Run:
 
     def _texts(self, length: int) -> list[Text]:
         sharing = [self._probes(task) for task in self.sharing]
-        groups = [sum(parts, []) for parts in zip(*sharing, strict=True)]
+        groups: list[list[Probe]] = [sum(parts, []) for parts in zip(*sharing, strict=True)]
         groups += [probes for task in self.tasks if task not in self.sharing for probes in self._probes(task)]
         return [text for probes in groups for text in self.builder.long_text(probes, length).prompts()]
 
@@ -130,7 +130,7 @@ class Run:
             return self.answerer.unpatched(text.ids, probes)
         if setup.method == "ceiling":
             return self.answerer.on_forks(text, probes)
-        limit = setup.config.max_len or (self.trained_window if setup.method == "origin" else None)
+        limit = length_limit(setup.config.max_len, setup.method, self.trained_window)
         text = text.truncated(limit, setup.config.truncation)
         if setup.via_ask:
             return self.answerer.by_document(text, probes)

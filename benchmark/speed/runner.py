@@ -17,9 +17,10 @@ from benchmark.speed.shapes import SHAPES
 from infllm_plus.config import Config
 from infllm_plus.errors import InputError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, state_of
+from infllm_plus.hf.installed import require_patch
 from infllm_plus.hf.loading import load_model
 from infllm_plus.hf.loading.placement import choose_dtype
-from infllm_plus.hf.patch import patch_model, patch_of, unpatch_model
+from infllm_plus.hf.patch import patch_model, unpatch_model
 from infllm_plus.hf.prompts import encode_text
 from infllm_plus.methods.inf_llm_plus import SpanLayer
 
@@ -36,12 +37,10 @@ class Runner:
         torch.manual_seed(workload.seed)
         self.contender, self.method = contender, contender.setup.method
         self.model, self.ids = _load(contender.setup.config, workload)
-        loaded = patch_of(self.model)
-        assert loaded is not None
+        loaded = require_patch(self.model)
         self.sizes = loaded.sizes
         if self.method in TYPES:
-            patch = patch_of(patch_model(self.model, contender.setup.patch_config(loaded.trained_window)))
-            assert patch is not None
+            patch = require_patch(patch_model(self.model, contender.setup.patch_config(loaded.trained_window)))
             self.config, self.sizes = patch.config, patch.sizes
         else:
             self.config = loaded.config

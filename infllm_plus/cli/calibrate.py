@@ -2,12 +2,11 @@
 
 import argparse
 import json
-from typing import Any
 
-from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from, positive_integer
+from infllm_plus.cli.haystack import add_haystack_options, haystack_from
+from infllm_plus.cli.options import add_model_options, config_from, positive_integer
 from infllm_plus.config.calibrated import short_name
-from infllm_plus.facts import default_haystack, first_tokens
-from infllm_plus.files import check_text, read_text
+from infllm_plus.facts import first_tokens
 
 SUMMARY = "Find the layers that retrieve best, and print the lines for the YAML file."
 SPANS_READ = 3
@@ -15,24 +14,20 @@ SPANS_READ = 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
-    parser.add_argument("--file", help="the text to plant facts in (default: Python's language reference)")
-    parser.add_argument("--tokens", type=positive_integer, metavar="N", help="how much of it to use (default: 3 spans)")
-    parser.add_argument("--facts", type=positive_integer, default=16, metavar="N", help="default: 16")
+    add_haystack_options(parser, tokens=f"{SPANS_READ} spans", facts=16)
     parser.add_argument("--layers", type=positive_integer, default=4, metavar="N", help="how many to keep (default: 4)")
-    add_encoding_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
-    haystack = default_haystack() if arguments.file is None else read_text(arguments.file, arguments.encoding)
-    check_text(haystack, arguments.file or "Python's language reference")
+    haystack, _ = haystack_from(arguments)
 
     from infllm_plus import load_model
     from infllm_plus.calibration import score_layers
-    from infllm_plus.hf.patch import patch_of
+    from infllm_plus.hf.installed import require_patch
 
     model, tokenizer = load_model(config)
-    patch: Any = patch_of(model)
+    patch = require_patch(model)
     haystack, _ = first_tokens(tokenizer, haystack, arguments.tokens or SPANS_READ * patch.sizes.span)
     scores = score_layers(model, tokenizer, haystack, arguments.facts)
     ranked = sorted(scores, key=lambda layer: -scores[layer])

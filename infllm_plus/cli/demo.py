@@ -2,13 +2,13 @@
 
 import argparse
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from, positive_integer
+from infllm_plus.cli.haystack import add_haystack_options, haystack_from
+from infllm_plus.cli.options import add_model_options, config_from
 from infllm_plus.cli.printing import print_memory
 from infllm_plus.cli.terminal import excerpt
-from infllm_plus.facts import Fact, PlantedText, default_haystack, first_tokens, generate_facts, plant
-from infllm_plus.files import check_text, read_text
+from infllm_plus.facts import Fact, PlantedText, first_tokens, generate_facts, plant
 
 if TYPE_CHECKING:
     from infllm_plus.document import Document
@@ -19,28 +19,21 @@ ANSWER_TOKENS = 12
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
-    parser.add_argument("--file", help="the text to plant facts in (default: Python's language reference)")
-    parser.add_argument(
-        "--tokens", type=positive_integer, metavar="N", help="how much of it to use (default: twice the trained window)"
-    )
-    parser.add_argument("--facts", type=positive_integer, default=6, metavar="N", help="default: 6")
+    add_haystack_options(parser, tokens="twice the trained window", facts=6)
     parser.add_argument("--seed", type=int, default=0, help="chooses the facts and their places (default: 0)")
-    add_encoding_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
     facts = generate_facts(arguments.facts, arguments.seed)
-    haystack = default_haystack() if arguments.file is None else read_text(arguments.file, arguments.encoding)
-    name = arguments.file or "Python's language reference"
-    check_text(haystack, name)
+    haystack, name = haystack_from(arguments)
 
     from infllm_plus import Document, load_model
-    from infllm_plus.hf.patch import patch_of
+    from infllm_plus.hf.installed import require_patch
 
     print(f"Loading {config.path}", flush=True)
     model, tokenizer = load_model(config)
-    patch: Any = patch_of(model)
+    patch = require_patch(model)
     wanted = arguments.tokens or 2 * patch.trained_window
     haystack, taken = first_tokens(tokenizer, haystack, wanted)
     if taken < wanted:

@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Callable
 
-_MULTIPLIERS = {"": 1, "k": 1024, "m": 1024**2}
+MULTIPLIERS = {"k": 1024, "m": 1024**2}
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -12,7 +12,7 @@ def at_least(least: int) -> Callable[[str], int]:
 
     def parse(text: str) -> int:
         match = re.fullmatch(r"(\d{1,18})([km]?)", text.strip().lower())
-        if not match or (count := int(match[1]) * _MULTIPLIERS[match[2]]) < least:
+        if not match or (count := int(match[1]) * MULTIPLIERS.get(match[2], 1)) < least:
             raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of {least} or more, such as 500 or 32k.")
         return count
 

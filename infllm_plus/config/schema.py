@@ -12,6 +12,7 @@ from infllm_plus.config.values import convert
 
 AttentionType = Literal["inf-llm-plus", "inf-llm", "stream-llm", "infinite-lm", "origin"]
 CacheStrategy = Literal["lru", "fifo", "lru-s"]
+RETRIEVING_TYPES = ("inf-llm-plus", "inf-llm")  # These store blocks, and select among them.
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from infllm_plus.config.schema import Config
+from infllm_plus.config.schema import RETRIEVING_TYPES, Config
 from infllm_plus.errors import ConfigError
 
 LARGEST_DERIVED_SPAN = 8192
@@ -42,7 +42,7 @@ class Sizes:
 def derive_sizes(config: Config, trained_window: int) -> Sizes:
     """Fill in the unset sizes so that the span fits `trained_window`. Nothing here depends on the machine."""
     budget = min(trained_window, LARGEST_DERIVED_SPAN)
-    retrieves = config.type in ("inf-llm-plus", "inf-llm")
+    retrieves = config.type in RETRIEVING_TYPES
 
     n_init = _set_or(config.n_init, max(1, budget // 64))
     block_size = _set_or(config.block_size, max(2, budget // 128, config.repr_topk or 0))

@@ -11,10 +11,10 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from infllm_plus.config.amounts import Bytes, Fraction, as_bytes, as_fraction
 from infllm_plus.config.calibrated import LayersByModel, short_name
+from infllm_plus.config.counts import MULTIPLIERS
 from infllm_plus.errors import ConfigError
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-_MULTIPLIERS = {"k": 1024, "m": 1024**2}
 _OTHER_SPELLINGS = {
     "stream-lm": "stream-llm",
     "mistral": "mistral-inst",
@@ -99,7 +99,7 @@ def _as_float(value: Any) -> float:
 def _as_integer(value: Any) -> int:
     if isinstance(value, Integral) and not isinstance(value, bool):
         return int(value)
-    if isinstance(value, str) and (multiplier := _MULTIPLIERS.get(value.strip()[-1:].lower())):
+    if isinstance(value, str) and (multiplier := MULTIPLIERS.get(value.strip()[-1:].lower())):
         number = _as_float(value.strip()[:-1]) * multiplier
     else:
         number = _as_float(value)

@@ -1,6 +1,5 @@
 """Read a YAML file as people save it. This is the only module that imports OmegaConf."""
 
-import codecs
 import io
 import re
 from pathlib import Path
@@ -11,16 +10,12 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from infllm_plus.errors import ConfigError
+from infllm_plus.files.encodings import marked_encoding
 
 LARGEST_FILE_BYTES = 64 * 1024
 _MOST_NODES = 2000
 _DEEPEST_NESTING = 8
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_ENCODINGS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 _REFERENCE = re.compile(r"\$\{[\w.]+\}")
 _OCTAL_OR_BASE_60 = re.compile(r"[-+]?(0[0-9_]+|[0-9_]+(:[0-9]+)+(\.[0-9]*)?)")
 
@@ -61,9 +56,8 @@ def _read_text(path: Path) -> str:
         raise ConfigError(f"cannot read the file ({error.strerror}). Check its path and permissions.") from None
     if len(data) > LARGEST_FILE_BYTES:
         raise ConfigError(f"the file is over the limit of {LARGEST_FILE_BYTES // 1024} KiB. Is it really a config?")
-    encoding = next((name for marks, name in _ENCODINGS.items() if data.startswith(marks)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(marked_encoding(data) or "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is in an unknown encoding. Save the file as UTF-8.") from None

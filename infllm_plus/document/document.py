@@ -13,15 +13,15 @@ from infllm_plus.document import identity, storage
 from infllm_plus.document.answer import Answer
 from infllm_plus.document.content import Content
 from infllm_plus.document.generation import generate_reply, generation_options
-from infllm_plus.document.passages import Span, cut_passages
+from infllm_plus.document.passages import Extent, cut_passages
 from infllm_plus.document.prompt import REJOINED_CHARACTERS, PromptFormat
-from infllm_plus.document.reading import read_into, require_patch
+from infllm_plus.document.reading import read_into
 from infllm_plus.document.reply import ReplyDecoder, ReplyStreamer
 from infllm_plus.errors import InputError
 from infllm_plus.files import Source, check_question, check_text
 from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CacheStats, MemoryCache
-from infllm_plus.hf.installed import Patch
+from infllm_plus.hf.installed import Patch, require_patch
 from infllm_plus.plan.shape import Workload
 
 # The last tokens are left for the question's call, since they may merge with what follows.
@@ -105,8 +105,8 @@ class Document:
         kept, question_ids = self._format.encode_question(self.text, content.ids, question, answer_prefix)
         _check_length(question_ids, self._patch)
         reply = generate_reply(model, self._cache, content.ids[:kept] + question_ids, kept, decoder, options)
-        spans = [self._in_characters(span, kept) for span in reply.attended]
-        passages = cut_passages(self.text, spans, content.sources)
+        extents = [self._in_characters(extent, kept) for extent in reply.attended]
+        passages = cut_passages(self.text, extents, content.sources)
         return Answer(question, reply.text, passages, len(self.text), answer_prefix, reply.is_cut)
 
     @property
@@ -125,10 +125,10 @@ class Document:
     def __repr__(self) -> str:
         return f"Document({len(self.text):,} characters, {self.tokens:,} tokens)"
 
-    def _in_characters(self, span: Span, question_start: int) -> Span:
-        start = self._content.character_at(span.start) if span.start else 0
-        end = self._content.character_at(span.end) if span.end < question_start else len(self.text)
-        return span._replace(start=start, end=end)
+    def _in_characters(self, extent: Extent, question_start: int) -> Extent:
+        start = self._content.character_at(extent.start) if extent.start else 0
+        end = self._content.character_at(extent.end) if extent.end < question_start else len(self.text)
+        return extent._replace(start=start, end=end)
 
 
 def with_system(document: Document, system: str | None, progress: bool = True) -> Document:

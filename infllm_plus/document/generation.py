@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from transformers import StoppingCriteriaList
 
-from infllm_plus.document.passages import Span, attended_tokens
-from infllm_plus.document.reading import require_patch
+from infllm_plus.document.passages import Extent, attended_tokens
 from infllm_plus.document.reply import CONTEXT_TOKENS, ReplyDecoder, ReplyStreamer
 from infllm_plus.errors import InputError
 from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
+from infllm_plus.hf.installed import require_patch
 from infllm_plus.hf.prompts import stop_ids
 from infllm_plus.plan.shape import Workload
 
@@ -30,7 +30,7 @@ _RESERVED = {
 
 class Reply(NamedTuple):
     text: str
-    attended: list[Span]  # In tokens.
+    attended: list[Extent]  # In tokens.
     is_cut: bool
 
 
@@ -56,7 +56,7 @@ def generate_reply(
         new = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options | ours)[0, len(ids) :].tolist()
 
     has_ended = new[-1] in _end_tokens(model, options) or decoder.has_stopped(new)
-    attended = [Span(0, question_start)] if is_dense else attended_tokens(trace, patch.sizes, question_start)
+    attended = [Extent(0, question_start)] if is_dense else attended_tokens(trace, patch.sizes, question_start)
     return Reply(decoder.decode(new), attended, len(new) >= options["max_new_tokens"] and not has_ended)
 
 

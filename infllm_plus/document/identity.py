@@ -7,9 +7,11 @@ import torch
 import xxhash
 from accelerate.utils import align_module_device
 
+from infllm_plus.config.schema import RETRIEVING_TYPES
 from infllm_plus.document.storage import json_digest
 from infllm_plus.errors import CacheError, UnsupportedModelError
 from infllm_plus.hf.installed import Patch
+from infllm_plus.hf.parallel import count_ranks
 
 SAMPLES_PER_WEIGHT = 1024
 # Named one by one, since a whole config changes with each release of transformers.
@@ -45,7 +47,7 @@ def stored_settings(patch: Patch) -> dict[str, Any]:
     settings = {name: getattr(config, name) for name in ("type", "base", "distance_scale", "conv_type")}
     if config.type != "origin":
         settings |= {key: getattr(sizes, key) for key in ("n_init", "n_local", "block_size", "topk", "exc_block_size")}
-    if config.type in ("inf-llm-plus", "inf-llm"):
+    if config.type in RETRIEVING_TYPES:
         settings["kv_dtype"] = config.kv_dtype
     if config.type == "inf-llm":
         settings |= {"repr_topk": sizes.repr_topk, "perhead": config.perhead}
@@ -53,7 +55,7 @@ def stored_settings(patch: Patch) -> dict[str, Any]:
 
 
 def describe(model: Any, tokenizer: Any, patch: Patch) -> dict[str, Any]:
-    if (getattr(model, "_tp_size", None) or 1) > 1:
+    if count_ranks(model) > 1:
         raise UnsupportedModelError(
             "A document cannot be saved or loaded under tensor parallelism, where each rank holds only its own heads. "
             "Spread the model with `device_map: auto` instead."

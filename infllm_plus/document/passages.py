@@ -1,4 +1,4 @@
-"""From the blocks that the model selected to readable spans of the original text."""
+"""From the blocks that the model selected to readable parts of the original text."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -43,39 +43,44 @@ class Passage:
         return ", ".join(filter(None, [self.source, page, f"characters {self.start:,} to {self.end:,}"]))
 
 
-class Span(NamedTuple):
+class Extent(NamedTuple):
+    """A range of tokens or of characters."""
+
     start: int
     end: int
     score: float = 0.0
     selected: bool = False
 
 
-def attended_tokens(trace: Sequence[Selection], sizes: Sizes, question_start: int) -> list[Span]:
+def attended_tokens(trace: Sequence[Selection], sizes: Sizes, question_start: int) -> list[Extent]:
     """The token ranges before the question that it and its answer could attend to."""
     evicted = sizes.evicted_blocks(question_start)
     if evicted <= sizes.topk:
-        return [Span(0, question_start)]
+        return [Extent(0, question_start)]
     # A long answer pushes the question and its own start out of the window, and may then select those.
     scores = _block_scores(trace, sizes, question_start).items()
-    selected = [Span(start, min(end, question_start), score, True) for (start, end), score in scores]
-    selected = [span for span in selected if span.start < span.end]
-    return [*selected, Span(0, sizes.n_init), Span(sizes.block_start(evicted), question_start)]
+    selected = [Extent(start, min(end, question_start), score, True) for (start, end), score in scores]
+    selected = [extent for extent in selected if extent.start < extent.end]
+    return [*selected, Extent(0, sizes.n_init), Extent(sizes.block_start(evicted), question_start)]
 
 
-def cut_passages(text: str, spans: Sequence[Span], sources: Sequence[Source] = ()) -> list[Passage]:
-    """Disjoint passages that cover the character `spans`, best first. None crosses a file or a page."""
-    spans = [span for span in spans if span.start < span.end]
-    widened = [span._replace(start=_cut_before(text, span.start), end=_cut_after(text, span.end)) for span in spans]
-    selected = _merge([span for span in widened if span.selected])
-    in_view = [part for span in _merge([s for s in widened if not s.selected]) for part in _outside(span, selected)]
+def cut_passages(text: str, extents: Sequence[Extent], sources: Sequence[Source] = ()) -> list[Passage]:
+    """Disjoint passages that cover the character `extents`, best first. None crosses a file or a page."""
+    extents = [extent for extent in extents if extent.start < extent.end]
+    widened = [
+        extent._replace(start=_cut_before(text, extent.start), end=_cut_after(text, extent.end)) for extent in extents
+    ]
+    selected = _merge([extent for extent in widened if extent.selected])
+    in_view = [part for extent in _merge([e for e in widened if not e.selected]) for part in _outside(extent, selected)]
     source_starts = [source.start for source in sources]
     passages = []
-    for span in selected + in_view:
-        first, last = bisect_right(source_starts, span.start), bisect_left(source_starts, span.end)
-        for index, (start, end) in enumerate(pairwise([span.start, *source_starts[first:last], span.end]), first - 1):
+    for extent in selected + in_view:
+        first, last = bisect_right(source_starts, extent.start), bisect_left(source_starts, extent.end)
+        cuts = [extent.start, *source_starts[first:last], extent.end]
+        for index, (start, end) in enumerate(pairwise(cuts), first - 1):
             if text[start:end].strip():
                 name, page = (sources[index].name, sources[index].page) if index >= 0 else (None, None)
-                passages.append(Passage(start, end, text[start:end], span.score, span.selected, name, page))
+                passages.append(Passage(start, end, text[start:end], extent.score, extent.selected, name, page))
     return sorted(passages, key=lambda passage: (not passage.selected, -passage.score, passage.start))
 
 
@@ -117,23 +122,24 @@ def _cut_after(text: str, position: int) -> int:
     return position
 
 
-def _merge(spans: Sequence[Span]) -> list[Span]:
-    merged: list[Span] = []
-    for span in sorted(spans):
-        if merged and span.start <= merged[-1].end:
-            merged[-1] = merged[-1]._replace(end=max(merged[-1].end, span.end), score=max(merged[-1].score, span.score))
+def _merge(extents: Sequence[Extent]) -> list[Extent]:
+    merged: list[Extent] = []
+    for extent in sorted(extents):
+        if merged and extent.start <= merged[-1].end:
+            last = merged[-1]
+            merged[-1] = last._replace(end=max(last.end, extent.end), score=max(last.score, extent.score))
         else:
-            merged.append(span)
+            merged.append(extent)
     return merged
 
 
-def _outside(span: Span, taken: Sequence[Span]) -> Iterator[Span]:
-    """The parts of `span` that lie in none of `taken`, which is sorted and disjoint."""
-    start = span.start
+def _outside(extent: Extent, taken: Sequence[Extent]) -> Iterator[Extent]:
+    """The parts of `extent` that lie in none of `taken`, which is sorted and disjoint."""
+    start = extent.start
     for other in taken:
-        if start < other.end and other.start < span.end:
+        if start < other.end and other.start < extent.end:
             if start < other.start:
-                yield span._replace(start=start, end=other.start)
+                yield extent._replace(start=start, end=other.start)
             start = other.end
-    if start < span.end:
-        yield span._replace(start=start)
+    if start < extent.end:
+        yield extent._replace(start=start)

@@ -8,10 +8,10 @@ import torch
 from tqdm.auto import tqdm
 
 from infllm_plus.document.prompt import shared_length
-from infllm_plus.errors import CacheError, UnsupportedModelError
+from infllm_plus.errors import CacheError
 from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
-from infllm_plus.hf.installed import Patch, patch_of
+from infllm_plus.hf.installed import require_patch
 from infllm_plus.plan.shape import Workload
 
 
@@ -34,12 +34,6 @@ def read_into(
             bar.update(end - start)
             if after_piece:
                 after_piece(cache)
-
-
-def require_patch(model: Any) -> Patch:
-    if (patch := patch_of(model)) is None:
-        raise UnsupportedModelError("The model is not patched. Call patch_model(model) first, or use load_model.")
-    return patch
 
 
 class PrefixCache:

@@ -4,37 +4,18 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from jinja2 import TemplateError
 
 from infllm_plus.errors import UnsupportedModelError
+from infllm_plus.hf.conv_types import CONV_TYPES, ConvType
 from infllm_plus.hf.prompts import chat_frame, leading_ids
 
 ROLES = ("user", "assistant")
 _PROBE = "INFLLM-PLUS-SYSTEM"
 _DATE_CALL = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
-
-
-class _Turns(NamedTuple):
-    """What a frame for one message lacks: its opening with a system prompt, and the way to the next message."""
-
-    opening: str
-    between: str
-
-
-_LLAMA_3_USER = "<|eot_id|><|start_header_id|>user<|end_header_id|>\n\n"
-_QWEN_USER = "<|im_end|>\n<|im_start|>user\n"
-_TURNS = {
-    "mistral-inst": _Turns("[INST] {system}\n\n", " {reply}{eos}[INST] "),
-    "vicuna": _Turns("{system} USER: ", " {reply}{eos}USER: "),
-    "qwen": _Turns("<|im_start|>system\n{system}" + _QWEN_USER, "{reply}" + _QWEN_USER),
-    "minicpm": _Turns("{system}<用户>", "{reply}<用户>"),
-    "llama-3-inst": _Turns(
-        "<|start_header_id|>system<|end_header_id|>\n\n{system}" + _LLAMA_3_USER, "{reply}" + _LLAMA_3_USER
-    ),
-    None: _Turns("{system}\n\n", " {reply}\n\nQuestion: "),
-}
+_COMPLETION = ConvType("", "\nAnswer:", "{system}\n\n", " {reply}\n\nQuestion: ")
 
 
 class ChatTemplate:
@@ -48,7 +29,7 @@ class ChatTemplate:
         self.stop = "\nQuestion:" if self.is_completion else None
         self._bos = tokenizer.decode(leading_ids(tokenizer))
         self._before: str = frame[0] if frame else self._bos
-        self._after = frame[1] if frame else "\nAnswer:"
+        self._after = frame[1] if frame else _COMPLETION.after
         self._started = datetime.now()
 
     @cached_property
@@ -78,7 +59,8 @@ class ChatTemplate:
             ) from None
 
     def _in_frames(self, system: str | None, texts: Sequence[str]) -> str:
-        turns, eos = _TURNS[self._conv_type], self._tokenizer.eos_token or ""
+        turns = _COMPLETION if self._conv_type is None else CONV_TYPES[self._conv_type]
+        eos = self._tokenizer.eos_token or ""
         parts = [self._before if system is None else self._bos + turns.opening.format(system=system)]
         for number, text in enumerate(texts):
             parts.append(turns.between.format(reply=text.strip(), eos=eos) if number % 2 else text + self._after)

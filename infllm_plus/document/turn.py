@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from infllm_plus.config import Sizes
 from infllm_plus.document.content import Content
-from infllm_plus.document.passages import Passage, Span, cut_passages
+from infllm_plus.document.passages import Extent, Passage, cut_passages
 from infllm_plus.document.prompt import PromptFormat, shared_length
 from infllm_plus.document.templates import ROLES
 from infllm_plus.files import Source
@@ -35,7 +35,7 @@ class Turn:
         later = prompt.transcriber.transcribe([*messages, "x", "x"], has_document)
         self.lasting = min(self.question_start, self._token_at(shared_length(transcript.text, later.text)))
 
-    def passages(self, attended: Sequence[Span]) -> tuple[list[Passage], int]:
+    def passages(self, attended: Sequence[Extent]) -> tuple[list[Passage], int]:
         """Passages of the document and the messages up to the question, and the length of all that text."""
         parts, sources, length = [self._content.text], list(self._content.sources), len(self._content.text)
         places = sorted(self._transcript.places.items(), key=lambda item: item[1].start)
@@ -54,9 +54,11 @@ class Turn:
                 return max(0, len(self._content.text) + min(position, 0))
             return offsets[index] + min(position - firsts[index], len(places[index][1]))
 
-        spans = [span._replace(start=character_at(span.start), end=character_at(span.end)) for span in attended]
+        extents = [
+            extent._replace(start=character_at(extent.start), end=character_at(extent.end)) for extent in attended
+        ]
         text = "".join(parts)[: character_at(self.question_start)]  # No passage is widened into the question.
-        return cut_passages(text, spans, sources), len(text)
+        return cut_passages(text, extents, sources), len(text)
 
     def _token_at(self, character: int) -> int:
         """The first token that holds part of this character of the transcript."""

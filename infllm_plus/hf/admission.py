@@ -64,7 +64,8 @@ def shape_of(patch: Patch) -> Shape:
 def with_backend(shape: Shape, setup: Setup) -> Shape:
     """For a loaded model. This tries the backend, as its first step would."""
     likes = (torch.empty(0, shape.features, dtype=shape.dtype, device=share.device) for share in shape.shares)
-    return replace(shape, has_kernels=all(like.is_cuda and setup.backend(like).decode is not None for like in likes))
+    has_kernels = all(like.is_cuda and setup.backend(like).attend_tokens is not None for like in likes)
+    return replace(shape, has_kernels=has_kernels)
 
 
 def _warn_of_missing_memory(shape: Shape, setup: Setup, usage: Usage) -> None:

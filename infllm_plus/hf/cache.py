@@ -11,7 +11,7 @@ from transformers import Cache, PreTrainedModel
 
 from infllm_plus.errors import CacheError
 from infllm_plus.hf.admission import admit
-from infllm_plus.hf.installed import Patch, decoder_of, patch_of
+from infllm_plus.hf.installed import Patch, decoder_of, patch_of, require_patch
 from infllm_plus.hf.placement import layer_devices, placement_of
 from infllm_plus.hf.seam import CACHE_ARGUMENT
 from infllm_plus.hf.state import BatchState, Selection
@@ -93,8 +93,7 @@ class MemoryCache(Cache):
     def import_state(cls, model: nn.Module, tensors: Mapping[str, Tensor], details: Mapping[str, Any]) -> "MemoryCache":
         """The reverse of `export_state`, for the same model and sizes. It keeps the given blocks, without a copy."""
         cache, decoder = cls(model), decoder_of(model)
-        state, row, tokens, patch = cache._state, Row(cache._state.setup), details["tokens"], patch_of(model)
-        assert patch is not None
+        state, row, tokens, patch = cache._state, Row(cache._state.setup), details["tokens"], require_patch(model)
         admit(patch, state.setup, Workload(((tokens, tokens + 1),)))
         row.restore(tensors, tokens, layer_devices(decoder))
         state.rows, state.padding, state.columns, state.placement = [row], [()], row.length, placement_of(decoder)

@@ -31,7 +31,7 @@ def decode_tokens(patch: Patch, stock: Callable[..., Any], decoder: PreTrainedMo
     if patch.config.compile_decoding:
         from infllm_plus.hf.compiled import compile_decoder  # It registers an op with torch.
 
-        decode = replays.compiled = replays.compiled or compile_decoder(stock, decoder)
+        decode = patch.compiled_decoder = patch.compiled_decoder or compile_decoder(stock, decoder)
     rows = [(cast(_Layers, job.row.layers), step) for job, (step,) in current.parts]
     if not (all(step.start for _, step in rows) and _can_be_addressed(patch, rows[0][0], ids.device)):
         return decode(ids, positions, current)
@@ -69,9 +69,9 @@ class _Addressed:
         self.layers_seen += 1
         if setup.layers[layer].votes:
             self._ballots[layer] = Ballot(queries.clone(), scoring.scale)
-        decode = setup.backend(queries).decode
-        assert decode is not None
-        return decode(queries, keys, values, self._addresses[:, layer], self._ropes[layer], scoring).transpose(0, 1)
+        attend = setup.backend(queries).attend_tokens
+        assert attend is not None
+        return attend(queries, keys, values, self._addresses[:, layer], self._ropes[layer], scoring).transpose(0, 1)
 
     def ballot(self, layer: int, row: int) -> Ballot | None:
         whole = self._ballots.get(layer)
@@ -81,5 +81,5 @@ class _Addressed:
 def _can_be_addressed(patch: Patch, layers: _Layers, device: torch.device) -> bool:
     if patch.config.type not in ("inf-llm-plus", "origin") or torch.is_autocast_enabled(device.type):
         return False
-    has_kernel = patch.setup.backend(layers[0].like).decode is not None
+    has_kernel = patch.setup.backend(layers[0].like).attend_tokens is not None
     return has_kernel and all(layer.like.device == device for layer in layers)

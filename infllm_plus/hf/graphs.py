@@ -26,7 +26,6 @@ class Replays:
 
     def __init__(self) -> None:
         self.lock = Lock()
-        self.compiled: Callable[..., Any] | None = None
         self._modules: list[nn.Module] = []
         self._fingerprint: list[Any] | None = None
         self._is_usable = False

@@ -1,6 +1,8 @@
 """The record that a patched model carries."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +31,12 @@ class Patch:
     model: PreTrainedModel = field(repr=False)
     shapes: dict[str, Shape] = field(default_factory=dict)  # By placement, since the model may be moved.
     replays: Replays = field(default_factory=Replays, repr=False)
+    compiled_decoder: Callable[..., Any] | None = field(default=None, repr=False)
     _placed_slopes: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The compiled decoder is bound to this model's weights, so a copy of the model compiles its own."""
+        return vars(self) | {"compiled_decoder": None}
 
     @property
     def config(self) -> Config:
@@ -49,6 +56,12 @@ class Patch:
 
 def patch_of(model: nn.Module) -> Patch | None:
     return vars(unwrap(model)).get(ATTRIBUTE)
+
+
+def require_patch(model: nn.Module) -> Patch:
+    if (patch := patch_of(model)) is None:
+        raise UnsupportedModelError("The model is not patched. Call patch_model(model) first, or use load_model.")
+    return patch
 
 
 def unwrap(model: nn.Module) -> PreTrainedModel:

@@ -1,35 +1,10 @@
 """Chat templates, and tokenizing that never lets a user's text become a control token."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from infllm_plus.errors import ConfigError, UnsupportedModelError
+from infllm_plus.hf.conv_types import CONV_TYPES, ConvType
 
-
-class _Template(NamedTuple):
-    before: str
-    after: str
-    end_of_turn: str | None = None
-
-
-_TEMPLATES = {
-    "mistral-inst": _Template("[INST] ", " [/INST]"),
-    "vicuna": _Template(
-        "A chat between a curious user and an artificial intelligence assistant. "
-        "The assistant gives helpful, detailed, and polite answers to the user's questions. USER: ",
-        " ASSISTANT:",
-    ),
-    "qwen": _Template(
-        "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n",
-        "<|im_end|>\n<|im_start|>assistant\n",
-        "<|im_end|>",
-    ),
-    "minicpm": _Template("<用户>", "<AI>"),
-    "llama-3-inst": _Template(
-        "<|start_header_id|>user<|end_header_id|>\n\n",
-        "<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
-        "<|eot_id|>",
-    ),
-}
 _PLACEHOLDER = "INFLLM-PLUS-MESSAGE"
 
 
@@ -46,7 +21,7 @@ def chat_frame(tokenizer: Any, conv_type: str | None = None) -> tuple[str, str] 
     parts = _render(tokenizer, _PLACEHOLDER).split(_PLACEHOLDER)
     if len(parts) != 2:
         raise UnsupportedModelError(
-            f"The tokenizer's chat template does not show the message once. Set conv_type to one of {list(_TEMPLATES)}."
+            f"The tokenizer's chat template does not show the message once. Set conv_type to one of {list(CONV_TYPES)}."
         )
     return parts[0], parts[1]
 
@@ -83,10 +58,10 @@ def stop_ids(model: Any, tokenizer: Any, conv_type: str | None = None) -> list[i
     return sorted({token for token in ids if token is not None})
 
 
-def _named_template(tokenizer: Any, conv_type: str) -> _Template:
-    if conv_type not in _TEMPLATES:
-        raise ConfigError(f"conv_type {conv_type!r} is unknown. Choose one of {list(_TEMPLATES)}.")
-    template = _TEMPLATES[conv_type]
+def _named_template(tokenizer: Any, conv_type: str) -> ConvType:
+    if conv_type not in CONV_TYPES:
+        raise ConfigError(f"conv_type {conv_type!r} is unknown. Choose one of {list(CONV_TYPES)}.")
+    template = CONV_TYPES[conv_type]
     if template.end_of_turn and template.end_of_turn not in tokenizer.get_added_vocab():
         raise ConfigError(
             f"conv_type {conv_type} needs the token {template.end_of_turn}, which this tokenizer lacks. "

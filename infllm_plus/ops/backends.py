@@ -18,8 +18,7 @@ from infllm_plus.rope import Rope
 class Backend(NamedTuple):
     """The defaults are plain torch.
 
-    `decode` is not the reverse of `encode`, which packs blocks for the store. It attends for one decoded token of
-    each row, and exists only where a kernel can follow addresses.
+    `attend_tokens` attends for one decoded token of each row, and exists only where a kernel can follow addresses.
     """
 
     name: str = "reference"
@@ -30,7 +29,7 @@ class Backend(NamedTuple):
     encode: Callable[[Tensor, torch.dtype], Tensor] = encoding.encode
     quantize: Callable[[Tensor], tuple[Tensor, Tensor]] = lowbit.quantize
     scan: Callable[[Tensor, Tensor, Tensor], Tensor] = partial(lowbit.scan_heads, lowbit.scan_float32)
-    decode: Callable[[Tensor, Tensor, Tensor, Tensor, Rope, Scoring], Tensor] | None = None
+    attend_tokens: Callable[[Tensor, Tensor, Tensor, Tensor, Rope, Scoring], Tensor] | None = None
     joins_groups: bool = False  # Whether ops/groups.py takes the calls that it supports.
 
     def attend_span(self, span: Span, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
@@ -75,7 +74,7 @@ def triton_backend() -> Backend:
         lowbit.encode,
         lowbit.quantize,
         lowbit.scan,
-        decoding.decode,
+        decoding.attend_tokens,
     )
 
 

@@ -72,13 +72,13 @@ class Trial:
         self._compare("appending", *results)
 
     def _decoding(self, backend: Backend) -> None:
-        if backend.decode is None:
+        if backend.attend_tokens is None:
             return
         queries, keys, values = self._states(2, 2)
         pasts = [self._random(2, self.kv_heads, length, self.features) for length in (self.keys, 1)]
         ours, theirs = ([self._span(past, 1, window=self.keys - 2) for past in pasts] for _ in range(2))
         addresses = torch.tensor([span.addresses() for span, _ in ours], device=self.device)
-        got, expected = backend.decode(queries, keys, values, addresses, self._rope, self._scoring), []
+        got, expected = backend.attend_tokens(queries, keys, values, addresses, self._rope, self._scoring), []
         for row, (span, _) in enumerate(theirs):
             own = slice(row, row + 1)
             result = REFERENCE.attend_span(span, queries[:, own], keys[:, own], values[:, own], self._scoring)
@@ -107,7 +107,7 @@ class Trial:
             raise AssertionError("the index differs from the reference")
         queries = self._random(self.kv_heads, self.queries, self.features) * self._scoring.scale
         # The int8 scan rounds its queries.
-        tolerance = 0.1 if self.dtype.itemsize == 2 and backend.decode is None else 1e-3
+        tolerance = 0.1 if self.dtype.itemsize == 2 and backend.attend_tokens is None else 1e-3
         self._compare("the scan", *(ops.scan(queries, *expected) for ops in _both(backend)), tolerance=tolerance)
 
     def _span(self, past: Tensor, count: int, window: int | None = None) -> tuple[Span, Tensor]:

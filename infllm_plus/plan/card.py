@@ -1,15 +1,16 @@
 """What only a GPU takes: scratch memory of its libraries and kernels, and the way of fetched blocks to it."""
 
+from infllm_plus.config.schema import RETRIEVING_TYPES
 from infllm_plus.memory.allocation import charged_bytes
 from infllm_plus.methods.setup import Setup
+from infllm_plus.ops.cards import MOST_SPLITS
 from infllm_plus.plan.shape import Shape, Share, Workload
 from infllm_plus.plan.stored import block_bytes
 
 _FLOAT32 = 4
 _BLAS_WORKSPACE = 32 << 20  # torch gives one to each stream. This is an H100's; older cards take less.
 _POOL_SEGMENTS = 22 << 20  # A graph's pool is its own, and starts with a small segment and a large one.
-# The kernels split a step's keys this often at most, and only until every processor has a tile of queries.
-_MOST_SPLITS = 32
+# The kernels split a step's keys only until every processor has a tile of queries.
 _MOST_SPLIT_QUERIES = 256 * 128
 # One batch is filled while another is on its way, and torch keeps those of each smaller power of two.
 _STAGED_BATCHES = 4
@@ -32,12 +33,12 @@ def may_have_kernels(setup: Setup) -> bool:
 
 def split_bytes(shape: Shape, tokens: int) -> int:
     """The partial outputs of attention, before they are joined."""
-    return min(_MOST_SPLITS * tokens * shape.heads, _MOST_SPLIT_QUERIES) * (shape.features + 1) * _FLOAT32
+    return min(MOST_SPLITS * tokens * shape.heads, _MOST_SPLIT_QUERIES) * (shape.features + 1) * _FLOAT32
 
 
 def upload_bytes(shape: Shape, setup: Setup, tokens: int) -> int:
     """A layer's missing blocks go to the card in one batch."""
-    if shape.on_cpu or setup.config.type not in ("inf-llm-plus", "inf-llm"):
+    if shape.on_cpu or setup.config.type not in RETRIEVING_TYPES:
         return 0
     return min(setup.sizes.topk, setup.sizes.evicted_blocks(tokens)) * block_bytes(shape, setup)
 

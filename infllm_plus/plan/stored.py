@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from infllm_plus.config.schema import RETRIEVING_TYPES
 from infllm_plus.memory.buffer import buffer_capacity
 from infllm_plus.memory.slabs import slabs_bytes
 from infllm_plus.memory.tiers import window_tokens
@@ -34,7 +35,7 @@ def row_bytes(shape: Shape, setup: Setup, share: Share, tokens: int, question: i
     for (retrieves, votes, window), count in kinds.items():
         if not retrieves:
             one = Stored(_dense_window(shape, setup, window, tokens, question))
-        elif setup.config.type in ("inf-llm-plus", "inf-llm"):
+        elif setup.config.type in RETRIEVING_TYPES:
             one = _retrieving_layer(shape, setup, votes, pinned, tokens)
         else:
             one = Stored(_streaming_window(shape, setup, tokens))

@@ -21,7 +21,7 @@ from infllm_plus.hf.loading.checkpoint import read_hf_config
 from infllm_plus.hf.loading.placement import choose_devices, choose_dtype, may_offload
 from infllm_plus.hf.loading.tensor_parallel import check_divisible
 from infllm_plus.hf.loading.weight_sizes import packing_of, planned_shares
-from infllm_plus.hf.patch import describe_setup
+from infllm_plus.hf.setups import describe_setup
 from infllm_plus.hf.shapes import describe_shape, loaded_shape
 from infllm_plus.methods.setup import Setup
 from infllm_plus.plan.advice import LONGEST_SEARCHED

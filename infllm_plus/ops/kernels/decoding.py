@@ -14,7 +14,9 @@ from infllm_plus.ops.partial import Scoring
 from infllm_plus.rope import Rope
 
 
-def decode(queries: Tensor, keys: Tensor, values: Tensor, addresses: Tensor, rope: Rope, scoring: Scoring) -> Tensor:
+def attend_tokens(
+    queries: Tensor, keys: Tensor, values: Tensor, addresses: Tensor, rope: Rope, scoring: Scoring
+) -> Tensor:
     """Token `i` belongs to the span at `addresses[i]`, which is its `Span.addresses()`. Sinks are included."""
     (heads, rows, features), kv_heads = queries.shape, keys.shape[0]
     queries, keys, values = in_rows(queries), in_rows(keys), in_rows(values)

@@ -5,11 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from infllm_plus.ops.cards import MOST_SPLITS
 from infllm_plus.ops.kernels.launch import Card, launch, padded
 from infllm_plus.ops.kernels.tiles import load_rows
 from infllm_plus.ops.partial import Partial
-
-MOST_SPLITS = 32
 
 
 def count_splits(card: Card, programs: int) -> int:
