@@ -148,7 +148,7 @@ def test_the_command_runs_a_local_task_and_records_the_settings(folder, tmp_path
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--model_args", "pretrained=any"], "Need to specify task"),
+        (["--model_args", "pretrained=any"], "No tasks specified"),
         (["--tasks", "absent"], "Tasks not found: absent"),
         (["--config", "absent.yaml"], "Config file not found"),
         (["--tasks", "any", "--log_samples"], "--output_path"),

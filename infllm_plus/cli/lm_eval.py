@@ -24,12 +24,18 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         cli_evaluate()
     except (ValueError, TypeError, FileNotFoundError) as error:
-        # The harness refuses bad options with built-in errors. Only their origin tells them from a fault.
-        frames = traceback.walk_tb(error.__traceback__)
-        if not any(frame.f_globals.get("__name__") == _OPTIONS_MODULE for frame, _ in frames):
+        if not _is_refusal(error):
             raise
         raise InputError(
             f"The harness refuses these options: {str(error).rstrip('.')}. See infllm-plus lm-eval --help."
         ) from None
     finally:
         sys.argv = given
+
+
+def _is_refusal(error: Exception) -> bool:
+    """The harness refuses bad options with built-in errors. Only their origin tells them from a fault."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(frame.f_globals.get("__name__") == _OPTIONS_MODULE for frame in frames):
+        return True
+    return isinstance(error, ValueError) and frames[-1].f_code.co_name == "simple_evaluate"  # Such as for no tasks.
