@@ -240,7 +240,7 @@ def test_the_command_reports_every_method_and_resumes(command, tmp_path, capsys)
 
 
 def test_reading_is_reported_by_position(command, tmp_path):
-    command("--methods config --by_position --questions 1 --fork_steps 0 n_local=128 chunk_size=16 exc_block_size=16")
+    command("--methods config --by_position --questions 1 n_local=128 chunk_size=16 exc_block_size=16")
     (notes,) = (record["notes"] for record in Journal(tmp_path).results("reading"))
     tokens = [note["tokens"] for note in notes]
     assert tokens == pytest.approx([tokens[-1] * tenth / 10 for tenth in range(1, 11)], abs=16)
