@@ -44,8 +44,9 @@ else
     section "Correctness" -m tests.device_checks
     # The sizes of configs/llama3.yaml, given here because reading YAML takes further packages.
     llama=(--shape llama-3-8b --new_tokens 256 --turn_tokens 256 --dtypes bfloat16
-        n_init=128 n_local=4096 block_size=64 topk=56 exc_block_size=256 chunk_size=2048)
-    speed "Speed at 128K tokens" 128k "${llama[@]}" --lengths 128k --contenders config,all-miss,unpatched
+        n_init=128 n_local=4096 block_size=64 topk=56 exc_block_size=256 chunk_size=2048 cuda_graphs=true)
+    speed "Speed at 128K tokens" 128k "${llama[@]}" --lengths 128k --contenders config,all-miss,unpatched \
+        --variant cuda_graphs=false
     speed "Speed at 1M tokens" 1m "${llama[@]}" --lengths 1m --contenders all-miss kv_dtype=int8 "retrieval_layers=[16,17]"
 fi
 

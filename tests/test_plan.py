@@ -123,7 +123,7 @@ def test_a_vote_that_does_not_fit_is_named(tmp_path, capsys):
     tiny_config(max_position_embeddings=8192).save_pretrained(tmp_path)
     command = ["plan", str(tmp_path), "--tokens", "1M", "--device-memory", "1GiB", "--host-memory", "1GiB"]
     assert main([*command, "--question-tokens", "4k"]) == 0  # Its queries vote in rounds.
-    command[command.index("--device-memory") + 1] = "280MiB"
+    command[command.index("--device-memory") + 1] = "226MiB"
     assert main([*command, "--tokens", "32k"]) == 0
     assert main([*command, "--question-tokens", "4k"]) == 1
     assert "at this length. Shorten the question" in capsys.readouterr().out

@@ -37,8 +37,9 @@ def test_fetched_blocks_are_staged_inside_the_hosts_budget():
 
 
 def test_a_graph_has_a_pool_and_a_second_workspace_and_a_cpu_has_neither():
-    assert on_a_card(cuda_graphs=False).items["workspace"] == on_a_card(backend="torch").items["workspace"] == 32 * MIB
-    assert on_a_card().items["workspace"] > 86 * MIB
+    without_kernels = on_a_card(backend="torch", cuda_graphs=True)
+    assert on_a_card().items["workspace"] == without_kernels.items["workspace"] == 32 * MIB
+    assert on_a_card(cuda_graphs=True).items["workspace"] > 86 * MIB
     on_the_cpu = plan_memory(tiny_config(), TINY, tokens=500, device_map="cpu")
     assert ("workspace" in on_the_cpu.items, on_the_cpu.staging_bytes) == (False, 0)
 

@@ -67,7 +67,7 @@ class Config:
     # Newer settings come last, so that positional arguments keep their meaning.
     calibrated_layers: LayersByModel | None = None
     block_scorer: str | Callable[..., Any] | None = None
-    cuda_graphs: bool = True
+    cuda_graphs: bool = False
     compile_decoding: bool = False
 
     def __post_init__(self) -> None:
