@@ -110,8 +110,8 @@ def _checked(row: Row, place: str) -> Row:
 def _differences(stored: Row, current: Row) -> list[str]:
     changes = []
     for key in current:
-        if key == "calibrated_layers" and key not in stored:
-            continue  # A shipped config gained it after the first release, whose folders still resume.
+        if key in ("calibrated_layers", "best_last") and key not in stored:
+            continue  # A shipped config gained these after the first release, whose folders still resume.
         before: Any = stored.get(key, getattr(Config, key, None))  # A setting newer than the folder had its default.
         if isinstance(before, dict) and isinstance(current[key], dict):
             changes += _differences(before, current[key])

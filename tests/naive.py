@@ -129,8 +129,21 @@ class NaiveModel:
         if self.config.type == "origin" or layer not in self.global_layers:
             return self._attend_consecutively(layer, keys)
         if self.config.type == "inf-llm-plus":
-            return self._attend_consecutively(layer, keys[~self._left_out(len(keys))])
+            return self._attend_consecutively(layer, self._in_order(keys[~self._left_out(len(keys))]))
         return self._attend_near_and_far(layer, keys)
+
+    def _in_order(self, tokens):
+        if self.held is None or not self.config.best_last:
+            return tokens
+        votes, evicted = self.votes[-1].tolist(), self._evicted()
+
+        def best_of_run(block):
+            joined = [b for b in self.held if set(range(min(b, block), max(b, block))) <= set(self.held)]
+            return max(votes[b] for b in joined)
+
+        moved = [token for block in sorted(self.held, key=best_of_run) for token in evicted[block]]
+        first = self.sizes.n_init
+        return torch.cat([tokens[:first], torch.tensor(moved), tokens[first + len(moved) :]])
 
     def _left_out(self, length):
         evicted = self._evicted()

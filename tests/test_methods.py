@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from infllm_plus import MemoryCache, patch_model
 from infllm_plus.memory import index
+from infllm_plus.methods.step import Choice
+from infllm_plus.methods.vote import put_best_last
 from tests.naive import NaiveModel
 from tests.runs import assert_close, feed, in_calls, naive_in_calls, patched
 from tests.tiny import TINY, TYPES, random_ids, tiny_model
@@ -110,8 +112,9 @@ def test_settings_for_speed_do_not_change_the_output(kind, settings):
     assert_close(in_calls(patched(kind, **settings), ids, calls), in_calls(patched(kind), ids, calls))
 
 
-def test_votes_and_renewals_select_what_the_naive_implementation_selects():
-    settings = {**TINY, "topk": 5, "renew_every": 6, "renew_queries": 3, "retrieval_layers": (0, 1)}
+@pytest.mark.parametrize("changes", [{}, {"best_last": True, "topk": 8}], ids=str)
+def test_votes_and_renewals_select_what_the_naive_implementation_selects(changes):
+    settings = {**TINY, "topk": 5, "renew_every": 6, "renew_queries": 3, "retrieval_layers": (0, 1), **changes}
     ids, calls = random_ids(230), [200, *[1] * 30]
     naive, model = NaiveModel(tiny_model(), type="inf-llm-plus", **settings), patched(**settings)
     cache = MemoryCache(model)
@@ -120,6 +123,11 @@ def test_votes_and_renewals_select_what_the_naive_implementation_selects():
     assert [entry.position for entry in trace] == [192, 206, 212, 218, 224]
     blocks = [[(start - 4) // 8 for start, _ in entry.ranges] for entry in trace]
     assert blocks == [sorted(selected) for _, selected in naive.selections]
+
+
+def test_the_best_run_of_blocks_goes_last_and_each_run_keeps_its_order():
+    choice = Choice((1, 2, 3, 7, 9, 10), (0.0, 9.0, 0.1, 2.0, 1.0, 0.5))
+    assert put_best_last(choice) == ((9, 10, 7, 1, 2, 3), (1.0, 0.5, 2.0, 0.0, 9.0, 0.1))
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -69,6 +69,7 @@ class Config:
     block_scorer: str | Callable[..., Any] | None = None
     cuda_graphs: bool = False
     compile_decoding: bool = False
+    best_last: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):

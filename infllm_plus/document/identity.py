@@ -33,6 +33,7 @@ _REMEMBERED_SETTINGS = (
     "allow_unlisted",
     "retrieval_layers",
     "calibrated_layers",
+    "best_last",
     "renew_every",
     "renew_queries",
 )

@@ -10,7 +10,7 @@ from infllm_plus.methods.history import Term
 from infllm_plus.methods.inf_llm_plus import SpanLayer
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.step import Call, Choice, Step, join_ballots
-from infllm_plus.methods.vote import choose_blocks, count_votes
+from infllm_plus.methods.vote import choose_blocks, count_votes, put_best_last
 
 # Among steps, `None` says that all before it must have gone through the model before the schedule can go on.
 _Steps = Iterator[Step | None]
@@ -141,7 +141,7 @@ def _choose(row: Row, call: Call, position: int, votes: torch.Tensor) -> Choice:
     choice = choose_blocks(votes, row.setup.sizes.topk)
     if call.report:
         call.report(position, None, *choice)
-    return choice
+    return put_best_last(choice) if row.setup.config.best_last else choice
 
 
 def _must_choose(row: Row, position: int) -> bool:

@@ -13,7 +13,7 @@ from infllm_plus.rope import Rope, Table
 
 
 class Choice(NamedTuple):
-    """A selection: block numbers in their original order, and the score of each."""
+    """A selection: block numbers in the order of the span, and the score of each."""
 
     blocks: tuple[int, ...]
     scores: tuple[float, ...]

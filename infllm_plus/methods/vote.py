@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import reduce
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -53,3 +54,14 @@ def choose_blocks(votes: Tensor, topk: int) -> Choice:
         taken.update(dict.fromkeys(block for block in (best, best - 1, best + 1) if 0 <= block < len(votes)))
     blocks = sorted(list(taken)[:topk])
     return Choice(tuple(blocks), tuple(votes[blocks].tolist()))
+
+
+def put_best_last(choice: Choice) -> Choice:
+    """Order the runs of adjacent blocks by their highest vote, since a model trusts most what stands nearest."""
+    runs: list[list[tuple[int, float]]] = []
+    for block, vote in zip(*choice, strict=True):
+        if not runs or runs[-1][-1][0] != block - 1:
+            runs.append([])
+        runs[-1].append((block, vote))
+    runs.sort(key=lambda run: max(vote for _, vote in run))
+    return Choice(*zip(*chain.from_iterable(runs), strict=True))
