@@ -45,7 +45,9 @@ if ON_CUDA:
 
 
 def pair(family="llama", **settings):
-    ours = patch_model(tiny_model(family).to(DEVICE), {**RENEWING, "backend": "triton", "cuda_graphs": True, **settings})
+    ours = patch_model(
+        tiny_model(family).to(DEVICE), {**RENEWING, "backend": "triton", "cuda_graphs": True, **settings}
+    )
     plain = {**settings, "backend": "reference", "compile_decoding": False}
     return ours, patch_model(tiny_model(family), {**RENEWING, **plain})
 

@@ -18,7 +18,7 @@ from infllm_plus.memory.index import TokenIndex
 from infllm_plus.memory.tiers import Tiers
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Ballot, Choice, Step
-from infllm_plus.ops.partial import Scoring, with_sinks
+from infllm_plus.ops.partial import Scoring
 from infllm_plus.ops.span import Span
 from infllm_plus.rope import Rope
 
@@ -49,9 +49,9 @@ class SpanLayer:
         return self._tiers.keys.like
 
     def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        result = self._setup.backend(queries).attend_span(self.begin(step, keys), queries, keys, values, scoring)
+        output = self._setup.backend(queries).span_output(self.begin(step, keys), queries, keys, values, scoring)
         self.finish(step, Ballot(queries, scoring.scale))
-        return with_sinks(result, scoring).output
+        return output
 
     def begin(self, step: Step, like: Tensor) -> Span:
         """Arrange what the step sees, with room at the end for its own tokens."""

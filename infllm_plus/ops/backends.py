@@ -36,13 +36,19 @@ class Backend(NamedTuple):
         band = Band(span.keys.shape[1] - keys.shape[1], span.window)
         return self.attend(self.append(span, queries, keys, values), span.keys, span.values, band, scoring)
 
+    def span_output(self, span: Span, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """For a span that is all of the softmax."""
+        if self.joins_groups and queries.shape[1] == 1 and span.window is None and groups.suits(queries, scoring):
+            return groups.attend_alone(self.append(span, queries, keys, values), span.keys, span.values, scoring.scale)
+        return with_sinks(self.attend_span(span, queries, keys, values, scoring), scoring).output
+
     def attend_group(self, group: Group) -> Partial:
         result = self.attend(group.queries, group.keys, group.values, group.band, group.scoring)
         return result if group.bias is None else Partial(result.output, result.lse + group.bias)
 
     def attend_and_score(self, parts: Sequence[Group], scored: int) -> Attended:
         """One softmax over `parts`, with masses for the first `scored`. Every query sees a key of the first part."""
-        if self.joins_groups and groups.supports(parts):
+        if self.joins_groups and groups.suits(parts[0].queries, parts[0].scoring):
             return groups.attend(parts, scored)
         output, lse = with_sinks(merge(*map(self.attend_group, parts)), parts[0].scoring)
         masses = [

@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 
 from infllm_plus.ops import fused
-from infllm_plus.ops.partial import Attended, Band, Group, Partial, merge
+from infllm_plus.ops.partial import Attended, Band, Group, Scoring, Partial, merge
 
 MOST_LOGITS = 1 << 19  # At once, so that they stay in the processor's cache.
 
 
-def supports(groups: Sequence[Group]) -> bool:
-    queries, scoring = groups[0].queries, groups[0].scoring
+def suits(queries: Tensor, scoring: Scoring) -> bool:
     is_plain = scoring.softcap is None and scoring.slopes is None and scoring.sinks is None
     return is_plain and queries.is_cpu and queries.dtype == torch.float32
+
+
+def attend_alone(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """One token that sees all of one group. For it, three plain ops cost less than the fused one."""
+    heads, _, features = query.shape
+    logits = torch.bmm(query.view(keys.shape[0], -1, features), keys.mT).mul_(scale)
+    return torch.bmm(logits.softmax(-1), values).view(heads, 1, features)
 
 
 def attend(groups: Sequence[Group], scored: int) -> Attended:
