@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infllm_plus.ops import fused
-from infllm_plus.ops.partial import Attended, Band, Group, Scoring, Partial, merge
+from infllm_plus.ops.partial import Attended, Band, Group, Partial, Scoring, merge
 
 MOST_LOGITS = 1 << 19  # At once, so that they stay in the processor's cache.
 
