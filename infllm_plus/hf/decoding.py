@@ -4,6 +4,7 @@ All bookkeeping comes before or after the decoder. Inside it, a layer is one bac
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -44,8 +45,9 @@ def decode_tokens(patch: Patch, stock: Callable[..., Any], decoder: PreTrainedMo
         attender = _Addressed(patch, [span.rope for span in spans[0]], addresses)
         return decode(ids, positions, attender), attender
 
-    with replays.lock:
-        if ids.is_cuda and patch.config.cuda_graphs and is_listed(decoder.config):
+    may_replay = ids.is_cuda and patch.config.cuda_graphs and is_listed(decoder.config)
+    with replays.lock if may_replay else nullcontext():
+        if may_replay:
             output, attender = replays.run(decoder, through_the_decoder, inputs)
         else:
             output, attender = through_the_decoder(*inputs)
