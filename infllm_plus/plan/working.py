@@ -11,7 +11,7 @@ from infllm_plus.plan.shape import Shape, Workload
 from infllm_plus.plan.stored import state_bytes
 
 _FLOAT32 = 4
-_ID_BYTES = 4 * 8  # generate() holds the ids, a mask, positions and a longer copy of one of them.
+_ID_BYTES = 6 * 8  # generate() holds the ids, a mask and positions. transformers 5.17 keeps a second copy of each.
 
 
 def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> int:
