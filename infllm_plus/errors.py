@@ -35,3 +35,8 @@ class MemoryBudgetError(InfLLMError, MemoryError):
 
 class NotFiniteError(InfLLMError, FloatingPointError):
     """The model computed NaN or infinity."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's message, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0]

@@ -9,7 +9,7 @@ from typing import IO
 from benchmark.json_files import replacing
 from benchmark.suites.pinned import fetch_pinned, pinned_files
 from benchmark.suites.tasks import Task, parse_tasks, split_names
-from infllm_plus.errors import InputError
+from infllm_plus.errors import InputError, first_line
 
 DOWNLOAD_FOLDER = Path(__file__).resolve().parents[1] / "data"
 
@@ -91,7 +91,7 @@ def _from_hub(repository: str, name: str) -> Path:
     try:
         return Path(hf_hub_download(repository, name, repo_type="dataset"))
     except Exception as error:  # The errors of the hub's HTTP library have no common base with its own.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise InputError(
             f"Cannot download {name} of the data set {repository} ({cause}). "
             "Check the connection, set HF_ENDPOINT to a mirror, or pass --data_dir with a local copy."

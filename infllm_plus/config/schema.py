@@ -13,6 +13,7 @@ from infllm_plus.config.values import convert
 AttentionType = Literal["inf-llm-plus", "inf-llm", "stream-llm", "infinite-lm", "origin"]
 CacheStrategy = Literal["lru", "fifo", "lru-s"]
 RETRIEVING_TYPES = ("inf-llm-plus", "inf-llm")  # These store blocks, and select among them.
+SINGLE_SPAN_TYPES = ("inf-llm-plus", "origin")  # Every layer attends to one buffer, which a kernel can address.
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from transformers import PreTrainedModel
 
-from infllm_plus.errors import BackendError
+from infllm_plus.errors import BackendError, first_line
 from infllm_plus.hf.seam import Attender, decode_with
 from infllm_plus.ops.partial import Scoring
 
@@ -44,7 +44,7 @@ def compile_decoder(stock: Callable[..., Any], decoder: PreTrainedModel) -> Call
         try:
             return compiled(stock, decoder, ids, positions, _Opaque())
         except (TorchDynamoException, FailOnRecompileLimitHit) as error:
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise BackendError(f"torch.compile fails on this model: {cause}. Set compile_decoding to false.") from error
         finally:
             _attender.reset(token)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from infllm_plus.config.schema import SINGLE_SPAN_TYPES
 from infllm_plus.hf.families import is_listed
 from infllm_plus.hf.installed import Patch
 from infllm_plus.hf.passes import Pass
@@ -81,7 +82,7 @@ class _Addressed:
 
 
 def _can_be_addressed(patch: Patch, layers: _Layers, device: torch.device) -> bool:
-    if patch.config.type not in ("inf-llm-plus", "origin") or torch.is_autocast_enabled(device.type):
+    if patch.config.type not in SINGLE_SPAN_TYPES or torch.is_autocast_enabled(device.type):
         return False
     has_kernel = patch.setup.backend(layers[0].like).attend_tokens is not None
     return has_kernel and all(layer.like.device == device for layer in layers)

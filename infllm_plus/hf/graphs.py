@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from infllm_plus.errors import BackendError
+from infllm_plus.errors import BackendError, first_line
 from infllm_plus.memory.allocation import allocate
 
 MOST_GRAPHS = 8
@@ -85,7 +85,7 @@ class Replays:
             raise
         except RuntimeError as error:
             # No fallback: a failed recording can leave torch's allocator and random numbers unusable.
-            cause = str(error.__context__ or error).strip().partition("\n")[0]
+            cause = first_line(error.__context__ or error)
             raise BackendError(
                 f"This model cannot be recorded as a CUDA graph: {cause}. Restart Python, and set cuda_graphs to false."
             ) from error

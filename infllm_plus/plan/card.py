@@ -1,6 +1,6 @@
 """What only a GPU takes: scratch memory of its libraries and kernels, and the way of fetched blocks to it."""
 
-from infllm_plus.config.schema import RETRIEVING_TYPES
+from infllm_plus.config.schema import RETRIEVING_TYPES, SINGLE_SPAN_TYPES
 from infllm_plus.memory.allocation import charged_bytes
 from infllm_plus.methods.setup import Setup
 from infllm_plus.ops.cards import MOST_SPLITS
@@ -21,7 +21,7 @@ def workspace_bytes(shape: Shape, setup: Setup, share: Share, work: Workload) ->
     config = setup.config
     if share.device.type != "cuda":
         return 0
-    if not config.cuda_graphs or config.type not in ("inf-llm-plus", "origin") or not may_have_kernels(setup):
+    if not config.cuda_graphs or config.type not in SINGLE_SPAN_TYPES or not may_have_kernels(setup):
         return _BLAS_WORKSPACE
     token = (4 * shape.hidden + shape.mlp_states) * shape.dtype.itemsize
     return 2 * _BLAS_WORKSPACE + _POOL_SEGMENTS + work.rows * token + split_bytes(shape, work.rows)
