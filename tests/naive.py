@@ -37,6 +37,8 @@ class NaiveModel:
         self.held = None  # None: slide over the most recently evicted blocks.
         self.clock_start = None  # None: no renewal is due.
         self.prompt_votes = torch.zeros(0)
+        self.favourite = self.question_start = None
+        self.lifts = alibi_slopes is None
         self.near_scores = {layer: [] for layer in layers}  # For each token, a sum for each query head.
 
     @torch.no_grad()
@@ -65,7 +67,7 @@ class NaiveModel:
         return logits
 
     def _read(self, ids):
-        self.held = self.clock_start = None
+        self.held = self.clock_start = self.favourite = None
         return self._step(ids)
 
     def _ask(self, steps, fading):
@@ -79,6 +81,7 @@ class NaiveModel:
             end, self.seen = self.seen, start  # The second pass overwrites what the first stored.
             self.prompt_votes = self._vote(start, end, fading)
             self._select(self.prompt_votes)
+            self.favourite, self.question_start = self._favourite(start, end, fading), start
         logits += [self._step(step) for step in steps]
         self.clock_start = self.seen
         return logits
@@ -103,16 +106,29 @@ class NaiveModel:
     def _must_choose(self):
         return len(self._evicted()) > self.sizes.topk > 0
 
-    def _vote(self, start, end, fading=False):
-        """Each evicted block's vote, from the queries of tokens `start` to `end`."""
+    def _support(self, start, end):
+        """[queries, blocks]: what the tokens `start` to `end` give to each evicted block, then each of the window."""
+        n_init, size, evicted = self.sizes.n_init, self.sizes.block_size, self._evicted()
+        window = [list(range(at, min(at + size, start))) for at in range(evicted[-1][-1] + 1, start, size)]
+        initial = [list(range(at, min(at + size, n_init))) for at in range(0, n_init, size)]
         total = 0
         for layer in self.voting_layers:
             queries = layer.rotate(layer.queries[:, start:end], self.sizes.n_local - 1)
             logits = queries @ four_bit_copy(layer.rotate(layer.keys, 0)).mT * layer.scaling
-            block_logits = torch.stack([logits[..., block].amax(-1) for block in self._evicted()], dim=-1)
+            block_logits = torch.stack([logits[..., block].amax(-1) for block in initial + evicted + window], dim=-1)
             total = total + block_logits.softmax(-1).square().sum(0)
-        weights = [16 / (16 + end - 1 - token) if fading else 1 for token in range(start, end)]
-        return torch.stack([weight * own for weight, own in zip(weights, total, strict=True)]).amax(0)
+        return total[:, len(initial) :]
+
+    def _vote(self, start, end, fading=False):
+        """Each evicted block's vote, from the queries of tokens `start` to `end`."""
+        support = self._support(start, end) * query_weights(end - start, fading)
+        return support.amax(0)[: len(self._evicted())]
+
+    def _favourite(self, start, end, fading):
+        support = self._support(start, end) * query_weights(end - start, fading) ** 2
+        rivals = self.held + list(range(len(self._evicted()), support.shape[1]))
+        best = max(rivals, key=lambda block: support[:, max(0, block - 1) : block + 2].amax(1).sum())
+        return best if best in self.held else None
 
     def _select(self, votes):
         taken = []
@@ -137,13 +153,22 @@ class NaiveModel:
             return tokens
         votes, evicted = self.votes[-1].tolist(), self._evicted()
 
-        def best_of_run(block):
-            joined = [b for b in self.held if set(range(min(b, block), max(b, block))) <= set(self.held)]
-            return max(votes[b] for b in joined)
+        def run_of(block):
+            return [b for b in self.held if set(range(min(b, block), max(b, block))) <= set(self.held)]
 
-        moved = [token for block in sorted(self.held, key=best_of_run) for token in evicted[block]]
-        first = self.sizes.n_init
-        return torch.cat([tokens[:first], torch.tensor(moved), tokens[first + len(moved) :]])
+        blocks = sorted(self.held, key=lambda b: (self.favourite in run_of(b), max(votes[c] for c in run_of(b))))
+        lifted = run_of(blocks[-1])
+        if not self.lifts or self.favourite not in lifted or len(evicted) - 1 in lifted:
+            lifted = []
+        initial, window = tokens[: self.sizes.n_init].tolist(), tokens[tokens > evicted[-1][-1]].tolist()
+        earlier = [token for token in window if lifted and token < self.question_start]
+        return torch.tensor(
+            initial
+            + [token for block in blocks if block not in lifted for token in evicted[block]]
+            + earlier
+            + [token for block in lifted for token in evicted[block]]
+            + window[len(earlier) :]
+        )
 
     def _left_out(self, length):
         evicted = self._evicted()
@@ -200,6 +225,10 @@ class NaiveModel:
             for number in ranking[self.sizes.topk :]:
                 kept[head, 0, evicted[number]] = False
         return kept
+
+
+def query_weights(count, fading):
+    return torch.tensor([[16 / (16 + later) if fading else 1] for later in reversed(range(count))])
 
 
 def four_bit_copy(keys):

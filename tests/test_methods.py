@@ -11,8 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from infllm_plus import MemoryCache, patch_model
 from infllm_plus.memory import index
-from infllm_plus.methods.step import Choice
-from infllm_plus.methods.vote import put_best_last
+from infllm_plus.methods import schedule
+from infllm_plus.methods.selection import put_best_last
+from infllm_plus.methods.step import Choice, Favourite
 from tests.naive import NaiveModel
 from tests.runs import assert_close, feed, in_calls, naive_in_calls, patched
 from tests.tiny import TINY, TYPES, random_ids, tiny_model
@@ -125,9 +126,59 @@ def test_votes_and_renewals_select_what_the_naive_implementation_selects(changes
     assert blocks == [sorted(selected) for _, selected in naive.selections]
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_lifted_passage_stands_where_the_naive_implementation_puts_it(seed, monkeypatch):
+    rng, lifts, place = random.Random(seed), [], schedule.put_best_last
+
+    def watched(*arguments):
+        lifts.append((choice := place(*arguments)).lift)
+        return choice
+
+    monkeypatch.setattr(schedule, "put_best_last", watched)
+    settings = {**random_settings(rng), "topk": rng.randint(2, 7), "best_last": True}
+    naive, model = NaiveModel(tiny_model(), **settings), patched(chunk_size=rng.randint(1, 50), **settings)
+    cache = MemoryCache(model)
+    for turn, length in enumerate([200, 40, 30, 60]):
+        ids = random_ids(length, seed=100 * seed + turn)
+        prompt = length - rng.randint(0, 28)  # Long answers push the place of the lift out of the window.
+        assert_close(feed(model, cache, ids, score_from=prompt), naive.call(ids, score_from=prompt), 2e-4)
+    assert any(lifts)
+
+
+@pytest.mark.parametrize("length", [185, 192, 193, 195, 200, 215])
+def test_a_crop_around_a_lift_leaves_no_trace_of_it(length):
+    model, ids = patched(topk=6, best_last=True, renew_every=6, renew_queries=3), random_ids(240)
+    cache, naive = MemoryCache(model), NaiveModel(tiny_model(), **{**TINY, "topk": 6, "best_last": True})
+    expected = feed(model, cache, ids, score_from=200)
+    naive.call(ids[:, :200])
+    assert naive.favourite is not None
+    cache.crop(length - 240)
+    if length > 192:  # The vote is kept. From 196 to 199 a lone token would see one block fewer than its step did.
+        assert_close(feed(model, cache, ids[:, length:], score_from=0)[:, :1], expected[:, length : length + 1])
+    else:
+        fresh = MemoryCache(model)
+        feed(model, fresh, ids[:, :192], read_only=True)
+        fresh.crop(length - 192)
+        assert_close(*(feed(model, each, ids[:, length:], read_only=True) for each in (cache, fresh)))
+
+
 def test_the_best_run_of_blocks_goes_last_and_each_run_keeps_its_order():
     choice = Choice((1, 2, 3, 7, 9, 10), (0.0, 9.0, 0.1, 2.0, 1.0, 0.5))
-    assert put_best_last(choice) == ((9, 10, 7, 1, 2, 3), (1.0, 0.5, 2.0, 0.0, 9.0, 0.1))
+    assert put_best_last(choice, None, 20) == ((9, 10, 7, 1, 2, 3), (1.0, 0.5, 2.0, 0.0, 9.0, 0.1), None)
+
+
+@pytest.mark.parametrize(
+    ("favourite", "evicted", "blocks", "lift"),
+    [
+        pytest.param(9, 20, (7, 1, 2, 3, 9, 10), (2, 500), id="lifted"),
+        pytest.param(9, 11, (7, 1, 2, 3, 9, 10), None, id="goes on in the window"),
+        pytest.param(5, 20, (9, 10, 7, 1, 2, 3), None, id="lost in a renewal"),
+    ],
+)
+def test_the_favourite_takes_its_run_to_the_question(favourite, evicted, blocks, lift):
+    choice = Choice((1, 2, 3, 7, 9, 10), (0.0, 9.0, 0.1, 2.0, 1.0, 0.5))
+    placed = put_best_last(choice, Favourite(favourite, 500), evicted)
+    assert (placed.blocks, placed.lift) == (blocks, lift)
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -32,6 +32,16 @@ class Sizes:
         """The tokens that stand before the window in a span."""
         return self.n_init + self.topk * self.block_size
 
+    @property
+    def initial_blocks(self) -> int:
+        """The blocks that the initial tokens would fill."""
+        return -(-self.n_init // self.block_size)
+
+    @property
+    def blocks_in_view(self) -> int:
+        """The most that the initial tokens and the window would fill, before a step."""
+        return self.initial_blocks + -(-self.n_local // self.block_size) + 1
+
     def evicted_blocks(self, tokens_seen: int) -> int:
         return max(0, tokens_seen - self.n_local - self.n_init) // self.block_size
 

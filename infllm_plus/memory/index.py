@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from copy import copy
+from itertools import chain
 
 import torch
 from torch import Tensor
 
+from infllm_plus.config import Sizes
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.slabs import Slabs
@@ -31,8 +33,12 @@ class TokenIndex:
         self._codes = Slabs(ledger, is_index=True)
         self._ranges = Slabs(ledger, is_index=True)
 
-    def voters_at_once(self, heads: int) -> int:
-        return voters_at_once(len(self._codes), heads // self._codes.like.shape[0])
+    @property
+    def blocks(self) -> int:
+        return len(self._codes)
+
+    def voters_at_once(self, heads: int, sizes: Sizes) -> int:
+        return voters_at_once(self.blocks + sizes.blocks_in_view, heads // self._codes.like.shape[0])
 
     def extend(self, keys: Tensor, backend: Backend) -> None:
         """Add blocks of keys, [blocks, KV heads, block size, features]."""
@@ -40,19 +46,24 @@ class TokenIndex:
         self._codes.extend(codes)
         self._ranges.extend(ranges)
 
-    def block_products(self, queries: Tensor, backend: Backend) -> Iterator[Tensor]:
-        """For some KV heads at a time, the largest product in each block: [blocks, their query heads, queries]."""
+    def block_products(self, queries: Tensor, more_keys: Tensor, backend: Backend) -> Iterator[Tensor]:
+        """For some KV heads at a time, the largest product in each block: [blocks, their query heads, queries].
+
+        The blocks of `more_keys` are scanned after the index, and are not kept.
+        """
         (kv_heads, block_size, _), (heads, count, features) = self._codes.like.shape, queries.shape
         grouped, device = queries.reshape(kv_heads, -1, features), queries.device
-        together = kv_heads if not queries.is_cpu and len(self._codes) * heads * count <= MOST_LOGITS_AT_ONCE else 1
+        total = self.blocks + len(more_keys)
+        together = kv_heads if not queries.is_cpu and total * heads * count <= MOST_LOGITS_AT_ONCE else 1
         blocks = blocks_in_a_tile(max(grouped.shape[1:]), block_size, queries.is_cpu)
+        more = [backend.quantize(keys) for keys in more_keys.split(blocks) if len(keys)]
         for own in (slice(first, first + together) for first in range(0, kv_heads, together)):
             own_queries = grouped[own].contiguous()
             products = (
                 backend.scan(own_queries, codes[:, own].to(device), ranges[:, own].to(device))
-                for codes, ranges in self._tiles(blocks)
+                for codes, ranges in chain(self._tiles(blocks), more)
             )
-            yield torch.cat(list(products)).view(len(self._codes), -1, count)
+            yield torch.cat(list(products)).view(total, -1, count)
 
     def truncate(self, blocks: int) -> None:
         self._codes.truncate(blocks)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from infllm_plus.memory.allocation import Held
-from infllm_plus.methods.step import Ballot, Choice, join_ballots
+from infllm_plus.methods.step import Ballot, Choice, Favourite, join_ballots
 
 Ballots = dict[int, Ballot]
 _Waiting = tuple[tuple[int, Ballots], ...]  # Decoded steps that will vote in the next renewal, by first position.
@@ -20,6 +20,7 @@ class Term(NamedTuple):
     choice: Choice | None = None
     prompt_votes: Tensor | None = None
     renew_at: int | None = None
+    favourite: Favourite | None = None
 
 
 class History:

@@ -2,6 +2,7 @@
 
 The span lies ready in one buffer. Window keys are rotated once, to their true positions, and the initial tokens and
 the blocks to the positions just before them. Rotation is relative, so that equals numbering the span from zero.
+A lift changes only to which positions keys are rotated, not where they lie in the buffer.
 """
 
 from collections.abc import Iterator, Mapping
@@ -17,7 +18,7 @@ from infllm_plus.memory.buffer import TokenBuffer
 from infllm_plus.memory.index import TokenIndex
 from infllm_plus.memory.tiers import Tiers
 from infllm_plus.methods.setup import LayerSetup, Setup
-from infllm_plus.methods.step import Ballot, Choice, Step
+from infllm_plus.methods.step import Ballot, Choice, Lift, Step
 from infllm_plus.ops.partial import Scoring
 from infllm_plus.ops.span import Span
 from infllm_plus.rope import Rope
@@ -31,6 +32,10 @@ class _Layout(NamedTuple):
     rope: Rope
     start: int
     choice: Choice | None
+
+    @property
+    def lift(self) -> Lift | None:
+        return self.choice.lift if self.choice else None
 
 
 class SpanLayer:
@@ -82,11 +87,16 @@ class SpanLayer:
         if self.index is not None:
             self.index.extend(tiers.keys_of(entries), backend)
 
-    def block_products(self, queries: Tensor) -> Iterator[Tensor]:
-        """Every evicted block's best product, for some heads at a time: [blocks, those heads, queries]."""
-        assert self.index is not None
-        queries = queries.to(self.like.device)
-        return self.index.block_products(queries, self._setup.backend(queries))
+    def block_products(self, queries: Tensor, before: int) -> Iterator[Tensor]:
+        """Each block's best product, for some heads at a time: [blocks, those heads, queries].
+
+        The evicted blocks come first. The window, up to the token `before`, and the initial tokens follow as blocks
+        too: a query that finds what it seeks in them should have little left to give.
+        """
+        assert self.index is not None and self._tiers.initial is not None
+        queries, size = queries.to(self.like.device), self._setup.sizes.block_size
+        in_view = [_as_blocks(keys, size) for keys in (self._tiers.keys.view(stop=before), self._tiers.initial[0])]
+        return self.index.block_products(queries, torch.cat(in_view), self._setup.backend(queries))
 
     def stored(self) -> tuple[int, Tiers]:
         """The layer's number and its tokens, for a user's block scorer to read."""
@@ -99,8 +109,8 @@ class SpanLayer:
             return
         if previous is None or previous.rope is not wanted.rope:
             previous = None
-            window = step.rotate(wanted.rope, tiers.keys.view(), tiers.keys.start)
-            self._span_keys.refill(window, tiers.keys.start, start=wanted.start)
+        if previous is None or previous.lift != wanted.lift:
+            self._rotate_window(step, wanted)
         if tiers.initial is None:
             return
         first_block = wanted.start + self._setup.sizes.n_init
@@ -108,13 +118,32 @@ class SpanLayer:
         # While the span only slides, its blocks already lie where they were as part of the window.
         if previous is None or previous.choice or wanted.choice:
             pool, slots = self._load(step, is_new=previous is None or previous.choice != wanted.choice)
-            self._place(step, wanted.rope, first_block, tiers.keys.start, pool, slots)
+            lifted, before = wanted.lift or (0, 0)
+            staying, window = len(slots) - lifted, tiers.keys.start
+            edge = window - lifted * self._setup.sizes.block_size
+            self._place(step, wanted.rope, first_block, edge, pool, slots[:staying])
+            self._place(step, wanted.rope, edge, window, pool, slots[staying:], forward=max(0, before - window))
+
+    def _rotate_window(self, step: Step, layout: _Layout) -> None:
+        keys = self._tiers.keys
+        self._span_keys.refill(step.rotate(layout.rope, keys.view(), keys.start), keys.start, start=layout.start)
+        if layout.lift and (passed := keys.view(stop=layout.lift.before)).shape[1]:
+            first = keys.start - layout.lift.blocks * self._setup.sizes.block_size
+            self._span_keys.view(keys.start, layout.lift.before).copy_(step.rotate(layout.rope, passed, first))
 
     def _place(
-        self, step: Step, rope: Rope, first: int, stop: int, entries: Tensor, slots: Tensor | None = None
+        self,
+        step: Step,
+        rope: Rope,
+        first: int,
+        stop: int,
+        entries: Tensor,
+        slots: Tensor | None = None,
+        forward: int = 0,
     ) -> None:
+        """`forward` is how far their positions are ahead of their place in the buffer."""
         if first < stop:
-            table = step.table(rope, entries.device, first, stop - first)
+            table = step.table(rope, entries.device, first + forward, stop - first)
             span = Span(self._span_keys.view(first, stop), self._tiers.values.view(first, stop), rope, table)
             self._setup.backend(self.like).place(span, entries, slots)
 
@@ -126,7 +155,7 @@ class SpanLayer:
         if is_new:  # Moving a held selection along is no new use of its blocks.
             step.call.tally.hits += fetched.hits
             if step.choice:
-                self._cache.table.credit(*step.choice)
+                self._cache.table.credit(step.choice.blocks, step.choice.scores)
         return pool, slots
 
     def forget_cached_blocks(self) -> None:
@@ -168,3 +197,10 @@ class SpanLayer:
         for part in (self._tiers, self._span_keys, self._cache, self.index):
             if part is not None:
                 yield from part.held()
+
+
+def _as_blocks(keys: Tensor, size: int) -> Tensor:
+    """[blocks, KV heads, size, features]. A short last block repeats its last key, which changes no maximum."""
+    blocks = -(-keys.shape[1] // size)
+    filling = keys[:, -1:].repeat(1, blocks * size - keys.shape[1], 1)
+    return torch.cat([keys, filling], 1).unflatten(1, (blocks, size)).transpose(0, 1)

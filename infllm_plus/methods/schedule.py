@@ -4,13 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-import torch
-
 from infllm_plus.methods.history import Term
 from infllm_plus.methods.inf_llm_plus import SpanLayer
 from infllm_plus.methods.row import Row
-from infllm_plus.methods.step import Call, Choice, Step, join_ballots
-from infllm_plus.methods.vote import choose_blocks, count_votes, put_best_last
+from infllm_plus.methods.selection import choose_blocks, find_favourite, put_best_last
+from infllm_plus.methods.step import Call, Choice, Favourite, Step, join_ballots
+from infllm_plus.methods.vote import count_votes
 
 # Among steps, `None` says that all before it must have gone through the model before the schedule can go on.
 _Steps = Iterator[Step | None]
@@ -100,24 +99,26 @@ def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
     boxes = [trial.ballots or {} for trial in trials]
     voters = {number: (join_ballots(box[number] for box in boxes), layer) for number, layer in _voting_layers(row)}
     fading = call.question_tokens is None
-    votes = count_votes(row.setup, voters.values(), fading)
+    count = count_votes(row.setup, voters.values(), start, fading)
     if call.report_layer_votes:
         for number, voter in voters.items():
-            call.report_layer_votes(number, count_votes(row.setup, [voter], fading))
-    history.begin(Term(start, _choose(row, call, start, votes), votes, _renewal_after(row, end)))
-    yield from (Step(call, *span, end, history.current.choice) for span in spans)
+            call.report_layer_votes(number, count_votes(row.setup, [voter], start, fading).votes)
+    choice = choose_blocks(count.votes, row.setup.sizes.topk)
+    favourite = find_favourite(count, choice.blocks, start)
+    choice = _adopt(row, call, start, choice, favourite)
+    history.begin(Term(start, choice, count.votes, _renewal_after(row, end), favourite))
+    yield from (Step(call, *span, end, choice) for span in spans)
 
 
 def _renew(row: Row, call: Call, position: int) -> None:
-    history, choice = row.history, None
-    floor = history.current.prompt_votes
+    history, choice, term = row.history, None, row.history.current
     if _must_choose(row, position):
         voters = [(history.waiting_ballot(number), layer) for number, layer in _voting_layers(row)]
-        votes = count_votes(row.setup, voters)
-        if floor is not None:
-            votes[: len(floor)].clamp_(min=floor)
-        choice = _choose(row, call, position, votes)
-    history.begin(Term(position, choice, floor, _renewal_after(row, position)))
+        votes = count_votes(row.setup, voters, position - row.setup.config.renew_queries).votes
+        if term.prompt_votes is not None:
+            votes[: len(term.prompt_votes)].clamp_(min=term.prompt_votes)
+        choice = _adopt(row, call, position, choose_blocks(votes, row.setup.sizes.topk), term.favourite)
+    history.begin(term._replace(start=position, choice=choice, renew_at=_renewal_after(row, position)))
 
 
 def _reading_steps(row: Row, call: Call, edges: list[int], reach: int) -> Iterator[Step]:
@@ -137,11 +138,13 @@ def _decoding_step(row: Row, call: Call, start: int, stop: int) -> Step:
     return Step(call, start, stop - start, reach=stop)
 
 
-def _choose(row: Row, call: Call, position: int, votes: torch.Tensor) -> Choice:
-    choice = choose_blocks(votes, row.setup.sizes.topk)
+def _adopt(row: Row, call: Call, position: int, choice: Choice, favourite: Favourite | None) -> Choice:
+    """Report a selection, and put it in the order of the span."""
     if call.report:
-        call.report(position, None, *choice)
-    return put_best_last(choice) if row.setup.config.best_last else choice
+        call.report(position, None, choice.blocks, choice.scores)
+    if not row.setup.config.best_last:
+        return choice
+    return put_best_last(choice, favourite, row.setup.sizes.evicted_blocks(position))
 
 
 def _must_choose(row: Row, position: int) -> bool:

@@ -12,11 +12,26 @@ from infllm_plus.ops.partial import Scoring
 from infllm_plus.rope import Rope, Table
 
 
+class Favourite(NamedTuple):
+    """The block that a question agreed on most."""
+
+    block: int
+    question_start: int
+
+
+class Lift(NamedTuple):
+    """The last `blocks` of a selection stand in the window, just before the token `before`."""
+
+    blocks: int
+    before: int
+
+
 class Choice(NamedTuple):
     """A selection: block numbers in the order of the span, and the score of each."""
 
     blocks: tuple[int, ...]
     scores: tuple[float, ...]
+    lift: Lift | None = None
 
 
 class Ballot(NamedTuple):

@@ -75,7 +75,7 @@ def vote_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]:
         return 0, 0
     renewing = config.renew_queries if config.renew_every else 0
     voters = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing)
-    group = shape.heads // shape.kv_heads
+    group, blocks = shape.heads // shape.kv_heads, blocks + sizes.blocks_in_view
     together = min(voters, voters_at_once(blocks, group))
     queries = together * group
     tile = min(blocks, blocks_in_a_tile(max(queries, shape.features), sizes.block_size, shape.on_cpu))
