@@ -69,23 +69,27 @@ def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int) -> int:
 
 def vote_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]:
     """The voting queries, and a scan."""
-    config, sizes, blocks = setup.config, setup.sizes, setup.sizes.evicted_blocks(work.tokens)
+    config, sizes, evicted = setup.config, setup.sizes, setup.sizes.evicted_blocks(work.tokens)
     voting = sum(layer.votes for layer in setup.layers)
-    if not voting or blocks <= sizes.topk:
+    if not voting or evicted <= sizes.topk:
         return 0, 0
     renewing = config.renew_queries if config.renew_every else 0
     voters = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing)
-    group, blocks = shape.heads // shape.kv_heads, blocks + sizes.blocks_in_view
+    group, blocks = shape.heads // shape.kv_heads, evicted + sizes.blocks_in_view
     together = min(voters, voters_at_once(blocks, group))
     queries = together * group
     tile = min(blocks, blocks_in_a_tile(max(queries, shape.features), sizes.block_size, shape.on_cpu))
-    keys = min(tile, slab_entries(blocks, 0, is_index=True)) * sizes.block_size
-    tiles = 0 if shape.has_kernels else keys * (2 * queries + shape.features) * _FLOAT32
+    keys = min(tile, max(slab_entries(evicted, 0, is_index=True), sizes.blocks_in_view)) * sizes.block_size
+    products = 2 if shape.dtype.itemsize == 2 else 1  # The int8 scan holds them unscaled too.
+    tiles = 0 if shape.has_kernels else keys * (products * queries + shape.features) * _FLOAT32
     if not shape.on_cpu:  # A piece of the index arrives from the host while the one before it is still held.
         tiles += 2 * keys * shape.kv_heads * (shape.features // 2 + RANGE_BYTES)
-    if voters > sizes.exc_block_size:  # Taking a long question back rebuilds the window.
-        tiles = max(tiles, 6 * window_tokens(sizes) * state_bytes(shape))
+    tiles += sizes.blocks_in_view * sizes.block_size * state_bytes(shape)  # The keys in view, cut into blocks.
     query = voting * shape.heads * shape.features * shape.dtype.itemsize
     ballots = query * (voters + (work.rows - 1) * renewing)
     logits = max(blocks * queries, 0 if shape.on_cpu else min(blocks * queries * shape.kv_heads, MOST_LOGITS_AT_ONCE))
-    return ballots, ballots + tiles + (3 * logits + 2 * blocks * together) * _FLOAT32
+    # The previous heads' logits and these heads' pieces are held beside a tile, and then beside the joined pieces.
+    scan = max(tiles, logits * _FLOAT32) + (2 * logits + 2 * blocks * together) * _FLOAT32
+    if voters > sizes.exc_block_size:  # Before that, taking a long question back rebuilds the window.
+        scan = max(scan, 6 * window_tokens(sizes) * state_bytes(shape))
+    return ballots, ballots + scan
