@@ -14,6 +14,8 @@ from infllm_plus.facts import PlantedText, plant
 from infllm_plus.hf.prompts import chat_frame, encode_text, leading_ids
 
 INSTRUCTION = "Read the text, then answer the question about it.\n\n"
+# With nothing after the text, a small model goes on with it, however short it is.
+REMINDER = "Now answer the question that was asked before the text."
 SPARE_TOKENS_PER_ANSWER = 4
 _TEXT_MARK = "\0"
 Span = tuple[int, int]
@@ -177,7 +179,8 @@ class TextBuilder:
             turns = self._template.render(None, [f"{_TEXT_MARK}\n\nQuestion: {first}", reply, question.text])
             asked = self.tokenizer.encode(turns.partition(_TEXT_MARK)[2], add_special_tokens=False)
             return (*asked, *encode_text(self.tokenizer, " " * self._template.is_completion + question.answer_prefix))
-        asked = [] if question.comes_first else encode_text(self.tokenizer, f"\n\nQuestion: {question.text}")
+        ending = REMINDER if question.comes_first else f"Question: {question.text}"
+        asked = encode_text(self.tokenizer, f"\n\n{ending}")
         return (*asked, *self._closing, *encode_text(self.tokenizer, self._answer_cue + question.answer_prefix))
 
     def _lead(self, question: Question) -> tuple[int, ...]:

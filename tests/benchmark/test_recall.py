@@ -14,7 +14,7 @@ from benchmark.recall.answering import Answerer, selected_share
 from benchmark.recall.bm25 import answer_by_bm25, best_passages
 from benchmark.recall.journal import Journal
 from benchmark.recall.tasks import TASKS
-from benchmark.recall.texts import INSTRUCTION, TextBuilder
+from benchmark.recall.texts import INSTRUCTION, REMINDER, TextBuilder
 from infllm_plus import InputError, load_config, patch_model
 from infllm_plus.config import derive_sizes
 from infllm_plus.facts import default_haystack
@@ -79,7 +79,7 @@ def test_a_question_can_precede_the_text_or_follow_another_turn(builder):
 
     user, reply = "<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n"
     whole, body, question = prompt("question_first")
-    assert whole == f"{user}{INSTRUCTION}Question: {question.text}\n\n{body}{reply}"
+    assert whole == f"{user}{INSTRUCTION}Question: {question.text}\n\n{body}\n\n{REMINDER}{reply}"
     whole, body, question = prompt("second_turn")
     first, answer = question.earlier
     assert answer in body and first != question.text
