@@ -38,6 +38,7 @@ class NaiveModel:
         self.clock_start = None  # None: no renewal is due.
         self.prompt_votes = torch.zeros(0)
         self.favourite = self.question_start = None
+        self.read_initial = []  # Those initial tokens that were not decoded.
         self.lifts = alibi_slopes is None
         self.near_scores = {layer: [] for layer in layers}  # For each token, a sum for each query head.
 
@@ -55,6 +56,7 @@ class NaiveModel:
             return [self._step(step) for step in ids.split(size, dim=1)]
         if length == 1 and not read_only:
             return [self._decode(ids)]
+        self.read_initial += range(self.seen, min(self.seen + length, self.sizes.n_init))
         question = length if read_only else max(0, length - (question_tokens or size))
         logits = [self._read(step) for step in steps_cut_from_the_end(ids[:, :question], size)]
         if not read_only:
@@ -80,8 +82,13 @@ class NaiveModel:
                 self._step(step)
             end, self.seen = self.seen, start  # The second pass overwrites what the first stored.
             self.prompt_votes = self._vote(start, end, fading)
+            if opening_votes := fading and self.config.question_first:
+                first = self._support(start, self.read_initial, among_initial=False).amax(0)
+                self.prompt_votes = torch.maximum(self.prompt_votes, first[: len(self.prompt_votes)])
             self._select(self.prompt_votes)
             self.favourite, self.question_start = self._favourite(start, end, fading), start
+            if opening_votes:
+                self.favourite = int(self.prompt_votes.argmax())
         logits += [self._step(step) for step in steps]
         self.clock_start = self.seen
         return logits
@@ -106,14 +113,14 @@ class NaiveModel:
     def _must_choose(self):
         return len(self._evicted()) > self.sizes.topk > 0
 
-    def _support(self, start, end):
-        """[queries, blocks]: what the tokens `start` to `end` give to each evicted block, then each of the window."""
+    def _support(self, start, voters, among_initial=True):
+        """[voters, blocks]: what each gives to each evicted block, then to each of the window before `start`."""
         n_init, size, evicted = self.sizes.n_init, self.sizes.block_size, self._evicted()
         window = [list(range(at, min(at + size, start))) for at in range(evicted[-1][-1] + 1, start, size)]
-        initial = [list(range(at, min(at + size, n_init))) for at in range(0, n_init, size)]
+        initial = [list(range(at, min(at + size, n_init))) for at in range(0, n_init, size) if among_initial]
         total = 0
         for layer in self.voting_layers:
-            queries = layer.rotate(layer.queries[:, start:end], self.sizes.n_local - 1)
+            queries = layer.rotate(layer.queries[:, voters], self.sizes.n_local - 1)
             logits = queries @ four_bit_copy(layer.rotate(layer.keys, 0)).mT * layer.scaling
             block_logits = torch.stack([logits[..., block].amax(-1) for block in initial + evicted + window], dim=-1)
             total = total + block_logits.softmax(-1).square().sum(0)
@@ -121,11 +128,11 @@ class NaiveModel:
 
     def _vote(self, start, end, fading=False):
         """Each evicted block's vote, from the queries of tokens `start` to `end`."""
-        support = self._support(start, end) * query_weights(end - start, fading)
+        support = self._support(start, slice(start, end)) * query_weights(end - start, fading)
         return support.amax(0)[: len(self._evicted())]
 
     def _favourite(self, start, end, fading):
-        support = self._support(start, end) * query_weights(end - start, fading) ** 2
+        support = self._support(start, slice(start, end)) * query_weights(end - start, fading) ** 2
         rivals = self.held + list(range(len(self._evicted()), support.shape[1]))
         best = max(rivals, key=lambda block: support[:, max(0, block - 1) : block + 2].amax(1).sum())
         return best if best in self.held else None

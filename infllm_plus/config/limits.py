@@ -26,6 +26,9 @@ def check_limits(settings: Mapping[str, Any]) -> None:
     if settings["retrieval_layers"] == ():
         raise ConfigError("retrieval_layers is empty. Name at least one layer, or leave it out for the default.")
 
+    if settings["question_first"] and settings["n_init"] == 0:
+        raise ConfigError("question_first looks for the question in the initial tokens, and n_init is 0. Raise n_init.")
+
     for smaller, larger, unit, reason in _BOUNDS:
         never_renews = larger == "renew_every" and settings[larger] == 0
         if settings[smaller] is None or settings[larger] is None or never_renews:

@@ -71,6 +71,7 @@ class Config:
     cuda_graphs: bool = False
     compile_decoding: bool = False
     best_last: bool = False
+    question_first: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -11,6 +11,7 @@ from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.history import History
 from infllm_plus.methods.inf_llm import InfLLMLayer
 from infllm_plus.methods.inf_llm_plus import SpanLayer
+from infllm_plus.methods.opening import Opening
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Layer
 from infllm_plus.methods.streaming import StreamingLayer
@@ -22,6 +23,7 @@ class Row:
         self.length = 0
         self.layers = [_make_layer(setup, layer) for layer in setup.layers]
         self.history = History()
+        self.opening = Opening()
         setup.ledger.enter(self)
 
     def crop_obstacle(self, length: int) -> str | None:
@@ -38,6 +40,7 @@ class Row:
         else:
             self.layers = [_make_layer(self.setup, layer) for layer in self.setup.layers]
         self.history.crop(length)
+        self.opening = self.opening.cropped(length)
         self.length = length
 
     def fork(self) -> "Row":
@@ -47,7 +50,7 @@ class Row:
         return twin
 
     def export(self) -> dict[str, Tensor]:
-        return {
+        return self.opening.export() | {
             f"{number}.{name}": tensor
             for number, layer in enumerate(self.layers)
             for name, tensor in layer.export().items()
@@ -58,12 +61,13 @@ class Row:
             prefix = f"{number}."
             own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
             layer.restore(own, length, device)
-        self.length = length
+        self.length, self.opening = length, Opening.restore(tensors)
 
     def held(self) -> Iterator[Held]:
         for layer in self.layers:
             yield from layer.held()
         yield from self.history.held()
+        yield from self.opening.held()
 
 
 def _make_layer(setup: Setup, layer: LayerSetup) -> Layer:

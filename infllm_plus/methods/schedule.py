@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
+import torch
+
 from infllm_plus.methods.history import Term
 from infllm_plus.methods.inf_llm_plus import SpanLayer
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.selection import choose_blocks, find_favourite, put_best_last
-from infllm_plus.methods.step import Call, Choice, Favourite, Step, join_ballots
-from infllm_plus.methods.vote import count_votes
+from infllm_plus.methods.step import Ballot, Call, Choice, Favourite, Step, join_ballots
+from infllm_plus.methods.vote import Count, count_votes
 
 # Among steps, `None` says that all before it must have gone through the model before the schedule can go on.
 _Steps = Iterator[Step | None]
@@ -76,11 +78,21 @@ def _prompt_steps(row: Row, call: Call, start: int, end: int) -> _Steps:
 
     if len(reading) > 1:
         history.begin(Term(start))
-        yield from _reading_steps(row, call, reading, end)
+        yield from _keeping_the_opening(row, _reading_steps(row, call, reading, end))
     if voting:
         yield from _question_steps(row, call, [*voting, end])
     elif not call.read_only:
         history.begin(Term(question, renew_at=_renewal_after(row, end)))
+
+
+def _keeping_the_opening(row: Row, steps: Iterable[Step]) -> _Steps:
+    stop = row.setup.sizes.n_init if row.setup.config.question_first else 0
+    for step in steps:
+        step.ballots = {} if step.start < stop else None
+        yield step
+        if step.ballots is not None:
+            yield None
+            row.opening = row.opening.extended(step.start, step.ballots, stop)
 
 
 def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
@@ -100,6 +112,8 @@ def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
     voters = {number: (join_ballots(box[number] for box in boxes), layer) for number, layer in _voting_layers(row)}
     fading = call.question_tokens is None
     count = count_votes(row.setup, voters.values(), start, fading)
+    if fading and row.setup.config.question_first:
+        count = _with_opening(row, voters, start, count)
     if call.report_layer_votes:
         for number, voter in voters.items():
             call.report_layer_votes(number, count_votes(row.setup, [voter], start, fading).votes)
@@ -108,6 +122,13 @@ def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
     choice = _adopt(row, call, start, choice, favourite)
     history.begin(Term(start, choice, count.votes, _renewal_after(row, end), favourite))
     yield from (Step(call, *span, end, choice) for span in spans)
+
+
+def _with_opening(row: Row, voters: dict[int, tuple[Ballot, SpanLayer]], start: int, count: Count) -> Count:
+    """The initial tokens vote too. Few of them are the question, so one high vote says more than their agreement."""
+    first = [(own._replace(queries=row.opening.queries(number)), layer) for number, (own, layer) in voters.items()]
+    votes = torch.maximum(count.votes, count_votes(row.setup, first, start, are_initial=True).votes)
+    return Count(votes, None if count.agreement is None else votes)
 
 
 def _renew(row: Row, call: Call, position: int) -> None:

@@ -24,8 +24,18 @@ class Count(NamedTuple):
     agreement: Tensor | None = None  # For those and the window's, what all queries gave it or a neighbour.
 
 
-def count_votes(setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]], start: int, fading: bool = False) -> Count:
-    """The queries begin at the position `start`. `fading` is for those of which only the latest may be the question."""
+def count_votes(
+    setup: Setup,
+    voters: Iterable[tuple[Ballot, SpanLayer]],
+    start: int,
+    fading: bool = False,
+    are_initial: bool = False,
+) -> Count:
+    """The blocks before the position `start` compete.
+
+    `fading` is for queries of which only the latest may be the question. Those that `are_initial` would find
+    themselves among the initial tokens, which then do not compete.
+    """
     if setup.config.block_scorer is not None:
         return Count(count_scorer_votes(setup, voters))
     voters = list(voters)
@@ -34,8 +44,7 @@ def count_votes(setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]], start:
     heads, count, _ = first.shape
     together, votes, agreements = layer.index.voters_at_once(heads, setup.sizes), [], []
     for at in range(0, count, together):  # In rounds, so that a vote's memory does not grow with the text.
-        support = setup.sum_over_ranks(_support(voters, slice(at, at + together), start))
-        support = support[: len(support) - setup.sizes.initial_blocks]
+        support = setup.sum_over_ranks(_support(setup, voters, slice(at, at + together), start, are_initial))
         ages = count - 1 - at - torch.arange(support.shape[1], device=support.device)
         weights = 1 / (1 + ages / _FADING_TOKENS) if fading else 1
         # The maximum, since in a sum the document's last lines would drown the question.
@@ -45,13 +54,17 @@ def count_votes(setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]], start:
     return Count(reduce(torch.maximum, votes), reduce(torch.add, agreements))
 
 
-def _support(voters: Iterable[tuple[Ballot, SpanLayer]], some: slice, start: int) -> Tensor:
-    """[blocks before `start`, those queries], summed over layers and heads."""
+def _support(
+    setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]], some: slice, start: int, are_initial: bool
+) -> Tensor:
+    """[evicted blocks and the window's, those queries], summed over layers and heads."""
     support: Tensor | None = None
     for (queries, scale), layer in voters:
         for products in layer.block_products(queries[:, some], start):
+            later = len(products) - setup.sizes.initial_blocks
+            rivals = products[:later] if are_initial else products
             # Squaring lets a head that is sure outweigh many that are not.
-            share = products.mul_(scale).softmax(0).square_().sum(1)
+            share = rivals.mul_(scale).softmax(0)[:later].square_().sum(1)
             support = share if support is None else support.add_(share.to(support.device))
     assert support is not None
     return support
