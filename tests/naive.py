@@ -37,7 +37,7 @@ class NaiveModel:
         self.held = None  # None: slide over the most recently evicted blocks.
         self.clock_start = None  # None: no renewal is due.
         self.prompt_votes = torch.zeros(0)
-        self.favourite = self.question_start = None
+        self.favourite = self.question_start = self.reaches_window = None
         self.read_initial = []  # Those initial tokens that were not decoded.
         self.lifts = alibi_slopes is None
         self.near_scores = {layer: [] for layer in layers}  # For each token, a sum for each query head.
@@ -89,6 +89,7 @@ class NaiveModel:
             self.favourite, self.question_start = self._favourite(start, end, fading), start
             if opening_votes:
                 self.favourite = int(self.prompt_votes.argmax())
+            self.reaches_window = all(b in self.held for b in range(self.favourite or 0, len(self._evicted())))
         logits += [self._step(step) for step in steps]
         self.clock_start = self.seen
         return logits
@@ -165,7 +166,7 @@ class NaiveModel:
 
         blocks = sorted(self.held, key=lambda b: (self.favourite in run_of(b), max(votes[c] for c in run_of(b))))
         lifted = run_of(blocks[-1])
-        if not self.lifts or self.favourite not in lifted or len(evicted) - 1 in lifted:
+        if not self.lifts or self.favourite not in lifted or self.reaches_window:
             lifted = []
         initial, window = tokens[: self.sizes.n_init].tolist(), tokens[tokens > evicted[-1][-1]].tolist()
         earlier = [token for token in window if lifted and token < self.question_start]

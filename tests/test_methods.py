@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 from infllm_plus import MemoryCache, patch_model
 from infllm_plus.memory import index
 from infllm_plus.methods import schedule
-from infllm_plus.methods.selection import put_best_last
-from infllm_plus.methods.step import Choice, Favourite
+from infllm_plus.methods.selection import find_favourite, put_best_last
+from infllm_plus.methods.step import Choice
 from tests.naive import NaiveModel
 from tests.runs import assert_close, feed, in_calls, naive_in_calls, patched
 from tests.tiny import TINY, TYPES, random_ids, tiny_model
@@ -126,7 +126,7 @@ def test_votes_and_renewals_select_what_the_naive_implementation_selects(changes
     assert blocks == [sorted(selected) for _, selected in naive.selections]
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(10), 16, 27, 31, 34])  # In the last four, a run goes on in the window.
 def test_a_lifted_passage_stands_where_the_naive_implementation_puts_it(seed, monkeypatch):
     rng, lifts, place = random.Random(seed), [], schedule.put_best_last
 
@@ -164,20 +164,21 @@ def test_a_crop_around_a_lift_leaves_no_trace_of_it(length):
 
 def test_the_best_run_of_blocks_goes_last_and_each_run_keeps_its_order():
     choice = Choice((1, 2, 3, 7, 9, 10), (0.0, 9.0, 0.1, 2.0, 1.0, 0.5))
-    assert put_best_last(choice, None, 20) == ((9, 10, 7, 1, 2, 3), (1.0, 0.5, 2.0, 0.0, 9.0, 0.1), None)
+    assert put_best_last(choice, None) == ((9, 10, 7, 1, 2, 3), (1.0, 0.5, 2.0, 0.0, 9.0, 0.1), None)
 
 
 @pytest.mark.parametrize(
-    ("favourite", "evicted", "blocks", "lift"),
+    ("standing", "evicted", "blocks", "lift"),
     [
-        pytest.param(9, 20, (7, 1, 2, 3, 9, 10), (2, 500), id="lifted"),
-        pytest.param(9, 11, (7, 1, 2, 3, 9, 10), None, id="goes on in the window"),
-        pytest.param(5, 20, (9, 10, 7, 1, 2, 3), None, id="lost in a renewal"),
+        pytest.param({9: 2, 7: 1}, 20, (7, 1, 2, 3, 9, 10), (2, 500), id="lifted"),
+        pytest.param({9: 2, 7: 1}, 11, (7, 1, 2, 3, 9, 10), None, id="goes on in the window"),
+        pytest.param({9: 2, 21: 3}, 20, (9, 10, 7, 1, 2, 3), None, id="the window wins"),
     ],
 )
-def test_the_favourite_takes_its_run_to_the_question(favourite, evicted, blocks, lift):
+def test_the_favourite_takes_its_run_to_the_question(standing, evicted, blocks, lift):
     choice = Choice((1, 2, 3, 7, 9, 10), (0.0, 9.0, 0.1, 2.0, 1.0, 0.5))
-    placed = put_best_last(choice, Favourite(favourite, 500), evicted)
+    standing = torch.tensor([standing.get(block, 0) for block in range(24)])
+    placed = put_best_last(choice, find_favourite(standing, choice.blocks, evicted, 500))
     assert (placed.blocks, placed.lift) == (blocks, lift)
 
 

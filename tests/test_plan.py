@@ -109,6 +109,20 @@ def test_the_command_needs_only_a_config_and_fails_if_the_job_does_not_fit(tmp_p
     assert "host_memory (100.0 MiB)" in shown.err
 
 
+@pytest.mark.parametrize(
+    "settings", [{"n_local": 768}, {"n_local": 128, "n_init": 256, "question_first": True}], ids=str
+)
+def test_a_vote_on_many_tokens_in_view_is_planned_for(settings):
+    shape = {"hidden_size": 128, "head_dim": 32, "num_key_value_heads": 4, "max_position_embeddings": 1024}
+    sizes = {"n_init": 16, "block_size": 32, "topk": 3, "exc_block_size": 32, "chunk_size": 32}
+    model = patch_model(tiny_model(**shape).to(torch.bfloat16), sizes | settings)
+    cache, plan = MemoryCache(model), plan_memory(model, tokens=1100)
+    with PeakMemory(model) as memory:
+        model.generate(random_ids(1100), max_new_tokens=1, **{CACHE_ARGUMENT: cache})
+    assert cache.stats().host_bytes == pytest.approx(plan.host_bytes, rel=0.05)
+    assert plan.device_bytes + plan.host_bytes == pytest.approx(memory.peak, rel=0.1)
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_long_question_is_planned_for(family):
     model = patched(family=family, n_local=64, chunk_size=8)

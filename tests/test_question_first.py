@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from infllm_plus import CacheError, ConfigError, MemoryCache, load_config
+from infllm_plus import CacheError, ConfigError, MemoryCache, load_config, patch_model
 from tests.naive import NaiveModel
-from tests.runs import assert_close, feed, patched
+from tests.runs import assert_close, feed, in_calls, patched
 from tests.tiny import TINY, random_ids, tiny_model
 
 SETTINGS = {"question_first": True, "n_init": 13, "topk": 5}
@@ -52,7 +52,27 @@ def test_a_text_that_was_read_without_it_is_refused():
     imported = MemoryCache.import_state(model, *cache.export_state())
     with pytest.raises(CacheError, match="Read the text again with question_first"):
         feed(model, imported, ids[:, 160:])
-    assert imported.get_seq_length() == 160
+    options = {"max_new_tokens": 3, "question_tokens": 8}  # The cache is unharmed.
+    assert model.generate(ids, cache=imported, **options).equal(reader.generate(ids, cache=cache, **options))
+
+
+def test_an_export_keeps_the_positions_of_an_opening_with_a_gap():
+    model, ids = patched(**SETTINGS), random_ids(200)
+    feed(model, cache := MemoryCache(model), ids[:, :1])
+    feed(model, cache, ids[:, 1:100], read_only=True)
+    imported, other = MemoryCache.import_state(model, *cache.export_state()), random_ids(190, seed=3)
+    for each in (cache, imported):
+        each.crop(-92)
+    assert_close(feed(model, imported, other), feed(model, cache, other))
+    assert imported._state.rows[0].opening.queries(1).shape[1] == 12
+
+
+def test_a_rope_that_changes_with_the_length_does_not_make_the_calls_matter():
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    model = patch_model(tiny_model(num_hidden_layers=1, rope_parameters=rope), {**TINY, **SETTINGS})
+    ids = random_ids(256)
+    assert_close(*(in_calls(model, ids, [first, 256 - first])[:, -8:] for first in (16, 64)))
 
 
 def test_it_needs_initial_tokens():

@@ -30,10 +30,12 @@ def test_a_chunk_that_runs_out_of_memory_is_retried_smaller_with_the_same_output
     assert len(caught) == 3  # The smaller chunk is remembered.
 
 
-def test_the_first_chunk_can_be_retried():
-    model, ids = patched(), random_ids(200)
+@pytest.mark.parametrize(("settings", "most_tokens"), [({}, 100), ({"question_first": True, "n_local": 64}, 16)])
+@pytest.mark.filterwarnings("ignore:A chunk ran out")
+def test_the_first_chunk_can_be_retried(settings, most_tokens):
+    model, ids = patched(**settings), random_ids(200)
     expected = model(ids).logits
-    with limited(model.model.layers[1].mlp, 100), pytest.warns(match="chunks of"):
+    with limited(model.model.layers[1].mlp, most_tokens), pytest.warns(match="chunks of"):
         assert_close(model(ids).logits, expected)
 
 

@@ -11,6 +11,7 @@ from infllm_plus.hf.loss import POSITIONS_AT_ONCE, RunningLoss
 from infllm_plus.hf.masks import check_positions, check_prompt_ends, new_columns, true_runs
 from infllm_plus.hf.state import BatchState, Padding
 from infllm_plus.methods.row import Row
+from infllm_plus.methods.schedule import check_opening
 from infllm_plus.methods.step import Call
 from infllm_plus.plan.shape import Workload
 
@@ -73,6 +74,9 @@ def make_jobs(state: BatchState, inputs: Tensor, request: Request, position_ids:
         else:
             siblings.append(Job([number], row, tokens, columns, padding))
             jobs.append(siblings[-1])
+    if state.setup.opening_tokens:
+        for job in jobs:
+            check_opening(job.row, make_call(state, job, request))
     return jobs
 
 

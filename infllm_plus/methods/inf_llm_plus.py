@@ -27,7 +27,7 @@ _BLOCKS_INDEXED_AT_ONCE = 64
 
 
 class _Layout(NamedTuple):
-    """What the span buffer holds before the window."""
+    """What the span buffer holds, and at which positions."""
 
     rope: Rope
     start: int
@@ -72,8 +72,7 @@ class SpanLayer:
         assert self._layout is not None
         tiers, rope = self._tiers, self._layout.rope
         if step.ballots is not None and self.index is not None and unrotated is not None:
-            voters = step.rotate_against_unrotated(rope, unrotated.queries, self._setup.sizes.n_local - 1)
-            step.ballots[self._layer.number] = Ballot(voters.clone(), unrotated.scale)
+            step.ballots[self._layer.number] = self._ballot(step, rope, unrotated)
         if not (step.evicts and tiers.must_evict):
             return
         backend = self._setup.backend(self.like)
@@ -86,6 +85,12 @@ class SpanLayer:
         self._cache.reserve(tiers.store, self.like.device)
         if self.index is not None:
             self.index.extend(tiers.keys_of(entries), backend)
+
+    def _ballot(self, step: Step, rope: Rope, unrotated: Ballot) -> Ballot:
+        queries, sizes = unrotated.queries, self._setup.sizes
+        if step.start < self._setup.opening_tokens:  # These vote later, when the span is full.
+            queries, rope = queries[:, : sizes.n_init - step.start], self._layer.rope_for(sizes.span)
+        return Ballot(step.rotate_against_unrotated(rope, queries, sizes.n_local - 1).clone(), unrotated.scale)
 
     def block_products(self, queries: Tensor, before: int) -> Iterator[Tensor]:
         """Each block's best product, for some heads at a time: [blocks, those heads, queries].

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infllm_plus.errors import CacheError
 from infllm_plus.memory.allocation import Held
 from infllm_plus.methods.step import Ballot
 
-_SUFFIX = ".opening"
+_NAME = ".opening."  # Between a layer and a first position.
 
 
 class Opening(NamedTuple):
@@ -18,8 +17,8 @@ class Opening(NamedTuple):
 
     pieces: tuple[tuple[int, dict[int, Tensor]], ...] = ()
 
-    def extended(self, start: int, ballots: Mapping[int, Ballot], stop: int) -> "Opening":
-        own = {layer: ballot.queries[:, : stop - start].to("cpu", copy=True) for layer, ballot in ballots.items()}
+    def extended(self, start: int, ballots: Mapping[int, Ballot]) -> "Opening":
+        own = {layer: ballot.queries.cpu() for layer, ballot in ballots.items()}
         return Opening((*self.pieces, (start, own)))
 
     def cropped(self, length: int) -> "Opening":
@@ -32,20 +31,19 @@ class Opening(NamedTuple):
         )
 
     def queries(self, layer: int) -> Tensor:
-        if not self.pieces or any(layer not in own for _, own in self.pieces):
-            raise CacheError(
-                f"question_first needs the initial tokens' queries in layer {layer}, and this cache has none. Read the "
-                "text again with question_first and these retrieval_layers, in calls of more than one token."
-            )
         return torch.cat([own[layer] for _, own in self.pieces], 1)
 
     def export(self) -> dict[str, Tensor]:
-        return {f"{layer}{_SUFFIX}": self.queries(layer) for layer in self.pieces[0][1]} if self.pieces else {}
+        return {f"{layer}{_NAME}{start}": queries for start, own in self.pieces for layer, queries in own.items()}
 
     @classmethod
     def restore(cls, tensors: Mapping[str, Tensor]) -> "Opening":
-        own = {int(name.removesuffix(_SUFFIX)): tensor for name, tensor in tensors.items() if name.endswith(_SUFFIX)}
-        return cls(((0, own),) if own else ())
+        pieces: dict[int, dict[int, Tensor]] = {}
+        for name, queries in tensors.items():
+            if _NAME in name:
+                layer, start = map(int, name.split(_NAME))
+                pieces.setdefault(start, {})[layer] = queries
+        return cls(tuple(sorted(pieces.items())))
 
     def held(self) -> Iterator[Held]:
         for _, own in self.pieces:

@@ -6,12 +6,13 @@ from itertools import pairwise
 
 import torch
 
+from infllm_plus.errors import CacheError
 from infllm_plus.methods.history import Term
 from infllm_plus.methods.inf_llm_plus import SpanLayer
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.selection import choose_blocks, find_favourite, put_best_last
 from infllm_plus.methods.step import Ballot, Call, Choice, Favourite, Step, join_ballots
-from infllm_plus.methods.vote import Count, count_votes
+from infllm_plus.methods.vote import count_votes
 
 # Among steps, `None` says that all before it must have gone through the model before the schedule can go on.
 _Steps = Iterator[Step | None]
@@ -30,6 +31,18 @@ def chunks(row: Row, call: Call) -> Iterator[list[Step]]:
     if chunk:
         yield chunk
     row.length = start + call.prompt + call.decoded
+
+
+def check_opening(row: Row, call: Call) -> None:
+    """Refuse a prompt whose vote would need initial tokens' queries that the row did not keep."""
+    if call.read_only or call.question_tokens or not (call.prompt and _must_choose(row, row.length + call.prompt)):
+        return
+    voting, pieces = {number for number, _ in _voting_layers(row)}, row.opening.pieces
+    if any(voting - own.keys() for _, own in pieces) or not (pieces or row.length < row.setup.opening_tokens):
+        raise CacheError(
+            "question_first needs the initial tokens' queries, and this cache did not keep them. Read the text again "
+            "with question_first and these retrieval_layers, its first tokens as a prompt and not as decoded ones."
+        )
 
 
 def _steps(row: Row, call: Call, start: int) -> _Steps:
@@ -86,13 +99,12 @@ def _prompt_steps(row: Row, call: Call, start: int, end: int) -> _Steps:
 
 
 def _keeping_the_opening(row: Row, steps: Iterable[Step]) -> _Steps:
-    stop = row.setup.sizes.n_init if row.setup.config.question_first else 0
     for step in steps:
-        step.ballots = {} if step.start < stop else None
+        step.ballots = {} if step.start < row.setup.opening_tokens else None
         yield step
         if step.ballots is not None:
             yield None
-            row.opening = row.opening.extended(step.start, step.ballots, stop)
+            row.opening = row.opening.extended(step.start, step.ballots)
 
 
 def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
@@ -112,23 +124,24 @@ def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
     voters = {number: (join_ballots(box[number] for box in boxes), layer) for number, layer in _voting_layers(row)}
     fading = call.question_tokens is None
     count = count_votes(row.setup, voters.values(), start, fading)
-    if fading and row.setup.config.question_first:
-        count = _with_opening(row, voters, start, count)
     if call.report_layer_votes:
         for number, voter in voters.items():
             call.report_layer_votes(number, count_votes(row.setup, [voter], start, fading).votes)
-    choice = choose_blocks(count.votes, row.setup.sizes.topk)
-    favourite = find_favourite(count, choice.blocks, start)
+    votes, standing = count.votes, count.agreement
+    if fading and row.setup.opening_tokens:
+        votes = torch.maximum(votes, _opening_votes(row, voters, start))
+        # Few of the initial tokens are the question, so one high vote says more than their agreement.
+        standing = None if standing is None else votes
+    choice = choose_blocks(votes, row.setup.sizes.topk)
+    favourite = None if standing is None else find_favourite(standing, choice.blocks, len(votes), start)
     choice = _adopt(row, call, start, choice, favourite)
-    history.begin(Term(start, choice, count.votes, _renewal_after(row, end), favourite))
+    history.begin(Term(start, choice, votes, _renewal_after(row, end), favourite))
     yield from (Step(call, *span, end, choice) for span in spans)
 
 
-def _with_opening(row: Row, voters: dict[int, tuple[Ballot, SpanLayer]], start: int, count: Count) -> Count:
-    """The initial tokens vote too. Few of them are the question, so one high vote says more than their agreement."""
+def _opening_votes(row: Row, voters: dict[int, tuple[Ballot, SpanLayer]], start: int) -> torch.Tensor:
     first = [(own._replace(queries=row.opening.queries(number)), layer) for number, (own, layer) in voters.items()]
-    votes = torch.maximum(count.votes, count_votes(row.setup, first, start, are_initial=True).votes)
-    return Count(votes, None if count.agreement is None else votes)
+    return count_votes(row.setup, first, start, are_initial=True).votes
 
 
 def _renew(row: Row, call: Call, position: int) -> None:
@@ -146,7 +159,8 @@ def _reading_steps(row: Row, call: Call, edges: list[int], reach: int) -> Iterat
     sizes, start = row.setup.sizes, edges[0]
     for stop, following in zip(edges[1:], [*edges[2:], None], strict=False):
         # Inside the window the cuts change nothing, and one large step is faster.
-        if following is None or following > sizes.n_local or following - start > sizes.chunk_size:
+        is_full = following is None or following > sizes.n_local or following - start > sizes.chunk_size
+        if is_full or start < row.setup.opening_tokens:  # A step with ballots cannot be cut to save memory.
             yield Step(call, start, stop - start, reach)
             start = stop
 
@@ -163,9 +177,7 @@ def _adopt(row: Row, call: Call, position: int, choice: Choice, favourite: Favou
     """Report a selection, and put it in the order of the span."""
     if call.report:
         call.report(position, None, choice.blocks, choice.scores)
-    if not row.setup.config.best_last:
-        return choice
-    return put_best_last(choice, favourite, row.setup.sizes.evicted_blocks(position))
+    return put_best_last(choice, favourite) if row.setup.config.best_last else choice
 
 
 def _must_choose(row: Row, position: int) -> bool:

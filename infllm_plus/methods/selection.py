@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from infllm_plus.methods.step import Choice, Favourite, Lift
-from infllm_plus.methods.vote import Count
 
 
 def choose_blocks(votes: Tensor, topk: int) -> Choice:
@@ -19,16 +18,17 @@ def choose_blocks(votes: Tensor, topk: int) -> Choice:
     return Choice(tuple(blocks), tuple(votes[blocks].tolist()))
 
 
-def find_favourite(count: Count, selected: Sequence[int], question_start: int) -> Favourite | None:
-    """The selected block that the question agrees on most, unless it agrees more on one of the window."""
-    if count.agreement is None:
+def find_favourite(standing: Tensor, selected: Sequence[int], evicted: int, before: int) -> Favourite | None:
+    """The selected block that stands highest, unless one of the window, which may follow the `evicted`, is higher."""
+    rivals = [*selected, *range(evicted, len(standing))]
+    best = rivals[int(standing[rivals].argmax())]
+    if best >= evicted:
         return None
-    rivals = [*selected, *range(len(count.votes), len(count.agreement))]
-    best = rivals[int(count.agreement[rivals].argmax())]
-    return Favourite(best, question_start) if best < len(count.votes) else None
+    goes_on_in_the_window = set(range(best, evicted)) <= set(selected)  # Then a lift would tear it.
+    return Favourite(best, None if goes_on_in_the_window else before)
 
 
-def put_best_last(choice: Choice, favourite: Favourite | None, evicted: int) -> Choice:
+def put_best_last(choice: Choice, favourite: Favourite | None) -> Choice:
     """Order the runs of adjacent blocks by their highest vote, and lift the favourite's run to the question.
 
     A model trusts most what stands nearest.
@@ -40,7 +40,6 @@ def put_best_last(choice: Choice, favourite: Favourite | None, evicted: int) -> 
         runs[-1][block] = vote
     runs.sort(key=lambda run: (favourite is not None and favourite.block in run, max(run.values())))
     lift = None
-    # A run that goes on in the window is not torn from it.
-    if favourite and favourite.block in runs[-1] and evicted - 1 not in runs[-1]:
-        lift = Lift(len(runs[-1]), favourite.question_start)
+    if favourite and favourite.before is not None and favourite.block in runs[-1]:
+        lift = Lift(len(runs[-1]), favourite.before)
     return Choice(tuple(chain(*runs)), tuple(chain(*(run.values() for run in runs))), lift)

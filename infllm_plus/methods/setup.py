@@ -36,6 +36,11 @@ class Setup:
         return self.ledger.host
 
     @property
+    def opening_tokens(self) -> int:
+        """The first tokens whose queries are kept for later votes."""
+        return self.sizes.n_init if self.config.question_first and self.config.type == "inf-llm-plus" else 0
+
+    @property
     def longest_step(self) -> int:
         """Steps cannot change what `origin` computes, so it takes a whole chunk as one."""
         return self.sizes.chunk_size if self.config.type == "origin" else self.sizes.exc_block_size

@@ -13,10 +13,10 @@ from infllm_plus.rope import Rope, Table
 
 
 class Favourite(NamedTuple):
-    """The block that a question agreed on most."""
+    """The block that a question agreed on most, and the token before which its run is lifted, if it is."""
 
     block: int
-    question_start: int
+    before: int | None
 
 
 class Lift(NamedTuple):

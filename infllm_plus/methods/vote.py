@@ -27,11 +27,11 @@ class Count(NamedTuple):
 def count_votes(
     setup: Setup,
     voters: Iterable[tuple[Ballot, SpanLayer]],
-    start: int,
+    before: int,
     fading: bool = False,
     are_initial: bool = False,
 ) -> Count:
-    """The blocks before the position `start` compete.
+    """The window competes up to the token `before`.
 
     `fading` is for queries of which only the latest may be the question. Those that `are_initial` would find
     themselves among the initial tokens, which then do not compete.
@@ -41,30 +41,30 @@ def count_votes(
     voters = list(voters)
     (first, _), layer = voters[0]
     assert layer.index is not None
-    heads, count, _ = first.shape
+    heads, queries, _ = first.shape
     together, votes, agreements = layer.index.voters_at_once(heads, setup.sizes), [], []
-    for at in range(0, count, together):  # In rounds, so that a vote's memory does not grow with the text.
-        support = setup.sum_over_ranks(_support(setup, voters, slice(at, at + together), start, are_initial))
-        ages = count - 1 - at - torch.arange(support.shape[1], device=support.device)
+    for at in range(0, queries, together):  # In rounds, so that a vote's memory does not grow with the text.
+        support = setup.sum_over_ranks(_support(setup, voters, slice(at, at + together), before, are_initial))
+        ages = queries - 1 - at - torch.arange(support.shape[1], device=support.device)
         weights = 1 / (1 + ages / _FADING_TOKENS) if fading else 1
         # The maximum, since in a sum the document's last lines would drown the question.
-        votes.append(support.mul_(weights)[: layer.index.blocks].amax(1).cpu())
+        votes.append((support * weights)[: layer.index.blocks].amax(1).cpu())
         # For that reason they fade twice in this sum.
-        agreements.append(max_pool1d(support.mul_(weights).T, 3, stride=1, padding=1).sum(0).cpu())
+        agreements.append(max_pool1d(support.mul_(weights**2).T, 3, stride=1, padding=1).sum(0).cpu())
     return Count(reduce(torch.maximum, votes), reduce(torch.add, agreements))
 
 
 def _support(
-    setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]], some: slice, start: int, are_initial: bool
+    setup: Setup, voters: Iterable[tuple[Ballot, SpanLayer]], some: slice, before: int, are_initial: bool
 ) -> Tensor:
     """[evicted blocks and the window's, those queries], summed over layers and heads."""
     support: Tensor | None = None
     for (queries, scale), layer in voters:
-        for products in layer.block_products(queries[:, some], start):
-            later = len(products) - setup.sizes.initial_blocks
-            rivals = products[:later] if are_initial else products
+        for products in layer.block_products(queries[:, some], before):
+            kept = len(products) - setup.sizes.initial_blocks
+            rivals = products[:kept] if are_initial else products
             # Squaring lets a head that is sure outweigh many that are not.
-            share = rivals.mul_(scale).softmax(0)[:later].square_().sum(1)
+            share = rivals.mul_(scale).softmax(0)[:kept].square_().sum(1)
             support = share if support is None else support.add_(share.to(support.device))
     assert support is not None
     return support

@@ -72,11 +72,12 @@ def _retrieving_layer(shape: Shape, setup: Setup, votes: bool, pinned: bool, tok
         keys = shape.kv_heads * sizes.block_size
         index_entries = [keys * shape.features // 2, keys * RANGE_BYTES] if votes else []
     block = block_bytes(shape, setup)
+    opening = votes * min(tokens, setup.opening_tokens) * shape.heads * shape.features * shape.dtype.itemsize
     return Stored(
         window,
         sizes.max_cached_block * block if blocks else 0,
         sum(slabs_bytes(blocks, entry, is_index=True) for entry in index_entries),
-        slabs_bytes(blocks, block, pinned=pinned),
+        slabs_bytes(blocks, block, pinned=pinned) + opening,
     )
 
 

@@ -74,7 +74,7 @@ def vote_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]:
     if not voting or evicted <= sizes.topk:
         return 0, 0
     renewing = config.renew_queries if config.renew_every else 0
-    voters = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing)
+    voters = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing, setup.opening_tokens)
     group, blocks = shape.heads // shape.kv_heads, evicted + sizes.blocks_in_view
     together = min(voters, voters_at_once(blocks, group))
     queries = together * group
@@ -84,7 +84,10 @@ def vote_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]:
     tiles = 0 if shape.has_kernels else keys * (products * queries + shape.features) * _FLOAT32
     if not shape.on_cpu:  # A piece of the index arrives from the host while the one before it is still held.
         tiles += 2 * keys * shape.kv_heads * (shape.features // 2 + RANGE_BYTES)
-    tiles += sizes.blocks_in_view * sizes.block_size * state_bytes(shape)  # The keys in view, cut into blocks.
+    in_view = sizes.blocks_in_view * sizes.block_size
+    rounding = min(in_view, tile * sizes.block_size) * shape.kv_heads * shape.features * 2 * _FLOAT32
+    joined = in_view * state_bytes(shape)  # The keys in view are cut into blocks, joined, and rounded to 4 bits.
+    tiles = joined + max(tiles, joined, 0 if shape.has_kernels else rounding)
     query = voting * shape.heads * shape.features * shape.dtype.itemsize
     ballots = query * (voters + (work.rows - 1) * renewing)
     logits = max(blocks * queries, 0 if shape.on_cpu else min(blocks * queries * shape.kv_heads, MOST_LOGITS_AT_ONCE))
