@@ -88,7 +88,7 @@ class NaiveModel:
             self._select(self.prompt_votes)
             self.favourite, self.question_start = self._favourite(start, end, fading), start
             if opening_votes:
-                self.favourite = int(self.prompt_votes.argmax())
+                self.favourite = None
             self.reaches_window = all(b in self.held for b in range(self.favourite or 0, len(self._evicted())))
         logits += [self._step(step) for step in steps]
         self.clock_start = self.seen

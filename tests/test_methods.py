@@ -168,17 +168,17 @@ def test_the_best_run_of_blocks_goes_last_and_each_run_keeps_its_order():
 
 
 @pytest.mark.parametrize(
-    ("standing", "evicted", "blocks", "lift"),
+    ("agreement", "evicted", "blocks", "lift"),
     [
         pytest.param({9: 2, 7: 1}, 20, (7, 1, 2, 3, 9, 10), (2, 500), id="lifted"),
         pytest.param({9: 2, 7: 1}, 11, (7, 1, 2, 3, 9, 10), None, id="goes on in the window"),
         pytest.param({9: 2, 21: 3}, 20, (9, 10, 7, 1, 2, 3), None, id="the window wins"),
     ],
 )
-def test_the_favourite_takes_its_run_to_the_question(standing, evicted, blocks, lift):
+def test_the_favourite_takes_its_run_to_the_question(agreement, evicted, blocks, lift):
     choice = Choice((1, 2, 3, 7, 9, 10), (0.0, 9.0, 0.1, 2.0, 1.0, 0.5))
-    standing = torch.tensor([standing.get(block, 0) for block in range(24)])
-    placed = put_best_last(choice, find_favourite(standing, choice.blocks, evicted, 500))
+    agreement = torch.tensor([agreement.get(block, 0) for block in range(24)])
+    placed = put_best_last(choice, find_favourite(agreement, choice.blocks, evicted, 500))
     assert (placed.blocks, placed.lift) == (blocks, lift)
 
 

@@ -127,13 +127,12 @@ def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
     if call.report_layer_votes:
         for number, voter in voters.items():
             call.report_layer_votes(number, count_votes(row.setup, [voter], start, fading).votes)
-    votes, standing = count.votes, count.agreement
+    votes, agreement = count
     if fading and row.setup.opening_tokens:
-        votes = torch.maximum(votes, _opening_votes(row, voters, start))
-        # Few of the initial tokens are the question, so one high vote says more than their agreement.
-        standing = None if standing is None else votes
+        # Few of the initial tokens are the question, so nothing says which run to lift.
+        votes, agreement = torch.maximum(votes, _opening_votes(row, voters, start)), None
     choice = choose_blocks(votes, row.setup.sizes.topk)
-    favourite = None if standing is None else find_favourite(standing, choice.blocks, len(votes), start)
+    favourite = None if agreement is None else find_favourite(agreement, choice.blocks, len(votes), start)
     choice = _adopt(row, call, start, choice, favourite)
     history.begin(Term(start, choice, votes, _renewal_after(row, end), favourite))
     yield from (Step(call, *span, end, choice) for span in spans)

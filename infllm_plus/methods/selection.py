@@ -18,10 +18,10 @@ def choose_blocks(votes: Tensor, topk: int) -> Choice:
     return Choice(tuple(blocks), tuple(votes[blocks].tolist()))
 
 
-def find_favourite(standing: Tensor, selected: Sequence[int], evicted: int, before: int) -> Favourite | None:
-    """The selected block that stands highest, unless one of the window, which may follow the `evicted`, is higher."""
-    rivals = [*selected, *range(evicted, len(standing))]
-    best = rivals[int(standing[rivals].argmax())]
+def find_favourite(agreement: Tensor, selected: Sequence[int], evicted: int, before: int) -> Favourite | None:
+    """The selected block with the most agreement, unless one of the window, after the `evicted`, has more."""
+    rivals = [*selected, *range(evicted, len(agreement))]
+    best = rivals[int(agreement[rivals].argmax())]
     if best >= evicted:
         return None
     goes_on_in_the_window = set(range(best, evicted)) <= set(selected)  # Then a lift would tear it.
