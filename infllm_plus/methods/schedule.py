@@ -123,11 +123,10 @@ def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
     boxes = [trial.ballots or {} for trial in trials]
     voters = {number: (join_ballots(box[number] for box in boxes), layer) for number, layer in _voting_layers(row)}
     fading = call.question_tokens is None
-    count = count_votes(row.setup, voters.values(), start, fading)
+    votes, agreement = count_votes(row.setup, voters.values(), start, fading, with_agreement=row.setup.config.best_last)
     if call.report_layer_votes:
         for number, voter in voters.items():
             call.report_layer_votes(number, count_votes(row.setup, [voter], start, fading).votes)
-    votes, agreement = count
     if fading and row.setup.opening_tokens:
         # Few of the initial tokens are the question, so nothing says which run to lift.
         votes, agreement = torch.maximum(votes, _opening_votes(row, voters, start)), None

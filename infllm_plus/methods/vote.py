@@ -18,7 +18,7 @@ _FADING_TOKENS = 16
 
 
 class Count(NamedTuple):
-    """Both are on the CPU. A user's block scorer gives no `agreement`."""
+    """Both are on the CPU. `agreement` is counted only on request, and never by a user's block scorer."""
 
     votes: Tensor  # For each evicted block, what its keenest query gave it.
     agreement: Tensor | None = None  # For those and the window's, what all queries gave it or a neighbour.
@@ -30,6 +30,7 @@ def count_votes(
     before: int,
     fading: bool = False,
     are_initial: bool = False,
+    with_agreement: bool = False,
 ) -> Count:
     """The window competes up to the token `before`.
 
@@ -49,9 +50,9 @@ def count_votes(
         weights = 1 / (1 + ages / _FADING_TOKENS) if fading else 1
         # The maximum, since in a sum the document's last lines would drown the question.
         votes.append((support * weights)[: layer.index.blocks].amax(1).cpu())
-        # For that reason they fade twice in this sum.
-        agreements.append(max_pool1d(support.mul_(weights**2).T, 3, stride=1, padding=1).sum(0).cpu())
-    return Count(reduce(torch.maximum, votes), reduce(torch.add, agreements))
+        if with_agreement:  # For that reason they fade twice in this sum.
+            agreements.append(max_pool1d(support.mul_(weights**2).T, 3, stride=1, padding=1).sum(0).cpu())
+    return Count(reduce(torch.maximum, votes), reduce(torch.add, agreements) if with_agreement else None)
 
 
 def _support(
