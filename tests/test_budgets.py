@@ -3,6 +3,7 @@
 import errno
 import os
 import pickle
+import re
 import subprocess
 import sys
 
@@ -193,6 +194,23 @@ def test_unset_budgets_come_from_what_is_free(monkeypatch, tmp_path):
     cache = MemoryCache(model)
     feed(model, cache, random_ids(2000), logits_to_keep=1)
     assert cache.stats().disk_bytes > 500_000
+
+
+@pytest.mark.parametrize("total", [10**6, 10**7, 10**9])
+@pytest.mark.parametrize("free", [50_000, 300_000, 600_000])
+def test_freeing_the_host_memory_that_a_refusal_names_is_just_enough(monkeypatch, free, total):
+    model = patched(device_memory="1GiB")
+
+    def read_with(free):
+        monkeypatch.setattr(machine, "host_memory", lambda: machine.Memory(free, total))
+        model(random_ids(2000), logits_to_keep=1)
+
+    with pytest.raises(MemoryBudgetError) as refusal:
+        read_with(free)
+    advised = load_config(host_memory=re.search("Free another (.+) of host memory", str(refusal.value))[1]).host_memory
+    with pytest.raises(MemoryBudgetError):
+        read_with(free + advised * 4 // 5)
+    read_with(free + advised)
 
 
 @pytest.mark.parametrize(

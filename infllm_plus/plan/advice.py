@@ -54,7 +54,8 @@ def remedies(
             yield f"Set quantization: 4bit, {effect}. That changes the output."
     if usage.beyond_host > usage.disk_room:
         needed = usage.staging + usage.host + usage.beyond_host
-        yield f"{_allow('host_memory', config.host_memory, needed, usage.beyond_host)}."
+        to_free = usage.host_lacking + min(usage.host_lacking, budgets.host_yet_to_spare)
+        yield f"{_allow('host_memory', config.host_memory, needed, to_free)}."
         yield f"Set spill_dir to a folder with {_at_least(usage.beyond_host)} free. The output stays the same."
         if setup.config.kv_dtype != "int8":
             yield "Set kv_dtype: int8, to store a little over one byte for each number. That changes the output."

@@ -20,6 +20,7 @@ class Budgets:
     host: int
     host_includes_device: bool  # On a CPU both draw on the same free memory.
     disk: int  # Free space.
+    host_yet_to_spare: int  # Until this much is spared too, half of any memory that is freed goes to it.
 
 
 def find_budgets(shape: Shape, setup: Setup, taken: Sequence[int], card: int | None = None) -> Budgets:
@@ -39,12 +40,13 @@ def find_budgets(shape: Shape, setup: Setup, taken: Sequence[int], card: int | N
             spared = max(spared, devices[-1] - (memory.free + own - _spared(memory)))
 
     host: int | None = config.host_memory
-    shared = host is None and shape.on_cpu
+    shared, yet_to_spare = host is None and shape.on_cpu, 0
     if host is None:
         memory = machine.host_memory()
         host = max(0, memory.free - _spared(memory)) + shape.ranks * (ledger.used["host"] + shared * sum(taken))
+        yet_to_spare = _spared(memory._replace(free=memory.total)) - _spared(memory)
     disk = free_space(ledger.spill_dir) if ledger.spill_dir else 0
-    return Budgets(tuple(devices), spared, host, shared, disk)
+    return Budgets(tuple(devices), spared, host, shared, disk, yet_to_spare)
 
 
 def _spared(memory: machine.Memory) -> int:

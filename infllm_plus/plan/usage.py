@@ -38,6 +38,7 @@ class Usage:
     beyond_host: int  # What this job adds to the disk.
     disk_room: int
     staging: int  # Taken out of the host's room.
+    host_lacking: int  # What the host's budget lacks to hold the job with no disk.
 
     @property
     def fullest(self) -> DeviceUsage:
@@ -102,13 +103,14 @@ def _usage(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, chunk: 
         index, blocks, moved = index + wanted, blocks + growth.blocks, moved + wanted - items["index"]
 
     staging = shape.ranks * staging_bytes(shape, setup, work.tokens)
-    host_room = max(0, budgets.host - staging)
+    left = budgets.host - staging
     if budgets.host_includes_device:
-        host_room = max(0, host_room - shape.ranks * sum(device.total for device in devices))
+        left -= shape.ranks * sum(device.total for device in devices)
     before, added = shape.ranks * used["host"], shape.ranks * (blocks + moved)
-    host = min(before + added, max(before, host_room))
+    host = min(before + added, max(before, left))
     index, blocks = shape.ranks * index, shape.ranks * blocks
-    return Usage(tuple(devices), chunk, index, blocks, host, host_room, before + added - host, budgets.disk, staging)
+    beyond, lacking = before + added - host, max(0, before + added - left)
+    return Usage(tuple(devices), chunk, index, blocks, host, max(0, left), beyond, budgets.disk, staging, lacking)
 
 
 def _growth(shape: Shape, setup: Setup, share: Share, before: int, after: int) -> Stored:
