@@ -47,6 +47,8 @@ def _scope(folder: ScoredFolder) -> str:
     for key, subject in (("max_prompt_tokens", "only prompts of"), ("max_new_tokens", "answers cut to")):
         if settings.get(key):
             notes.append(f"{subject} at most {settings[key]} tokens")
+    if settings.get("bm25"):
+        notes.append("texts cut by BM25")
     return f" ({'; '.join(notes)})" if notes else ""
 
 

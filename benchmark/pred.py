@@ -15,15 +15,18 @@ from benchmark.suites.files import available_tasks
 from benchmark.suites.recipes import PROTOCOLS
 from benchmark.suites.tasks import GROUPS
 from infllm_plus.config import load_config, parse_overrides
+from infllm_plus.errors import ConfigError
 
 ROWS_FAILED = 3
 # The options that change a row's answer, or what the selected rows stand for. A run cannot resume under others.
-_FIXED_OPTIONS = ("protocol", "seed", "max_prompt_tokens", "max_new_tokens", "gold_logprob")
+_FIXED_OPTIONS = ("protocol", "seed", "max_prompt_tokens", "max_new_tokens", "gold_logprob", "bm25")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_intermixed_args(argv)
     config = load_config(args.config_path, **parse_overrides(args.overrides))
+    if args.bm25 and config.max_len is None and config.type != "origin":
+        raise ConfigError("--bm25 cuts each prompt to max_len, which is not set. Add max_len=N.")
     shard = find_shard(args.rank, args.world_size, config.tensor_parallel)
     tasks = available_tasks(args.datasets, args.data_dir)
     jobs = [prepare_job(task, args.data_dir, args.protocol, args.max_new_tokens) for task in tasks]
@@ -56,6 +59,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--max_new_tokens", type=_positive, help="lower each task's answer limit to this")
     add("--protocol", choices=PROTOCOLS, default="official", help="whose prompts and answer limits to use")
     add("--gold_logprob", action="store_true", help="also record the gold answer's mean log-probability")
+    # Unset is None, which is also what a folder from before this option holds.
+    add("--bm25", action="store_const", const=True, help="cut a prompt to max_len by keeping BM25's best passages")
     add("--seed", type=int, default=0, help="for tasks that sample; each row derives its own from it")
     add("--retry_failed", action="store_true", help="run the rows that failed earlier again")
     add("--rank", type=int, help="this launch's number, from 0")

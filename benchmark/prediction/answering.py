@@ -1,5 +1,6 @@
 """Put one row to the model."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,15 +18,19 @@ SUFFIX_MODE_HEAD = 128
 
 
 class Answerer:
-    def __init__(self, model: Any, tokenizer: Any, seed: int, score_gold: bool) -> None:
+    def __init__(self, model: Any, tokenizer: Any, seed: int, score_gold: bool, bm25: bool = False) -> None:
         patch = require_patch(model)
         self.model, self.tokenizer, self.seed, self.score_gold = model, tokenizer, seed, score_gold
         self.config, self.sizes = patch.config, patch.sizes
         self.max_len = length_limit(self.config.max_len, self.config.type, patch.trained_window)
         self.stop_ids = stop_ids(model, tokenizer, self.config.conv_type)
+        self.bm25 = bm25
 
     def encode(self, recipe: Recipe, example: Example) -> list[int]:
-        prompt = recipe.fill(example.fields)
+        return self._encode(recipe, example.fields)
+
+    def _encode(self, recipe: Recipe, fields: dict[str, str]) -> list[int]:
+        prompt = recipe.fill(fields)
         if recipe.chat:
             return encode_chat(self.tokenizer, prompt, self.config.conv_type)
         return leading_ids(self.tokenizer) + encode_text(self.tokenizer, prompt)
@@ -33,7 +38,7 @@ class Answerer:
     @torch.no_grad()
     def answer(self, task: Task, recipe: Recipe, example: Example) -> Row:
         whole = self.encode(recipe, example)
-        ids = truncate(whole, self.max_len, recipe.max_new_tokens, self.config.truncation)
+        ids = self._cut(recipe, example, whole)
         row: Row = {"prompt_tokens": len(ids), "truncated_tokens": len(whole) - len(ids)}
         cache = MemoryCache(self.model)
         if self.score_gold:
@@ -44,6 +49,14 @@ class Answerer:
                 row["gold_logprob"] = self._mean_logprob(cache.fork(), ids[len(shared) :], gold)
         torch.manual_seed(int(digest([self.seed, task.name, example.index])[:15], 16))
         return {"pred": self._generate(recipe, ids, cache), **row}
+
+    def _cut(self, recipe: Recipe, example: Example, whole: list[int]) -> list[int]:
+        if not (self.bm25 and self.max_len):
+            return truncate(whole, self.max_len, recipe.max_new_tokens, self.config.truncation)
+        from benchmark.prediction.retrieval import cut_by_bm25
+
+        room = self.max_len - recipe.max_new_tokens
+        return cut_by_bm25(self.tokenizer, partial(self._encode, recipe), example.fields, room)
 
     def _generate(self, recipe: Recipe, ids: list[int], cache: MemoryCache) -> str:
         stops = self.stop_ids + (encode_text(self.tokenizer, "\n")[-1:] if recipe.stop_at_newline else [])

@@ -120,6 +120,27 @@ def test_scoring_the_gold_answer_changes_no_prediction(inputs, tmp_path, kind):
     assert rows == rows_of(tmp_path / "plain")
 
 
+def test_bm25_keeps_the_passage_that_truncation_cuts(inputs, tmp_path, monkeypatch):
+    data, prompts = shutil.copytree(inputs, tmp_path / "data"), []
+    filler, fact = "Rain fell all day. " * 40, "Ada owns a zebra."
+    row = {"context": f"{filler}{fact} {filler}", "input": "Whose zebra?", "answers": ["Ada"]}
+    rows = [row, row | {"context": fact}, row | {"input": ""}, row | {"context": ". " * 200}, row | {"input": filler}]
+    write_rows(data / "longbench/hotpotqa.jsonl", rows)
+    monkeypatch.setattr(Answerer, "_generate", lambda _, recipe, ids, cache: prompts.append(ids) or "")
+    assert pred.main(arguments(data, tmp_path / "out", "--bm25", "max_len=200")) == pred.ROWS_FAILED
+
+    cut, short = map(tiny_tokenizer().decode, prompts)
+    head, tail = "<|im_start|>user\n", "|Whose zebra?<|im_end|>\n<|im_start|>assistant\n"
+    assert cut.startswith(head) and fact in cut and cut.endswith(tail) and 150 < len(prompts[0]) <= 200 - 6
+    assert short == head + fact + tail
+    causes = ("no question", "no words", "no room")
+    assert all(cause in row["error"] for cause, row in zip(causes, rows_of(tmp_path / "out")[2:], strict=True))
+    with pytest.raises(ConfigError, match="bm25 was True"):
+        pred.main(arguments(data, tmp_path / "out", "max_len=200"))
+    with pytest.raises(ConfigError, match="Add max_len"):
+        pred.main(arguments(data, tmp_path / "unset", "--bm25"))
+
+
 def test_truncation_modes():
     ids = list(range(300))
     assert truncate(ids, None, 10, "middle") == truncate(ids, 310, 10, None) == ids

@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
+from benchmark.bm25 import best_passages
 from benchmark.recall import perplexity
 from benchmark.recall.__main__ import main
 from benchmark.recall.answering import Answerer, selected_share
-from benchmark.recall.bm25 import answer_by_bm25, best_passages
+from benchmark.recall.bm25 import answer_by_bm25
 from benchmark.recall.journal import Journal
 from benchmark.recall.tasks import TASKS
 from benchmark.recall.texts import INSTRUCTION, REMINDER, TextBuilder
@@ -179,7 +180,8 @@ def test_origin_reads_both_ends_of_a_text_that_exceeds_its_window(command, tmp_p
     assert [reply["reply"] for reply in Journal(tmp_path).results("reply")] == expected
 
 
-def test_bm25_finds_a_fact_by_its_words_within_the_budget(builder):
+@pytest.mark.parametrize("task", ["many_keys", "chinese"])
+def test_bm25_finds_a_fact_by_its_words_within_the_budget(builder, task):
     prompts = []
 
     class Recorder(Answerer):
@@ -187,7 +189,7 @@ def test_bm25_finds_a_fact_by_its_words_within_the_budget(builder):
             prompts.append([*cached, *batch[0].ids])
             return [""]
 
-    probes = builder.probes("many_keys", range(3))
+    probes = builder.probes(task, range(3))
     sizes = derive_sizes(load_config(SIZES, n_local=640), 2000)
     answerer = Recorder(tiny_model(vocab_size=len(builder.tokenizer)), builder.tokenizer, None, 1, 2)
     replies = list(answer_by_bm25(answerer, builder.long_text(probes, 3000), probes, sizes))
