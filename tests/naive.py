@@ -134,6 +134,8 @@ class NaiveModel:
 
     def _favourite(self, start, end, fading):
         support = self._support(start, slice(start, end)) * query_weights(end - start, fading) ** 2
+        if fading:
+            support[:, : len(range(0, self.sizes.n_init, self.sizes.block_size))] = 0
         rivals = self.held + list(range(len(self._evicted()), support.shape[1]))
         best = max(rivals, key=lambda block: support[:, max(0, block - 1) : block + 2].amax(1).sum())
         return best if best in self.held else None

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from infllm_plus import MemoryCache, patch_model
 from infllm_plus.memory import index
-from infllm_plus.methods import schedule
+from infllm_plus.methods import schedule, vote
 from infllm_plus.methods.selection import find_favourite, put_best_last
 from infllm_plus.methods.step import Choice
 from tests.naive import NaiveModel
@@ -147,7 +147,7 @@ def test_a_lifted_passage_stands_where_the_naive_implementation_puts_it(seed, mo
 
 @pytest.mark.parametrize("length", [185, 192, 193, 195, 200, 215])
 def test_a_crop_around_a_lift_leaves_no_trace_of_it(length):
-    model, ids = patched(topk=6, best_last=True, renew_every=6, renew_queries=3), random_ids(240)
+    model, ids = patched(topk=6, best_last=True, renew_every=6, renew_queries=3), random_ids(240, seed=7)
     cache, naive = MemoryCache(model), NaiveModel(tiny_model(), **{**TINY, "topk": 6, "best_last": True})
     expected = feed(model, cache, ids, score_from=200)
     naive.call(ids[:, :200])
@@ -180,6 +180,26 @@ def test_the_favourite_takes_its_run_to_the_question(agreement, evicted, blocks,
     agreement = torch.tensor([agreement.get(block, 0) for block in range(24)])
     placed = put_best_last(choice, find_favourite(agreement, choice.blocks, evicted, 500))
     assert (placed.blocks, placed.lift) == (blocks, lift)
+
+
+@pytest.mark.parametrize(("question_tokens", "favourite"), [(None, 9), (8, 0)])
+def test_an_instruction_that_overflows_the_initial_tokens_is_not_taken_for_the_answer(
+    monkeypatch, question_tokens, favourite
+):
+    count = vote._support
+
+    def drawn_to_the_opening(*arguments):
+        support = count(*arguments).zero_()
+        support[0], support[10] = 5, 1
+        return support
+
+    monkeypatch.setattr(vote, "_support", drawn_to_the_opening)
+    model = patched(topk=6, best_last=True)
+    cache = MemoryCache(model)
+    model.generate(random_ids(200), cache=cache, max_new_tokens=1, question_tokens=question_tokens)
+    term = cache._state.rows[0].history.current
+    assert {0, 10} <= set(term.choice.blocks)
+    assert term.favourite.block == favourite  # Neighbours share a block's agreement, and the first of them wins.
 
 
 @pytest.mark.parametrize("kind", TYPES)

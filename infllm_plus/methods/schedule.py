@@ -123,13 +123,15 @@ def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
     boxes = [trial.ballots or {} for trial in trials]
     voters = {number: (join_ballots(box[number] for box in boxes), layer) for number, layer in _voting_layers(row)}
     fading = call.question_tokens is None
-    votes, agreement = count_votes(row.setup, voters.values(), start, fading, with_agreement=row.setup.config.best_last)
+    opening_votes = fading and row.setup.opening_tokens > 0
+    # Few of the initial tokens are the question, so when they vote nothing says which run to lift.
+    lifts = row.setup.config.best_last and not opening_votes
+    votes, agreement = count_votes(row.setup, voters.values(), start, fading, with_agreement=lifts)
     if call.report_layer_votes:
         for number, voter in voters.items():
             call.report_layer_votes(number, count_votes(row.setup, [voter], start, fading).votes)
-    if fading and row.setup.opening_tokens:
-        # Few of the initial tokens are the question, so nothing says which run to lift.
-        votes, agreement = torch.maximum(votes, _opening_votes(row, voters, start)), None
+    if opening_votes:
+        votes = torch.maximum(votes, _opening_votes(row, voters, start))
     choice = choose_blocks(votes, row.setup.sizes.topk)
     favourite = None if agreement is None else find_favourite(agreement, choice.blocks, len(votes), start)
     choice = _adopt(row, call, start, choice, favourite)

@@ -51,6 +51,8 @@ def count_votes(
         # The maximum, since in a sum the document's last lines would drown the question.
         votes.append((support * weights)[: layer.index.blocks].amax(1).cpu())
         if with_agreement:  # For that reason they fade twice in this sum.
+            if fading:  # An instruction that is given before and after the text would agree with itself.
+                support[: setup.sizes.initial_blocks] = 0
             agreements.append(max_pool1d(support.mul_(weights**2).T, 3, stride=1, padding=1).sum(0).cpu())
     return Count(reduce(torch.maximum, votes), reduce(torch.add, agreements) if with_agreement else None)
 
