@@ -2,7 +2,9 @@
 
 import os
 import platform
+import warnings
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from infllm_plus.config import Config
@@ -34,3 +36,13 @@ def describe_config(config: Config) -> dict[str, Any]:
     """With a digest of the scorer's file, so that a run cannot resume under edited code."""
     name = config.block_scorer
     return asdict(config) | ({"block_scorer_sha256": scorer_file(name).sha256} if isinstance(name, str) else {})
+
+
+def warn_of_newer_settings(path: Path, stored: dict[str, Any], config: dict[str, Any]) -> None:
+    """An earlier release's results still resume, but were made without the settings that it did not know."""
+    if newer := [key for key in config if key not in stored and config[key] != getattr(Config, key, None)]:
+        warnings.warn(
+            f"{path} was started by a release without {' and '.join(newer)}, so its results will be mixed. "
+            "For figures to report, choose another --output_dir_path.",
+            stacklevel=1,
+        )

@@ -8,6 +8,7 @@ from typing import Any
 from filelock import FileLock
 
 from benchmark.json_files import Row, encode_row, field, read_json, read_rows, replacing, write_json
+from benchmark.provenance import warn_of_newer_settings
 from infllm_plus.config import Config
 from infllm_plus.errors import ConfigError, InputError
 
@@ -37,7 +38,7 @@ class RunFolder:
         self.path = path
         self._settings = settings
         self._tasks = tasks
-        self._matching_record()
+        warn_of_newer_settings(path, self._matching_record()["settings"].get("config", {}), settings.get("config", {}))
         path.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(path / ".lock")
 
@@ -110,7 +111,7 @@ def _checked(row: Row, place: str) -> Row:
 def _differences(stored: Row, current: Row) -> list[str]:
     changes = []
     for key in current:
-        if key in ("calibrated_layers", "best_last") and key not in stored:
+        if key in ("calibrated_layers", "best_last", "renew_early") and key not in stored:
             continue  # A shipped config gained these after the first release, whose folders still resume.
         before: Any = stored.get(key, getattr(Config, key, None))  # A setting newer than the folder had its default.
         if isinstance(before, dict) and isinstance(current[key], dict):

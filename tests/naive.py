@@ -35,7 +35,7 @@ class NaiveModel:
         self.seen = 0
         self.selections, self.votes = [], []
         self.held = None  # None: slide over the most recently evicted blocks.
-        self.clock_start = None  # None: no renewal is due.
+        self.clock_start = self.answer_start = None  # None: no renewal is due.
         self.prompt_votes = torch.zeros(0)
         self.favourite = self.question_start = self.reaches_window = None
         self.read_initial = []  # Those initial tokens that were not decoded.
@@ -91,19 +91,24 @@ class NaiveModel:
                 self.favourite = None
             self.reaches_window = all(b in self.held for b in range(self.favourite or 0, len(self._evicted())))
         logits += [self._step(step) for step in steps]
-        self.clock_start = self.seen
+        self.clock_start = self.answer_start = self.seen
         return logits
 
     def _decode(self, token):
         interval = self.config.renew_every
-        if interval and self.clock_start is not None and self.seen == self.clock_start + interval:
-            self.clock_start = self.seen
+        if interval and self.clock_start is not None and self._is_renewal_due(interval):
+            first_voter, self.clock_start = max(self.clock_start, self.seen - self.config.renew_queries), self.seen
             if self._must_choose():
-                votes = self._vote(self.seen - self.config.renew_queries, self.seen)
+                votes = self._vote(first_voter, self.seen)
                 for block, prompt_vote in enumerate(self.prompt_votes):
                     votes[block] = max(votes[block], prompt_vote)
                 self._select(votes)
         return self._step(token)
+
+    def _is_renewal_due(self, interval):
+        answered, at_last_vote = self.seen - self.answer_start, self.clock_start - self.answer_start
+        has_doubled = answered >= 2 * at_last_vote and answered - at_last_vote >= 2
+        return answered - at_last_vote == interval or (self.config.renew_early and has_doubled)
 
     def _evicted(self):
         """The tokens of each block that ends at or before `seen - n_local`."""

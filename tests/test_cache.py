@@ -41,10 +41,11 @@ def test_a_fork_shares_the_stored_blocks_and_the_index():
     assert shared_parts(cache.fork()) == shared_parts(cache) != []
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(18))
 def test_a_crop_equals_the_original_run_up_to_there(seed):
     rng = random.Random(seed)
-    model = patched("origin" if seed == 0 else "inf-llm-plus", renew_every=7, renew_queries=4, n_init=seed % 3 * 4)
+    renewing = {"renew_every": 7, "renew_queries": 4, "renew_early": seed >= 12}
+    model = patched("origin" if seed == 0 else "inf-llm-plus", n_init=seed % 3 * 4, **renewing)
     cache, snapshots = MemoryCache(model), []
     for call, count in enumerate([rng.randint(1, 30), 1, 90, *[1] * 20, 25, *[1] * 10]):
         snapshots.append(cache.fork())

@@ -65,10 +65,12 @@ def random_settings(rng):
     }
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(48))
 def test_any_sizes_and_calls_match_the_naive_implementation(seed):
     rng = random.Random(seed)
     settings = {"type": TYPES[seed % 4] if seed % 8 < 4 else TYPES[seed % 2], **random_settings(rng)}
+    if seed >= 40:
+        settings |= {"type": "inf-llm-plus", "renew_early": True}
     naive = NaiveModel(tiny_model(), **settings)
     model = patch_model(
         tiny_model(),
@@ -113,15 +115,25 @@ def test_settings_for_speed_do_not_change_the_output(kind, settings):
     assert_close(in_calls(patched(kind, **settings), ids, calls), in_calls(patched(kind), ids, calls))
 
 
-@pytest.mark.parametrize("changes", [{}, {"best_last": True, "topk": 8}], ids=str)
-def test_votes_and_renewals_select_what_the_naive_implementation_selects(changes):
+@pytest.mark.parametrize(
+    ("changes", "renewals"),
+    [
+        ({}, [206, 212, 218, 224]),
+        ({"best_last": True, "topk": 8}, [206, 212, 218, 224]),
+        ({"renew_early": True, "best_last": True}, [202, 204, 208, 214, 220, 226]),
+        ({"renew_early": True, "renew_every": 32, "renew_queries": 8}, [202, 204, 208, 216]),
+        ({"renew_early": True, "renew_every": 0}, []),
+    ],
+    ids=str,
+)
+def test_votes_and_renewals_select_what_the_naive_implementation_selects(changes, renewals):
     settings = {**TINY, "topk": 5, "renew_every": 6, "renew_queries": 3, "retrieval_layers": (0, 1), **changes}
     ids, calls = random_ids(230), [200, *[1] * 30]
     naive, model = NaiveModel(tiny_model(), type="inf-llm-plus", **settings), patched(**settings)
     cache = MemoryCache(model)
     with cache.trace() as trace:
         assert_close(in_calls(model, ids, calls, cache), naive_in_calls(naive, ids, calls))
-    assert [entry.position for entry in trace] == [192, 206, 212, 218, 224]
+    assert [entry.position for entry in trace] == [192, *renewals]
     blocks = [[(start - 4) // 8 for start, _ in entry.ranges] for entry in trace]
     assert blocks == [sorted(selected) for _, selected in naive.selections]
 

@@ -105,7 +105,8 @@ def with_released_keys(config):
 def test_a_recall_folder_with_only_the_released_keys_resumes(tmp_path):
     config = describe_config(load_config("smollm2"))
     Journal(tmp_path).begin({}, {"ours": with_released_keys(config)})
-    Journal(tmp_path).check({}, {"ours": config})
+    with pytest.warns(UserWarning, match="without calibrated_layers and best_last and renew_early"):
+        Journal(tmp_path).check({}, {"ours": config})
     with pytest.raises(InputError, match="block_scorer=None"):
         Journal(tmp_path).check({}, {"ours": config | {"block_scorer": "mean_key"}})
 
@@ -113,6 +114,7 @@ def test_a_recall_folder_with_only_the_released_keys_resumes(tmp_path):
 def test_a_benchmark_folder_with_only_the_released_keys_resumes(tmp_path):
     config = json.loads(json.dumps(describe_config(load_config("smollm2"))))
     RunFolder(tmp_path, {"config": with_released_keys(config)}, {}).register({}, {})
-    RunFolder(tmp_path, {"config": config}, {})
+    with pytest.warns(UserWarning, match="results will be mixed"):
+        RunFolder(tmp_path, {"config": config}, {})
     with pytest.raises(ConfigError, match="block_scorer was None"):
         RunFolder(tmp_path, {"config": config | {"block_scorer": "mean_key"}}, {})

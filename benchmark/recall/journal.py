@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmark.json_files import encode_row, field, read_rows, replacing
+from benchmark.provenance import warn_of_newer_settings
 from infllm_plus.errors import InputError
 
 FORMAT_VERSION = 1
@@ -39,6 +40,7 @@ class Journal:
             for label in methods.keys() & run["methods"].keys():
                 stored = {"block_scorer": None} | run["methods"][label]  # The first runs did not name it.
                 self._require_same(stored, methods[label], f" for {label}")
+                warn_of_newer_settings(self.path, stored, methods[label])
 
     def begin(self, settings: Record, methods: dict[str, Record], **provenance: Any) -> None:
         run = {"kind": "run", "format_version": FORMAT_VERSION, "settings": settings, "methods": methods}

@@ -72,6 +72,7 @@ class Config:
     compile_decoding: bool = False
     best_last: bool = False
     question_first: bool = False
+    renew_early: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):

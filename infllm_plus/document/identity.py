@@ -36,6 +36,7 @@ _REMEMBERED_SETTINGS = (
     "best_last",
     "renew_every",
     "renew_queries",
+    "renew_early",
 )
 # A save may come from anyone, and must not choose code to run. `model` is a section, which could hold the others.
 _UNSAVED = ("block_scorer", "trust_remote_code", "model")

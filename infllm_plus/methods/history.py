@@ -21,6 +21,7 @@ class Term(NamedTuple):
     prompt_votes: Tensor | None = None
     renew_at: int | None = None
     favourite: Favourite | None = None
+    prompt_end: int = 0
 
 
 class History:

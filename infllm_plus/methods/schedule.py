@@ -16,6 +16,7 @@ from infllm_plus.methods.vote import count_votes
 
 # Among steps, `None` says that all before it must have gone through the model before the schedule can go on.
 _Steps = Iterator[Step | None]
+_FIRST_EARLY_RENEWAL = 2  # Tokens. After one, the vote found no more.
 
 
 def chunks(row: Row, call: Call) -> Iterator[list[Step]]:
@@ -73,7 +74,7 @@ def _step_under_selection(row: Row, call: Call, start: int, end: int) -> Step:
     next_eviction = sizes.block_start(sizes.evicted_blocks(start) + 1) + sizes.n_local
     stop, is_voting = min(end, next_eviction, start + sizes.exc_block_size), False
     if (renew_at := history.current.renew_at) is not None:
-        first_voter = renew_at - row.setup.config.renew_queries
+        first_voter = _first_voter(row, renew_at)
         stop = min(stop, first_voter if start < first_voter else renew_at)
         is_voting = start >= first_voter and _must_choose(row, renew_at)
     step = _decoding_step(row, call, start, stop)
@@ -95,7 +96,7 @@ def _prompt_steps(row: Row, call: Call, start: int, end: int) -> _Steps:
     if voting:
         yield from _question_steps(row, call, [*voting, end])
     elif not call.read_only:
-        history.begin(Term(question, renew_at=_renewal_after(row, end)))
+        history.begin(Term(question, renew_at=_renewal_after(row, end, end), prompt_end=end))
 
 
 def _keeping_the_opening(row: Row, steps: Iterable[Step]) -> _Steps:
@@ -135,7 +136,7 @@ def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
     choice = choose_blocks(votes, row.setup.sizes.topk)
     favourite = None if agreement is None else find_favourite(agreement, choice.blocks, len(votes), start)
     choice = _adopt(row, call, start, choice, favourite)
-    history.begin(Term(start, choice, votes, _renewal_after(row, end), favourite))
+    history.begin(Term(start, choice, votes, _renewal_after(row, end, end), favourite, end))
     yield from (Step(call, *span, end, choice) for span in spans)
 
 
@@ -148,11 +149,11 @@ def _renew(row: Row, call: Call, position: int) -> None:
     history, choice, term = row.history, None, row.history.current
     if _must_choose(row, position):
         voters = [(history.waiting_ballot(number), layer) for number, layer in _voting_layers(row)]
-        votes = count_votes(row.setup, voters, position - row.setup.config.renew_queries).votes
+        votes = count_votes(row.setup, voters, _first_voter(row, position)).votes
         if term.prompt_votes is not None:
             votes[: len(term.prompt_votes)].clamp_(min=term.prompt_votes)
         choice = _adopt(row, call, position, choose_blocks(votes, row.setup.sizes.topk), term.favourite)
-    history.begin(term._replace(start=position, choice=choice, renew_at=_renewal_after(row, position)))
+    history.begin(term._replace(start=position, choice=choice, renew_at=_renewal_after(row, position, term.prompt_end)))
 
 
 def _reading_steps(row: Row, call: Call, edges: list[int], reach: int) -> Iterator[Step]:
@@ -185,8 +186,17 @@ def _must_choose(row: Row, position: int) -> bool:
     return 0 < sizes.topk < sizes.evicted_blocks(position)
 
 
-def _renewal_after(row: Row, position: int) -> int | None:
-    return position + row.setup.config.renew_every if row.setup.config.renew_every else None
+def _renewal_after(row: Row, position: int, prompt_end: int) -> int | None:
+    interval = row.setup.config.renew_every
+    if row.setup.config.renew_early:  # Each time the answer has doubled.
+        interval = min(interval, max(_FIRST_EARLY_RENEWAL, position - prompt_end))
+    return position + interval if interval else None
+
+
+def _first_voter(row: Row, renew_at: int) -> int:
+    """Only tokens decoded since the last vote take part in a renewal."""
+    term = row.history.current
+    return max(renew_at - row.setup.config.renew_queries, term.start, term.prompt_end)
 
 
 def _voting_layers(row: Row) -> Iterable[tuple[int, SpanLayer]]:
