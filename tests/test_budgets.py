@@ -198,8 +198,9 @@ def test_unset_budgets_come_from_what_is_free(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("total", [10**6, 10**7, 10**9])
 @pytest.mark.parametrize("free", [50_000, 300_000, 600_000])
-def test_freeing_the_host_memory_that_a_refusal_names_is_just_enough(monkeypatch, free, total):
-    model = patched(device_memory="1GiB")
+@pytest.mark.parametrize("device_memory", [None, "1GiB"])
+def test_freeing_the_host_memory_that_a_refusal_names_is_just_enough(monkeypatch, free, total, device_memory):
+    model = patched(device_memory=device_memory)
 
     def read_with(free):
         monkeypatch.setattr(machine, "host_memory", lambda: machine.Memory(free, total))

@@ -55,8 +55,10 @@ class Usage:
 
 def fit(shape: Shape, setup: Setup, work: Workload, budgets: Budgets) -> Usage:
     """The usage with the largest chunk that fits, or else with the smallest."""
+    takes_from_host = budgets.host_includes_device and shape.ranks == 1
     for chunk in _chunks(shape, setup):
-        if (usage := _usage(shape, setup, work, budgets, chunk)).fits_devices:
+        usage = _usage(shape, setup, work, budgets, chunk)
+        if usage.fits if takes_from_host else usage.fits_devices:
             break
     return usage
 
