@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 
 from benchmark.command import run_command
@@ -27,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     config = load_config(args.config_path, **parse_overrides(args.overrides))
     if args.bm25 and config.max_len is None and config.type != "origin":
         raise ConfigError("--bm25 cuts each prompt to max_len, which is not set. Add max_len=N.")
+    if args.bm25:
+        import_module("bm25s")  # If it is missing, say so once, and not for every row.
     shard = find_shard(args.rank, args.world_size, config.tensor_parallel)
     tasks = available_tasks(args.datasets, args.data_dir)
     jobs = [prepare_job(task, args.data_dir, args.protocol, args.max_new_tokens) for task in tasks]

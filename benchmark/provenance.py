@@ -40,9 +40,10 @@ def describe_config(config: Config) -> dict[str, Any]:
 
 def warn_of_newer_settings(path: Path, stored: dict[str, Any], config: dict[str, Any]) -> None:
     """An earlier release's results still resume, but were made without the settings that it did not know."""
-    if newer := [key for key in config if key not in stored and config[key] != getattr(Config, key, None)]:
+    newer = [key for key in config if key not in stored and config[key] != getattr(Config, key, None)]
+    if newer and config["type"] == "inf-llm-plus":  # No newer setting changes another type's results.
         warnings.warn(
-            f"{path} was started by a release without {' and '.join(newer)}, so its results will be mixed. "
+            f"{path} was started by a release without {' and '.join(newer)}, so old and new results will be mixed. "
             "For figures to report, choose another --output_dir_path.",
             stacklevel=1,
         )

@@ -111,10 +111,17 @@ def test_a_recall_folder_with_only_the_released_keys_resumes(tmp_path):
         Journal(tmp_path).check({}, {"ours": config | {"block_scorer": "mean_key"}})
 
 
+def test_an_older_folder_of_a_type_that_does_not_vote_resumes_quietly(tmp_path, recwarn):
+    config = json.loads(json.dumps(describe_config(load_config("smollm2", type="origin"))))
+    RunFolder(tmp_path, {"config": with_released_keys(config)}, {}).register({}, {})
+    RunFolder(tmp_path, {"config": config}, {})
+    assert not recwarn.list
+
+
 def test_a_benchmark_folder_with_only_the_released_keys_resumes(tmp_path):
     config = json.loads(json.dumps(describe_config(load_config("smollm2"))))
     RunFolder(tmp_path, {"config": with_released_keys(config)}, {}).register({}, {})
-    with pytest.warns(UserWarning, match="results will be mixed"):
+    with pytest.warns(UserWarning, match="will be mixed"):
         RunFolder(tmp_path, {"config": config}, {})
     with pytest.raises(ConfigError, match="block_scorer was None"):
         RunFolder(tmp_path, {"config": config | {"block_scorer": "mean_key"}}, {})

@@ -120,7 +120,7 @@ def test_scoring_the_gold_answer_changes_no_prediction(inputs, tmp_path, kind):
     assert rows == rows_of(tmp_path / "plain")
 
 
-def test_bm25_keeps_the_passage_that_truncation_cuts(inputs, tmp_path, monkeypatch):
+def test_bm25_keeps_the_passage_that_truncation_cuts(inputs, tmp_path, monkeypatch, capsys):
     data, prompts = shutil.copytree(inputs, tmp_path / "data"), []
     filler, fact = "Rain fell all day. " * 40, "Ada owns a zebra."
     row = {"context": f"{filler}{fact} {filler}", "input": "Whose zebra?", "answers": ["Ada"]}
@@ -135,6 +135,8 @@ def test_bm25_keeps_the_passage_that_truncation_cuts(inputs, tmp_path, monkeypat
     assert short == head + fact + tail
     causes = ("no question", "no words", "no room")
     assert all(cause in row["error"] for cause, row in zip(causes, rows_of(tmp_path / "out")[2:], strict=True))
+    evaluation.main(["--dir_path", str(tmp_path / "out")])
+    assert "texts cut by BM25" in capsys.readouterr().out
     with pytest.raises(ConfigError, match="bm25 was True"):
         pred.main(arguments(data, tmp_path / "out", "max_len=200"))
     with pytest.raises(ConfigError, match="Add max_len"):

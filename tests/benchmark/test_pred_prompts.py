@@ -1,10 +1,12 @@
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
 from tokenizers.processors import TemplateProcessing
 
 from benchmark.prediction.job import prepare_job
+from benchmark.prediction.retrieval import cut_by_bm25
 from benchmark.suites.examples import read_examples
 from benchmark.suites.recipes import Recipe, load_recipe
 from benchmark.suites.tasks import GROUPS, TASKS
@@ -23,6 +25,17 @@ def test_braces_and_markers_in_a_document_stay_text():
     fields = {"context": "{input} {0} {{ \\1", "input": "{context}", "DOC": "$Q$", "Q": "?"}
     filled = Recipe("", "{context}|{input}|$DOC$|$Q$|$$MASK$$", 1, chat=False).fill(fields)
     assert filled == "{input} {0} {{ \\1|{context}|$Q$|?|$$MASK$$"
+
+
+@pytest.mark.parametrize("room", range(60, 100, 7))
+def test_bm25_searches_for_the_choices_too_and_keeps_the_template_whole_where_tokens_merge(room):
+    filler, recipe = "Rain fell all day. " * 60, Recipe("", "Read.\n$DOC$\n\n$Q$ $C_A$", 1, chat=False)
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([".\n", "\n\n\n", " \n\n"])
+    fields = {"DOC": f"{filler}zebra. {filler}", "Q": "Which?", "C_A": "zebra"}
+    ids = cut_by_bm25(tokenizer, lambda own: encode_text(tokenizer, recipe.fill(own)), fields, room)
+    assert len(ids) <= room
+    assert re.fullmatch(r"Read\.\n.*zebra.*\n\nWhich\? zebra", tokenizer.decode(ids))
 
 
 def test_infinitebench_fields_are_derived_from_the_question(tmp_path):
