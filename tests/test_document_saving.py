@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from infllm_plus import CacheError, Document, InputError, UnsupportedModelError, patch_model
-from infllm_plus.document import storage
+from infllm_plus.document import identity, storage
 from tests.test_document import SIZES, TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
 from tests.tiny import TYPES, tiny_tokenizer
 
@@ -42,6 +42,12 @@ def test_a_loaded_document_answers_like_the_original(tmp_path, kind, text):
     document = read(patched_model(type=kind), text)
     document.save(tmp_path)
     assert_same_answers(document, Document.load(tmp_path, patched_model(type=kind), TOKENIZER))
+
+
+def test_a_save_remembers_how_it_voted(tmp_path):
+    voting = {"best_last": True, "renew_early": True, "renew_every": 9, "renew_queries": 3}
+    read(patched_model(**voting)).save(tmp_path)
+    assert voting.items() <= identity.config_of(storage.read_manifest(tmp_path)["identity"]).items()
 
 
 def test_the_index_and_device_cache_may_be_retuned(saved):
