@@ -42,6 +42,16 @@ class Journal:
                 self._require_same(stored, methods[label], f" for {label}")
                 warn_of_newer_settings(self.path, stored, methods[label])
 
+    def check_questions(self, asked: dict[tuple[str, int], str]) -> None:
+        """Refuse to pair replies to two wordings. `asked` holds each question by its task and index."""
+        for reply in self.results("reply"):
+            wanted = asked.get((reply["task"], reply["index"]))
+            if wanted and reply.get("question", wanted) != wanted:
+                raise InputError(
+                    f"{self.path} holds a reply to {reply['question']!r}, where {reply['task']} now asks {wanted!r}. "
+                    "Use another --output_dir_path."
+                )
+
     def begin(self, settings: Record, methods: dict[str, Record], **provenance: Any) -> None:
         run = {"kind": "run", "format_version": FORMAT_VERSION, "settings": settings, "methods": methods}
         records = [*self._read(), run | provenance]

@@ -60,6 +60,8 @@ class Run:
         jobs += [(setup, length, text) for length in lengths for text in self._texts(length) for setup in readers]
         if PERPLEXITY in self.options.tasks:
             self.builder.require_haystack(max(lengths))
+        probes = [probe for _, _, text in jobs for probe in text.token_spans]
+        self.journal.check_questions({(probe.task, probe.index): probe.question.text for probe in probes})
         self.journal.begin(self.settings, self.methods, dtype=str(self.model.dtype), **describe_environment())
         for job in jobs:
             self._ask(*job)

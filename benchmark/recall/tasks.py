@@ -121,10 +121,12 @@ def _question_first(count: int, rng: random.Random) -> list[Question]:
 
 def _code(count: int, rng: random.Random) -> list[Question]:
     names = [f"get_{thing}_{rng.choice(_LIMITS)}()" for thing in rng.sample(_THINGS.split(), count)]
-    return [
-        Question((f"\ndef {name}:\n    return {value}\n",), f"What does {name} return?", f"{name} returns", (value,))
-        for name, value in zip(names, _numbers(count, rng), strict=True)
-    ]
+    questions = []
+    for name, value in zip(names, _numbers(count, rng), strict=True):
+        # Asked only what a function returns, a small model describes it and names no number.
+        text, prefix = f"Which number does {name} return?", f"{name} returns the number"
+        questions.append(Question((f"\ndef {name}:\n    return {value}\n",), text, prefix, (value,)))
+    return questions
 
 
 def _chinese(count: int, rng: random.Random) -> list[Question]:

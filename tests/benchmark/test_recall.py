@@ -241,6 +241,17 @@ def test_the_command_reports_every_method_and_resumes(command, tmp_path, capsys)
         command(line + " topk=6")
 
 
+def test_replies_to_another_wording_are_not_paired_with_new_ones(command, tmp_path):
+    command("--tasks code --methods ceiling --questions 1")
+    path = tmp_path / "recall.jsonl"
+    path.write_text(older := path.read_text().replace("Which number does", "What does"))
+    with pytest.raises(InputError, match="a reply to 'What does get_.*, where code now asks 'Which number"):
+        command("--tasks code --methods config --questions 1")
+    assert path.read_text() == older
+    command("--tasks needle --methods ceiling --questions 1")
+    assert [reply["task"] for reply in Journal(tmp_path).results("reply")] == ["code", "needle"]
+
+
 def test_reading_is_reported_by_position(command, tmp_path):
     command("--methods config --by_position --questions 1 n_local=128 chunk_size=16 exc_block_size=16")
     (notes,) = (record["notes"] for record in Journal(tmp_path).results("reading"))
