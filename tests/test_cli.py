@@ -10,7 +10,10 @@ import pytest
 
 from infllm_plus import Document, __version__, load_model
 from infllm_plus.cli import main
+from infllm_plus.cli.printing import print_passages
 from infllm_plus.cli.terminal import printable
+from infllm_plus.document import Answer
+from infllm_plus.document.passages import Extent, cut_passages
 from infllm_plus.facts import generate_facts
 from infllm_plus.files.reading import MAX_FILE_BYTES
 from tests.test_document import SIZES, TEXT
@@ -95,6 +98,33 @@ def test_plain_output_shows_the_answer_and_its_passages(model_options, capsys):
     assert main(["ask", *arguments, *model_options]) == 0
     output = capsys.readouterr().out
     assert output.startswith("It is") and "[1] book.txt, characters" in output and "[2]" not in output
+
+
+@pytest.mark.parametrize("sentence", ["It was  late.\n\n\n", "天色已晚。"])
+@pytest.mark.parametrize("best", [0, 17, 39])
+def test_the_excerpt_of_a_long_passage_shows_its_best_block(capsys, sentence, best):
+    blocks = [sentence * 10 + f"<{number}>" + sentence * 10 for number in range(10, 50)]
+    size, text = len(blocks[0]), "Opening. " * 200 + "".join(blocks)
+    extents = [Extent(1800 + n * size, 1800 + (n + 1) * size, 1 + (n == best), True) for n in range(40)]
+    print_passages(Answer("Who?", "", cut_passages(text, extents), len(text)), 1)
+    shown = "".join(capsys.readouterr().out.split())
+    assert f"<{10 + best}>" in shown and len(shown) < 700 and shown.count("[...]") == 1 + (best == 17)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_save_brings_its_dtype_to_a_config_that_names_none(tmp_path, model_options, capsys, dtype):
+    (tmp_path / "own.yaml").write_text("model: {type: inf-llm-plus}")
+    first = answers(capsys, "book.txt", "-q", "Who?", "--save", "saved", f"--set=dtype={dtype}", *model_options)
+    assert answers(capsys, "saved", "-q", "Who?", "--config", "own.yaml", *model_options) == first
+    assert main(["ask", "saved", "-q", "Who?", "--set=dtype=float16"]) == 1
+    assert f"load the model with dtype={dtype}" in capsys.readouterr().err
+
+
+def test_a_save_without_its_manifest_is_named(tmp_path, model_options, capsys):
+    assert main(["ask", "book.txt", "--save", "saved", *model_options]) == 0
+    (tmp_path / "saved" / "infllm-document.json").unlink()
+    assert main(["ask", "saved/", "-q", "Who?"]) == 1
+    assert "incomplete saved document" in capsys.readouterr().err
 
 
 def test_control_characters_do_not_reach_the_terminal():

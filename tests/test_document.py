@@ -3,9 +3,9 @@ import random
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
-from transformers import PreTrainedTokenizerFast
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
-from infllm_plus import Document, InputError, UnsupportedModelError, patch_model
+from infllm_plus import Chat, Document, InputError, UnsupportedModelError, patch_model
 from tests.tiny import TYPES, tiny_model, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -63,6 +63,17 @@ def test_generation_arguments_act_as_in_stock_generate(options):
     expected = TOKENIZER.decode(generated(stock, "A ship.", "Who?", **options), skip_special_tokens=True)
     torch.manual_seed(0)
     assert document.ask("Who?", 8, **options).text == expected
+
+
+@pytest.mark.parametrize(("given", "steps"), [({}, 3), ({"max_new_tokens": 5}, 5), ({"max_new_tokens": 64}, 64)])
+def test_the_limit_in_a_generation_config_holds_unless_another_is_given(given, steps):
+    model, config = patched_model(), GenerationConfig(max_new_tokens=3)
+    before = config.to_dict()
+    for ask in (read(model, "A ship.").ask, Chat(model, TOKENIZER).send):
+        seen = []
+        count = [lambda ids, scores, seen=seen: seen.append(ids) or scores]
+        assert ask("Who?", generation_config=config, logits_processor=count, min_new_tokens=steps, **given).is_cut
+        assert len(seen) == steps and config.to_dict() == before
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -45,6 +45,7 @@ def test_passages_are_disjoint_ordered_and_cover_what_was_attended():
         assert all(text[p.start : p.end] == p.text and p.page == p.start // 500 == (p.end - 1) // 500 for p in passages)
         assert all(a.score >= b.score for a, b in pairwise(passages))
         assert all(a.end <= b.start for a, b in pairwise(sorted(passages, key=lambda p: p.start)))
+        assert all(p.peak is None or (p.selected and p.start <= p.peak < p.end) for p in passages)
         score_at = {position: p.score for p in passages for position in range(p.start, p.end)}
         for extent in extents:
             assert all(score_at[at] >= extent.score for at in range(extent.start, extent.end) if not text[at].isspace())

@@ -168,6 +168,20 @@ def test_saving_touches_only_its_own_files(saved, tmp_path):
     assert contents(saved)["model.safetensors"] == b"mine"
 
 
+def test_a_strangers_file_named_like_a_manifest_is_kept(tmp_path):
+    (tmp_path / "infllm-document.json").write_text('{"my": "notes"}')
+    with pytest.raises(InputError, match="new or empty folder"):
+        read(patched_model(), "A text.").save(tmp_path)
+    assert contents(tmp_path) == {"infllm-document.json": b'{"my": "notes"}'}
+
+
+@pytest.mark.parametrize(("pattern", "damage"), [("*.safetensors", os.remove), ("*.json", lambda p: p.write_text(""))])
+def test_a_damaged_save_can_be_replaced(saved, pattern, damage):
+    damage(next(saved.glob(pattern)))
+    read(patched_model(), "A text.").save(saved)
+    assert Document.load(saved, patched_model(), TOKENIZER).text == "A text."
+
+
 def test_the_remains_of_a_killed_save_are_cleared(tmp_path):
     (drafts := tmp_path / f"infllm-{'0' * 32}.tmp").mkdir()
     (drafts / "half-written").touch()

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +51,7 @@ def open_document(
         if arguments.model:
             used.pop("tokenizer_path", None)
         config = config_from(arguments, default=used)
+        config = replace(config, dtype=config.dtype or used["dtype"])  # The loader's choice depends on the processor.
     model, tokenizer = load_model(config)
     if not paths:
         return model, tokenizer, None

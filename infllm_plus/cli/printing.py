@@ -37,7 +37,8 @@ def print_json(answer: "Answer") -> None:
 
 def print_passages(answer: "Answer", count: int) -> None:
     for rank, passage in enumerate(answer.passages[:count], start=1):
-        print(f"\n[{rank}] {printable(passage.place)}\n{excerpt(passage.text, EXCERPT_CHARACTERS, indent='    ')}")
+        around = 0 if passage.peak is None else passage.peak - passage.start
+        print(f"\n[{rank}] {printable(passage.place)}\n{excerpt(passage.text, EXCERPT_CHARACTERS, '    ', around)}")
 
 
 def print_memory(stats: "CacheStats") -> None:

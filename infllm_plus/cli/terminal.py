@@ -12,7 +12,9 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
-def excerpt(text: str, characters: int, indent: str = "") -> str:
-    flat = " ".join(text.split())
-    shown = flat if len(flat) <= characters else flat[:characters] + " [...]"
+def excerpt(text: str, characters: int, indent: str = "", around: int = 0) -> str:
+    """At most `characters` of `text`, with single spaces, centred on its character `around` where they can be."""
+    flat, centre = " ".join(text.split()), len(" ".join(text[:around].split()))
+    first = max(0, min(centre - characters // 2, len(flat) - characters))
+    shown = "[...] " * (first > 0) + flat[first : first + characters] + " [...]" * (first + characters < len(flat))
     return textwrap.fill(printable(shown), WIDTH, initial_indent=indent, subsequent_indent=indent)

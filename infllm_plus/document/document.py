@@ -12,7 +12,7 @@ import torch
 from infllm_plus.document import identity, storage
 from infllm_plus.document.answer import Answer
 from infllm_plus.document.content import Content
-from infllm_plus.document.generation import generate_reply, generation_options
+from infllm_plus.document.generation import DefaultLimit, answer_limit, generate_reply, generation_options
 from infllm_plus.document.passages import Extent, cut_passages
 from infllm_plus.document.prompt import REJOINED_CHARACTERS, PromptFormat
 from infllm_plus.document.reading import read_into
@@ -26,6 +26,7 @@ from infllm_plus.plan.shape import Workload
 
 # The last tokens are left for the question's call, since they may merge with what follows.
 UNREAD_TOKENS = 4
+_ANSWER_TOKENS = DefaultLimit(64)
 _CACHE_PREFIX = "cache."
 
 
@@ -89,7 +90,7 @@ class Document:
     def ask(
         self,
         question: str,
-        max_new_tokens: int = 64,
+        max_new_tokens: int = _ANSWER_TOKENS,
         answer_prefix: str = "",
         *,
         stream: Callable[[str], object] | None = None,
@@ -98,7 +99,7 @@ class Document:
         """Answer one question. `stream` gets each new piece of text; other keywords go to `generate()`."""
         check_question(question, answer_prefix)
         model, content, config = self._model, self._content, self._patch.config
-        generation["max_new_tokens"] = max_new_tokens
+        generation["max_new_tokens"] = answer_limit(max_new_tokens, generation)
         decoder = ReplyDecoder(self._tokenizer, follows_text=bool(answer_prefix))
         streamer = None if stream is None else ReplyStreamer(decoder, stream)
         options = generation_options(model, self._tokenizer, config.conv_type, streamer, generation)

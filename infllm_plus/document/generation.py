@@ -1,6 +1,7 @@
 """An answer from the model's own `generate()`, on a fork of a cache."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,10 @@ _RESERVED = {
 }
 
 
+class DefaultLimit(int):
+    """A `max_new_tokens` that the caller did not give, so that it yields to a `generation_config`."""
+
+
 class Reply(NamedTuple):
     text: str
     attended: list[Extent]  # In tokens.
@@ -53,7 +58,8 @@ def generate_reply(
         ours["stopping_criteria"] = StoppingCriteriaList([*(options.get("stopping_criteria") or []), has_stopped])
     prompt = torch.tensor([ids], device=model.device)
     with cache.trace() as trace:
-        new = model.generate(prompt, attention_mask=torch.ones_like(prompt), **options | ours)[0, len(ids) :].tolist()
+        output = model.generate(prompt, attention_mask=torch.ones_like(prompt), **_in_one_config(options) | ours)
+    new = output[0, len(ids) :].tolist()
 
     has_ended = new[-1] in _end_tokens(model, options) or decoder.has_stopped(new)
     attended = [Extent(0, question_start)] if is_dense else attended_tokens(trace, patch.sizes, question_start)
@@ -83,8 +89,20 @@ def generation_options(
     return defaults | given | options
 
 
+def answer_limit(max_new_tokens: int, given: dict[str, Any]) -> int:
+    configured = getattr(given.get("generation_config"), "max_new_tokens", None)
+    return configured if configured is not None and isinstance(max_new_tokens, DefaultLimit) else max_new_tokens
+
+
 def beam_count(model: Any, options: dict[str, Any]) -> int:
     return _in_force(model, options, "num_beams") or 1
+
+
+def _in_one_config(options: dict[str, Any]) -> dict[str, Any]:
+    """transformers deprecates settings beside a `generation_config`, so they go into a copy of it."""
+    if (config := deepcopy(options.get("generation_config"))) is None:
+        return options
+    return config.update(**options) | {"generation_config": config}
 
 
 def _stop_criterion(decoder: ReplyDecoder, prompt_length: int) -> Callable[..., torch.Tensor]:

@@ -94,9 +94,10 @@ def check_same(saved: dict[str, Any], current: dict[str, Any], folder: str) -> N
             f"{saved['tokenizer']['name'] or 'an unnamed model'}. Load that tokenizer, or read the document again."
         )
     if changed := [f"{key}={value} (now {now.get(key)})" for key, value in then.items() if value != now.get(key)]:
-        raise CacheError(
-            f"{folder} was read with other settings: {', '.join(changed)}. Use those, or read the document again."
-        )
+        remedy = "Use those, or read the document again."
+        if then["dtype"] != now["dtype"]:
+            remedy += f" The default dtype depends on the processor: load the model with dtype={then['dtype']}."
+        raise CacheError(f"{folder} was read with other settings: {', '.join(changed)}. {remedy}")
 
 
 def _name(loaded: Any) -> str:

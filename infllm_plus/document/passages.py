@@ -26,6 +26,7 @@ class Passage:
     """`text` is the document's text from character `start` to `end`.
 
     A passage that is not `selected` was in view anyway, as the document's opening and end are; its score is 0.
+    `peak` is the document's character in the middle of the passage's best block.
     """
 
     start: int
@@ -35,6 +36,7 @@ class Passage:
     selected: bool = True
     source: str | None = None
     page: int | None = None
+    peak: int | None = None
 
     @property
     def place(self) -> str:
@@ -80,8 +82,15 @@ def cut_passages(text: str, extents: Sequence[Extent], sources: Sequence[Source]
         for index, (start, end) in enumerate(pairwise(cuts), first - 1):
             if text[start:end].strip():
                 name, page = (sources[index].name, sources[index].page) if index >= 0 else (None, None)
-                passages.append(Passage(start, end, text[start:end], extent.score, extent.selected, name, page))
+                peak = _peak(extents, start, end) if extent.selected else None
+                passages.append(Passage(start, end, text[start:end], extent.score, extent.selected, name, page, peak))
     return sorted(passages, key=lambda passage: (not passage.selected, -passage.score, passage.start))
+
+
+def _peak(blocks: Sequence[Extent], start: int, end: int) -> int | None:
+    inside = [block for block in blocks if block.selected and block.start < end and start < block.end]
+    best = max(inside, key=lambda block: block.score, default=None)
+    return None if best is None else (max(start, best.start) + min(end, best.end)) // 2
 
 
 def _block_scores(trace: Sequence[Selection], sizes: Sizes, question_start: int) -> dict[tuple[int, int], float]:

@@ -6,7 +6,6 @@ that changes what a reader sees, so a save that fails anywhere leaves the previo
 
 import json
 import os
-import re
 import shutil
 import tempfile
 import uuid
@@ -21,25 +20,24 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from infllm_plus.errors import CacheError, InputError
+from infllm_plus.files.reading import SAVED_FILE, is_saved_document
 from infllm_plus.files.reading import SAVED_MANIFEST as MANIFEST
-from infllm_plus.files.reading import is_saved_document
 
 FORMAT_VERSION = 1
-_OWN_FILE = re.compile(r"infllm-[0-9a-f]{32}\.(safetensors|tmp)")
 _BUFFER_BYTES = 1 << 22
 
 
 def check_destination(folder: Path) -> None:
     """Ours to write in: a new or empty folder, an earlier save, or the remains of one that was killed."""
     try:
-        foreign = not is_saved_document(folder) and any(
-            not _OWN_FILE.fullmatch(entry.name) for entry in folder.iterdir()
-        )
+        are_ours = [bool(SAVED_FILE.fullmatch(entry.name)) for entry in folder.iterdir()]
+        # A damaged save has its tensors or its manifest's first key; a stranger's file of that name has neither.
+        is_save = is_saved_document(folder) and (any(are_ours) or _starts_as_a_manifest(folder / MANIFEST))
     except FileNotFoundError:
         return
     except OSError as error:
         raise InputError(f"Cannot save in {folder}: {error.strerror}. Name a new or empty folder.") from None
-    if foreign:
+    if not (is_save or all(are_ours)):
         raise InputError(f"{folder} holds other files and is not a saved document. Name a new or empty folder.")
 
 
@@ -60,7 +58,7 @@ def save(folder: Path, tensors: dict[str, torch.Tensor], content: dict[str, Any]
     data, drafts = folder / f"{stem}.safetensors", folder / f"{stem}.tmp"
     try:
         drafts.mkdir(parents=True)
-        earlier = [entry for entry in folder.iterdir() if _OWN_FILE.fullmatch(entry.name) and entry != drafts]
+        earlier = [entry for entry in folder.iterdir() if SAVED_FILE.fullmatch(entry.name) and entry != drafts]
         _write_both(drafts / data.name, tensors, content)
         os.replace(drafts / data.name, data)
         os.replace(drafts / MANIFEST, folder / MANIFEST)
@@ -117,6 +115,11 @@ def map_tensors(folder: Path, content: dict[str, Any]) -> dict[str, torch.Tensor
 
 def json_digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def _starts_as_a_manifest(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'"format_version"' in file.read(64)
 
 
 def _write_both(data: Path, tensors: dict[str, torch.Tensor], content: dict[str, Any]) -> None:

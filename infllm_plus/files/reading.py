@@ -18,6 +18,7 @@ MAX_CHARACTERS = 64_000_000
 MAX_FILES = 10_000
 STANDARD_INPUT = "-"
 SAVED_MANIFEST = "infllm-document.json"
+SAVED_FILE = re.compile(r"infllm-[0-9a-f]{32}\.(safetensors|tmp)")
 
 PathLike = str | os.PathLike[str]
 
@@ -97,6 +98,10 @@ def standard_input() -> BinaryIO:
     return sys.stdin.buffer
 
 
+def _are_remains_of_a_save(names: list[str]) -> bool:
+    return bool(names) and all(map(SAVED_FILE.fullmatch, names))
+
+
 def _check_length(characters: int, name: str) -> None:
     if characters > MAX_CHARACTERS:
         raise InputError(f"{name} is longer than the limit of {MAX_CHARACTERS:,} characters. Split it into parts.")
@@ -114,6 +119,11 @@ def _expand(path: PathLike) -> Iterator[tuple[PathLike, bool]]:
     count = 0
     for folder, subfolders, names in os.walk(path, onerror=refuse):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__pycache__")
+        if folder == os.fspath(path) and _are_remains_of_a_save([*names, *subfolders]):
+            raise InputError(
+                f"{path} is an incomplete saved document: it has no {SAVED_MANIFEST}. "
+                "Restore that from a copy, or read the document again."
+            )
         if is_saved_document(folder):  # It holds a second copy of some text.
             warnings.warn(f"Skipped {folder}: it is a saved document.", stacklevel=2)
             continue
