@@ -60,6 +60,15 @@ def test_bitsandbytes_equals_the_unpatched_quantised_model(saved, bits, layer_cl
         load_model(path=str(tmp_path / "small"), quantization=bits)
 
 
+def test_saving_leaves_4bit_weights_whole_on_a_cpu_with_bfloat16(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    model, _ = load_model(path=str(saved[1]), dtype="float32", device_map="cpu", quantization="4bit", **TINY)
+    ids = random_ids(8)
+    before = model(ids).logits
+    model.save_pretrained(tmp_path / "small")
+    assert torch.equal(model(ids).logits, before)
+
+
 @pytest.mark.filterwarnings("ignore:The tokenizer of")
 @pytest.mark.parametrize("family", ["internlm2", "chatglm4", "baichuan2-13b"])
 def test_packed_projections_are_split_and_then_quantised(family, tmp_path):

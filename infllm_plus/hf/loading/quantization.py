@@ -38,6 +38,13 @@ def quantization_options(checkpoint: Checkpoint, config: Config, dtype: torch.dt
     return {"quantization_config": four_bit}
 
 
+def keep_stored_layout(model: torch.nn.Module) -> None:
+    """On a CPU with bfloat16, bitsandbytes 0.50 repacks 4-bit weights as they first run, and then saves them wrong."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+
+
 def _stored_method(checkpoint: Checkpoint) -> str | None:
     stored = getattr(checkpoint.hf_config, "quantization_config", None)
     # Only early bitsandbytes checkpoints name no method.

@@ -23,7 +23,7 @@ from infllm_plus.hf.legacy.weights import native_weights
 from infllm_plus.hf.loading.checkpoint import Checkpoint
 from infllm_plus.hf.loading.files import read_json, read_weights
 from infllm_plus.hf.loading.placement import choose_device_map, choose_dtype
-from infllm_plus.hf.loading.quantization import quantization_options
+from infllm_plus.hf.loading.quantization import keep_stored_layout, quantization_options
 from infllm_plus.hf.loading.tensor_parallel import check_tensor_parallel, tensor_parallel_options
 
 _NAMES_SHOWN = 3
@@ -39,6 +39,7 @@ def load_weights(checkpoint: Checkpoint, config: Config) -> PreTrainedModel:
             model = _from_pretrained(model_class, checkpoint, **options, **splitting)
     else:
         model = _load_with_offload(model_class, checkpoint, **options, device_map=choose_device_map(config))
+    keep_stored_layout(model)
     model.name_or_path = model.config.name_or_path = checkpoint.path
     # Training often leaves this off, and generate() would then read the whole prompt again for each token.
     model.generation_config.use_cache = True
