@@ -6,7 +6,7 @@ from typing import Any
 from infllm_plus.document.answer import Answer
 from infllm_plus.document.content import Content
 from infllm_plus.document.document import Document, with_system
-from infllm_plus.document.generation import DefaultLimit, answer_limit, generate_reply, generation_options
+from infllm_plus.document.generation import DefaultLimit, generate_reply, generation_options
 from infllm_plus.document.prompt import PromptFormat
 from infllm_plus.document.reading import PrefixCache
 from infllm_plus.document.reply import ReplyDecoder, ReplyStreamer
@@ -64,7 +64,7 @@ class Chat:
         check_text(message, "The message")
         decoder = ReplyDecoder(self._tokenizer, follows_text=False, stop=self._format.transcriber.template.stop)
         streamer = None if stream is None else ReplyStreamer(decoder, stream)
-        generation["max_new_tokens"] = answer_limit(max_new_tokens, generation)
+        generation["max_new_tokens"] = max_new_tokens
         options = generation_options(self._model, self._tokenizer, self._patch.config.conv_type, streamer, generation)
         turn = Turn(self._format, self._content, [*_texts_of(self.messages), message], self._patch.sizes)
         self._prefix.advance(turn.ids[: turn.lasting])

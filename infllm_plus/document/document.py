@@ -12,7 +12,7 @@ import torch
 from infllm_plus.document import identity, storage
 from infllm_plus.document.answer import Answer
 from infllm_plus.document.content import Content
-from infllm_plus.document.generation import DefaultLimit, answer_limit, generate_reply, generation_options
+from infllm_plus.document.generation import DefaultLimit, generate_reply, generation_options
 from infllm_plus.document.passages import Extent, cut_passages
 from infllm_plus.document.prompt import REJOINED_CHARACTERS, PromptFormat
 from infllm_plus.document.reading import read_into
@@ -99,7 +99,7 @@ class Document:
         """Answer one question. `stream` gets each new piece of text; other keywords go to `generate()`."""
         check_question(question, answer_prefix)
         model, content, config = self._model, self._content, self._patch.config
-        generation["max_new_tokens"] = answer_limit(max_new_tokens, generation)
+        generation["max_new_tokens"] = max_new_tokens
         decoder = ReplyDecoder(self._tokenizer, follows_text=bool(answer_prefix))
         streamer = None if stream is None else ReplyStreamer(decoder, stream)
         options = generation_options(model, self._tokenizer, config.conv_type, streamer, generation)

@@ -72,6 +72,9 @@ def generation_options(
     """The caller's options over ours: greedy decoding that stops at the end of the model's turn."""
     if reserved := sorted(_RESERVED & given.keys()):
         raise InputError(f"You cannot set {' and '.join(reserved)} for an answer. Leave that out.")
+    configured = getattr(given.get("generation_config"), "max_new_tokens", None)
+    if configured is not None and isinstance(given["max_new_tokens"], DefaultLimit):
+        given = given | {"max_new_tokens": configured}
     if not isinstance(given["max_new_tokens"], int) or given["max_new_tokens"] < 1:
         raise InputError(f"max_new_tokens is {given['max_new_tokens']!r}. Give a whole number of at least 1.")
     options = {"return_dict_in_generate": False, "use_cache": True}
@@ -87,11 +90,6 @@ def generation_options(
     if (_in_force(model, given, "num_return_sequences") or 1) > 1:
         raise InputError("There is one answer a call, so num_return_sequences must be 1. Ask again for another sample.")
     return defaults | given | options
-
-
-def answer_limit(max_new_tokens: int, given: dict[str, Any]) -> int:
-    configured = getattr(given.get("generation_config"), "max_new_tokens", None)
-    return configured if configured is not None and isinstance(max_new_tokens, DefaultLimit) else max_new_tokens
 
 
 def beam_count(model: Any, options: dict[str, Any]) -> int:
