@@ -1,5 +1,6 @@
 """A model's own rotation, applied at positions of our choosing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -27,12 +28,17 @@ class Rope:
 
     def table(self, start: int, count: int, device: torch.device) -> Table:
         """Cosines and signed sines for `count` positions, each [count, rotated features]."""
+        return self.table_of_runs((start,), count, device)
+
+    def table_of_runs(self, starts: Sequence[int], count: int, device: torch.device) -> Table:
+        """The tables of `count` positions from each of `starts`, end to end."""
         worker = torch.device("cpu") if device.type == "mps" else device  # Apple GPUs have no float64.
         if worker not in self._placed:
             self._placed[worker] = self.frequencies.to(worker, torch.float64)
-        positions = torch.arange(start, start + count, dtype=torch.float64, device=worker)[:, None]
+        runs = [torch.arange(start, start + count, dtype=torch.float64, device=worker) for start in starts]
+        positions = (runs[0] if len(runs) == 1 else torch.cat(runs))[:, None]
         angles = positions * self._placed[worker]
-        if start < _FLOAT32_POSITIONS:
+        if min(starts) < _FLOAT32_POSITIONS:
             angles = torch.where(positions < _FLOAT32_POSITIONS, angles.float().double(), angles)
         cos, sin = ((part * self.magnitude).float().to(device) for part in (angles.cos(), angles.sin()))
         axis = -1 if self.interleaved else -2

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from infllm_plus.hf.batch import Job
 from infllm_plus.hf.finite import sample
 from infllm_plus.hf.installed import Patch
+from infllm_plus.methods.row import Row
+from infllm_plus.methods.schedule import join_steps
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Scoring
 
@@ -37,18 +40,21 @@ class Pass:
         return output
 
     def _attend_steps(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        job, steps = self.parts[0]
-        if steps[0].count == queries.shape[1]:
-            result = job.row.layers[layer].attend(steps[0], queries, keys, values, scoring)
+        if len(self._joined) == 1:
+            ((row, step),) = self._joined
+            result = row.layers[layer].attend(step, queries, keys, values, scoring)
             return result.transpose(0, 1).contiguous().type_as(queries)
         output, first = queries.new_empty(queries.shape[1], queries.shape[0], queries.shape[2]), 0
-        for job, steps in self.parts:
-            for step in steps:
-                own = slice(first, first + step.count)
-                result = job.row.layers[layer].attend(step, queries[:, own], keys[:, own], values[:, own], scoring)
-                output[own] = result.transpose(0, 1)
-                first = own.stop
+        for row, step in self._joined:
+            own = slice(first, first + step.count)
+            result = row.layers[layer].attend(step, queries[:, own], keys[:, own], values[:, own], scoring)
+            output[own] = result.transpose(0, 1)
+            first = own.stop
         return output
+
+    @cached_property
+    def _joined(self) -> list[tuple[Row, Step]]:
+        return [(job.row, step) for job, steps in self.parts for step in join_steps(job.row.setup, steps)]
 
     @property
     def tokens(self) -> int:

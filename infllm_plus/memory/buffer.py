@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from copy import copy
+from itertools import pairwise
 
 from torch import Tensor
 
@@ -27,7 +28,10 @@ def _with_slack(tokens: int) -> int:
 
 
 class TokenBuffer:
-    """Holds [heads, tokens, features] for the positions `start` to `end`. `most_tokens` is its size when sliding."""
+    """Holds [heads, tokens, features] for the positions `start` to `end`. `most_tokens` is its size when sliding.
+
+    It grows past that for a long chunk, and shrinks again when the old tokens are dropped.
+    """
 
     def __init__(self, most_tokens: int | None) -> None:
         self.start = 0
@@ -61,7 +65,8 @@ class TokenBuffer:
     def drop_before(self, position: int) -> None:
         if position > self.start:
             self.start = position
-            self._make_room(self.end, self.like)
+            if self.end - position <= self._cap != self.like.shape[1]:
+                self._reallocate(self._cap, self.like)
 
     def truncate(self, end: int) -> None:
         self.end = end
@@ -94,12 +99,12 @@ class TokenBuffer:
     def _reallocate(self, capacity: int, like: Tensor) -> None:
         data = allocate((like.shape[0], capacity, like.shape[2]), like.dtype, like.device)
         if self.end > self.start:
-            data[:, : self.end - self.start] = self.view()
+            data.narrow(1, 0, self.end - self.start).copy_(self.view())
         self._data, self._origin = data, self.start
 
     def _move_to_front(self, data: Tensor) -> None:
         shift, count = self.start - self._origin, self.end - self.start
-        for first in range(0, count, shift):  # In pieces that do not overlap their targets.
-            stop = min(first + shift, count)
-            data[:, first:stop] = data[:, first + shift : stop + shift]
+        pieces = data.narrow(1, 0, shift + count).split(shift, 1)  # Each moves into the place of the one before it.
+        for target, source in pairwise(pieces):
+            (target if target.shape == source.shape else target.narrow(1, 0, source.shape[1])).copy_(source)
         self._origin = self.start

@@ -49,6 +49,12 @@ class Tiers:
 
     def evict(self, backend: Backend) -> Tensor:
         """Move the blocks that are due to the host. Returns their entries, on the device."""
+        entries = self.offload(backend)
+        self.drop_stored()
+        return entries
+
+    def offload(self, backend: Backend) -> Tensor:
+        """The first half of an eviction: the blocks are stored, and still lie in the window too."""
         stored, due = len(self.store), self._sizes.evicted_blocks(self.keys.end)
         if self.initial is None:
             self.initial = self._between(0, self._sizes.n_init)
@@ -57,9 +63,11 @@ class Tiers:
         blocks = torch.stack([part.transpose(0, 1) for part in parts], 1)
         entries = backend.encode(blocks, stored_dtype(self._kv_dtype, blocks.dtype))
         self.store.extend(entries)
-        self.keys.drop_before(stop)
-        self.values.drop_before(stop - self._lead)
         return entries
+
+    def drop_stored(self) -> None:
+        self.keys.drop_before(self._window_start())
+        self.values.drop_before(self._window_start() - self._lead)
 
     def keys_of(self, entries: Tensor) -> Tensor:
         """[blocks, KV heads, block size, features], as a fetch would bring them."""

@@ -43,7 +43,13 @@ class DenseLayer:
     def attend_near(
         self, step: Step, rope: Rope, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
     ) -> Partial:
-        near = self._setup.backend(queries).attend_span(self.begin(step, keys, rope), queries, keys, values, scoring)
+        backend, span = self._setup.backend(queries), self.begin(step, keys, rope)
+        if step.cuts and self._window is not None:  # Step by step, little of what is computed is masked.
+            stairs = step.stairs([0] * len(step.starts), keys.device)._replace(window=self._window)
+            queries = backend.append(span, queries, keys, values)
+            near = backend.attend_steps(queries, span.keys, span.values, stairs, scoring)
+        else:
+            near = backend.attend_span(span, queries, keys, values, scoring)
         self.finish(step, None)
         return near
 

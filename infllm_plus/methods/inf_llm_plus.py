@@ -19,8 +19,9 @@ from infllm_plus.memory.index import TokenIndex
 from infllm_plus.memory.tiers import Tiers
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Ballot, Choice, Lift, Step
-from infllm_plus.ops.partial import Scoring
+from infllm_plus.ops.partial import Partial, Scoring, with_sinks
 from infllm_plus.ops.span import Span
+from infllm_plus.ops.steps import Stairs, attend_step, concatenate, with_initial_tokens
 from infllm_plus.rope import Rope
 
 _BLOCKS_INDEXED_AT_ONCE = 64
@@ -54,9 +55,50 @@ class SpanLayer:
         return self._tiers.keys.like
 
     def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        if step.cuts:
+            return self._attend_joined(step, queries, keys, values, scoring)
         output = self._setup.backend(queries).span_output(self.begin(step, keys), queries, keys, values, scoring)
         self.finish(step, Ballot(queries, scoring.scale))
         return output
+
+    def _attend_joined(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """Write all the steps' tokens, offload all that will be due, and then let the span slide over them."""
+        tiers, backend, span = self._tiers, self._setup.backend(queries), self.begin(step, keys)
+        queries = backend.append(span, queries, keys, values)
+        # Before the attention, which may overwrite the values that have slid out of view.
+        entries = tiers.offload(backend) if tiers.must_evict else None
+        stairs = self._stairs(step, span.rope)
+        if entries is not None and tiers.rounds:
+            result = self._attend_while_rounding(step, span, stairs, entries, queries, scoring)
+        else:
+            result = backend.attend_steps(queries, span.keys, span.values, stairs, scoring)
+        if entries is not None:
+            self._finish_eviction(step, span.rope, entries)
+        return with_sinks(result, scoring).output
+
+    def _attend_while_rounding(
+        self, step: Step, span: Span, stairs: Stairs, entries: Tensor, queries: Tensor, scoring: Scoring
+    ) -> Partial:
+        """Under `kv_dtype`, a step sees the blocks that were evicted before it as they are stored."""
+        attend, evicted, results = self._setup.backend(queries).attend, self._setup.sizes.evicted_blocks, []
+        first = rounded = evicted(step.start)
+        for due, stair in zip(map(evicted, step.starts), with_initial_tokens(stairs, *span[:2]), strict=True):
+            self._place_rounded(step, span.rope, entries[rounded - first : due - first], due)
+            results.append(attend_step(attend, queries, span.keys, span.values, stair, span.window, scoring))
+            rounded = due
+        return concatenate(results)
+
+    def _stairs(self, step: Step, rope: Rope) -> Stairs:
+        sizes, tiers, device = self._setup.sizes, self._tiers, self.like.device
+        firsts = tuple(max(0, sizes.block_start(sizes.evicted_blocks(start)) - sizes.lead) for start in step.starts)
+        stairs = step.stairs([first - firsts[0] for first in firsts], device)._replace(window=self._layer.window)
+        if tiers.initial is None or not sizes.n_init or firsts[0] == firsts[-1]:
+            return stairs
+        _, kv_heads, _, features = tiers.initial.shape
+        initial = tiers.initial.new_empty(2, kv_heads, len(firsts) * sizes.n_init, features)
+        target = Span(*initial.unbind(), rope, step.table_of_runs(rope, device, firsts, sizes.n_init))
+        self._setup.backend(initial).place(target, tiers.initial.unsqueeze(2).expand(-1, -1, len(firsts), -1, -1), None)
+        return stairs._replace(initial=initial)
 
     def begin(self, step: Step, like: Tensor) -> Span:
         """Arrange what the step sees, with room at the end for its own tokens."""
@@ -73,18 +115,24 @@ class SpanLayer:
         tiers, rope = self._tiers, self._layout.rope
         if step.ballots is not None and self.index is not None and unrotated is not None:
             step.ballots[self._layer.number] = self._ballot(step, rope, unrotated)
-        if not (step.evicts and tiers.must_evict):
-            return
-        backend = self._setup.backend(self.like)
-        entries = tiers.evict(backend)
+        if step.evicts and tiers.must_evict:
+            self._finish_eviction(step, rope, tiers.offload(self._setup.backend(self.like)))
+
+    def _finish_eviction(self, step: Step, rope: Rope, entries: Tensor) -> None:
+        tiers = self._tiers
+        tiers.drop_stored()
         self._span_keys.drop_before(tiers.values.start)
-        if tiers.rounds:  # The newest blocks stay in a sliding span, and must equal what a fetch would bring.
-            kept = entries[max(0, len(entries) - self._setup.sizes.topk) :]
-            first = tiers.keys.start - len(kept) * self._setup.sizes.block_size
-            self._place(step, rope, first, tiers.keys.start, kept.movedim(0, 2))
+        if tiers.rounds:
+            self._place_rounded(step, rope, entries, len(tiers.store))
         self._cache.reserve(tiers.store, self.like.device)
         if self.index is not None:
-            self.index.extend(tiers.keys_of(entries), backend)
+            self.index.extend(tiers.keys_of(entries), self._setup.backend(self.like))
+
+    def _place_rounded(self, step: Step, rope: Rope, entries: Tensor, stop_block: int) -> None:
+        """The newest blocks stay in a sliding span, and must equal what a fetch would bring."""
+        sizes = self._setup.sizes
+        kept, stop = entries[max(0, len(entries) - sizes.topk) :], sizes.block_start(stop_block)
+        self._place(step, rope, stop - len(kept) * sizes.block_size, stop, kept.movedim(0, 2))
 
     def _ballot(self, step: Step, rope: Rope, unrotated: Ballot) -> Ballot:
         queries, sizes = unrotated.queries, self._setup.sizes

@@ -11,6 +11,7 @@ from infllm_plus.methods.history import Term
 from infllm_plus.methods.inf_llm_plus import SpanLayer
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.selection import choose_blocks, find_favourite, put_best_last
+from infllm_plus.methods.setup import Setup
 from infllm_plus.methods.step import Ballot, Call, Choice, Favourite, Step, join_ballots
 from infllm_plus.methods.vote import count_votes
 
@@ -32,6 +33,23 @@ def chunks(row: Row, call: Call) -> Iterator[list[Step]]:
     if chunk:
         yield chunk
     row.length = start + call.prompt + call.decoded
+
+
+def join_steps(setup: Setup, steps: Iterable[Step]) -> list[Step]:
+    """Join the steps of a chunk that only read. Each query still sees what it would have seen in its own step."""
+    if setup.config.type == "inf-llm":  # It selects anew at every step, by the scores of the one before.
+        return list(steps)
+    joined: list[Step] = []
+    for step in steps:
+        if joined and _can_join(last := joined[-1], step):
+            joined[-1] = Step(last.call, last.start, last.count + step.count, last.reach, cuts=(*last.cuts, step.start))
+        else:
+            joined.append(step)
+    return joined
+
+
+def _can_join(earlier: Step, later: Step) -> bool:
+    return earlier.reach == later.reach and all(not step.choice and step.ballots is None for step in (earlier, later))
 
 
 def check_opening(row: Row, call: Call) -> None:

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from infllm_plus.memory.allocation import Held, Tally
+from infllm_plus.memory.transfers import numbers_on
 from infllm_plus.ops.partial import Scoring
+from infllm_plus.ops.steps import Stair, Stairs
 from infllm_plus.rope import Rope, Table
 
 
@@ -63,7 +66,10 @@ class Call:
 
 @dataclass
 class Step:
-    """The `count` queries from position `start`, which attend together. All layers share this object."""
+    """The `count` queries from position `start`, which attend together. All layers share this object.
+
+    Steps that only read can be joined, so that a layer writes, evicts and offloads once for all of them.
+    """
 
     call: Call
     start: int
@@ -73,11 +79,28 @@ class Step:
     ballots: dict[int, Ballot] | None = None  # Where the voting layers leave their queries.
     is_trial: bool = False  # It runs only to vote, and is then cropped away.
     evicts: bool = True
-    _tables: dict[tuple, Table] = field(default_factory=dict)
+    cuts: tuple[int, ...] = ()  # In a joined step, the positions at which the second and later ones start.
+    _tables: dict[tuple, Any] = field(default_factory=dict)
 
     @property
     def stop(self) -> int:
         return self.start + self.count
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        return (self.start, *self.cuts)
+
+    def stairs(self, first_keys: Sequence[int], device: torch.device) -> Stairs:
+        """For a joined step whose parts each see the buffer from one of `first_keys` on."""
+        key = (device, tuple(first_keys))
+        if key not in self._tables:
+            edges = pairwise(edge - self.start for edge in (*self.starts, self.stop))
+            steps = tuple(Stair(*queries, first) for queries, first in zip(edges, first_keys, strict=True))
+            self._tables[key] = Stairs(steps, numbers_on(device, steps))
+        return self._tables[key]
+
+    def table_of_runs(self, rope: Rope, device: torch.device, firsts: tuple[int, ...], count: int) -> Table:
+        return self._table(rope, device, rope.table_of_runs, firsts, count)
 
     def table(self, rope: Rope, device: torch.device, first: int, count: int) -> Table:
         return self._table(rope, device, rope.table, first, count)
@@ -92,7 +115,7 @@ class Step:
     def rotate_against_unrotated(self, rope: Rope, queries: Tensor, distance: int) -> Tensor:
         return rope.rotate(queries, self._table(rope, queries.device, rope.table_against_unrotated, distance))
 
-    def _table(self, rope: Rope, device: torch.device, make: Callable[..., Table], *where: int) -> Table:
+    def _table(self, rope: Rope, device: torch.device, make: Callable[..., Table], *where: object) -> Table:
         key = (rope, device, *where)
         if key not in self._tables:
             self._tables[key] = make(*where, device)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infllm_plus.ops import encoding, flash, fused, groups, lowbit, reference
+from infllm_plus.ops import encoding, flash, fused, groups, lowbit, reference, steps
 from infllm_plus.ops import span as spans
 from infllm_plus.ops.cards import is_ampere_or_later
 from infllm_plus.ops.partial import Attend, Attended, Band, Group, Partial, Scoring, merge, with_sinks
 from infllm_plus.ops.span import Span
+from infllm_plus.ops.steps import Stairs
 from infllm_plus.rope import Rope
 
 
@@ -31,6 +32,11 @@ class Backend(NamedTuple):
     scan: Callable[[Tensor, Tensor, Tensor], Tensor] = partial(lowbit.scan_heads, lowbit.scan_float32)
     attend_tokens: Callable[[Tensor, Tensor, Tensor, Tensor, Rope, Scoring], Tensor] | None = None
     joins_groups: bool = False  # Whether ops/groups.py takes the calls that it supports.
+    attend_chunk: Callable[[Tensor, Tensor, Tensor, Stairs, Scoring], Partial] | None = None  # Faster than a loop.
+
+    def attend_steps(self, queries: Tensor, keys: Tensor, values: Tensor, stairs: Stairs, scoring: Scoring) -> Partial:
+        """It may overwrite the keys and values that the last step no longer sees."""
+        return (self.attend_chunk or partial(steps.attend_steps, self.attend))(queries, keys, values, stairs, scoring)
 
     def attend_span(self, span: Span, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:
         band = Band(span.keys.shape[1] - keys.shape[1], span.window)
@@ -65,7 +71,9 @@ def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     # A 16-bit model's queries are about as coarse as int8 already. A float32 model keeps the exact product.
     has_int8 = is_ampere_or_later(device) or (device.type == "cpu" and torch.cpu._is_vnni_supported())
     scan = lowbit.scan_int8 if dtype.itemsize == 2 and has_int8 else lowbit.scan_float32
-    return Backend("torch", fused.attend, scan=partial(lowbit.scan_heads, scan), joins_groups=True)
+    return Backend(
+        "torch", fused.attend, scan=partial(lowbit.scan_heads, scan), joins_groups=True, attend_chunk=fused.attend_chunk
+    )
 
 
 def triton_backend() -> Backend:
@@ -81,9 +89,11 @@ def triton_backend() -> Backend:
         lowbit.quantize,
         lowbit.scan,
         decoding.attend_tokens,
+        attend_chunk=attention.attend_chunk,
     )
 
 
 def flash_backend(base: Backend) -> Backend:
     """flash-attn only attends, and not to every band. `base` does the rest."""
-    return base._replace(name="flash-attn", attend=partial(flash.attend, base.attend), joins_groups=False)
+    attend = partial(flash.attend, base.attend)
+    return base._replace(name="flash-attn", attend=attend, joins_groups=False, attend_chunk=None)

@@ -2,7 +2,9 @@
 
 import torch
 
-MOST_SPLITS = 32  # Of a step's keys among a kernel's programs. It stands here since the planner cannot import Triton.
+# A step's keys may be split among a kernel's programs. The limits stand here since the planner cannot import Triton.
+MOST_SPLITS = 32
+MOST_SPLIT_PROGRAMS = 256
 
 
 def is_ampere_or_later(device: torch.device) -> bool:

@@ -6,9 +6,10 @@ A band is cut into the keys that every query sees, which need no mask, and its n
 import torch
 from torch import Tensor
 
-from infllm_plus.ops import reference
+from infllm_plus.ops import reference, steps
 from infllm_plus.ops.cards import is_ampere_or_later
 from infllm_plus.ops.partial import Band, Partial, Scoring, merge, nothing_seen
+from infllm_plus.ops.steps import Stairs
 
 _BIAS_ALIGNMENT = 16
 
@@ -40,14 +41,47 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: S
     )
 
 
+def attend_chunk(queries: Tensor, keys: Tensor, values: Tensor, stairs: Stairs, scoring: Scoring) -> Partial:
+    """Two kernels a step, one for the keys before it and one for its own, and one merge for the whole chunk."""
+    (heads, count, features), (kv_heads, total, _) = queries.shape, keys.shape
+    earlier, group = total - count, heads // kv_heads
+    longest = max(earlier + step.stop_query - step.first_key for step in stairs.steps)
+    is_plain = scoring.softcap is None and scoring.slopes is None and (stairs.window or longest) >= longest
+    if not (is_plain and earlier and queries.stride(-1) == 1):
+        return steps.attend_steps(attend, queries, keys, values, stairs, scoring)
+
+    # A token's heads that share a KV head become consecutive queries, so that its keys are read once.
+    folded = queries.view(1, kv_heads, group, count, features).transpose(2, 3).flatten(2, 3)
+    lengths = [step.stop_query - step.first_query for step in stairs.steps]
+    all_keys, all_values, before, within = keys[None], values[None], [], []
+    own_states = (states.narrow(2, -count, count).split(lengths, 2) for states in (queries[None], all_keys, all_values))
+    for step, own_folded, *own in zip(
+        steps.with_initial_tokens(stairs, keys, values),
+        folded.split([length * group for length in lengths], 2),
+        *own_states,
+        strict=True,
+    ):
+        seen = step.first_key, earlier + step.first_query - step.first_key
+        before.append(_kernel(own_folded, all_keys.narrow(2, *seen), all_values.narrow(2, *seen), scoring.scale))
+        within.append(_kernel(*own, scoring.scale, causal=True))
+    output, lse = (
+        torch.cat(parts, 2).reshape(kv_heads, count, group, -1).transpose(1, 2) for parts in zip(*before, strict=True)
+    )
+    own_output, own_lse = (
+        torch.cat(parts, 2).reshape(kv_heads, group, count, -1) for parts in zip(*within, strict=True)
+    )
+    output, lse = merge(Partial(own_output, own_lse.squeeze(-1)), Partial(output, lse.squeeze(-1)))
+    return Partial(output.reshape(heads, count, features), lse.reshape(heads, count))
+
+
 def _piece(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scale: float) -> Partial:
     count, total = queries.shape[1], keys.shape[1]
     shared = band.seen_by_all(count, total)
     if len(shared) == total:
         return _folded(queries, keys, values, scale, None)
     # Only a square: the CPU aligns a causal mask to the top left, and CUDA to the bottom right.
-    if count == total and shared == range(1) and (queries.is_cpu or _has_cuda_flash(queries)):
-        output, lse = _flash(queries[None], keys[None], values[None], scale, causal=True)
+    if count == total and shared == range(1):
+        output, lse = _kernel(queries[None], keys[None], values[None], scale, causal=True)
         return Partial(output[0], lse[0])
 
     hidden = band.hidden(count, total, queries.device)
@@ -63,34 +97,36 @@ def _folded(queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: T
     """Treat the heads that share a KV head as one long run of queries, so that its keys are read once."""
     heads, count, features = queries.shape
     batch = queries.reshape(1, keys.shape[0], -1, features), keys.unsqueeze(0), values.unsqueeze(0)
-    if queries.is_cpu or (bias is None and _has_cuda_flash(queries)):
-        output, lse = _flash(*batch, scale, bias=bias)
-    else:
-        output, lse = _memory_efficient(*batch, scale, bias)
+    output, lse = _kernel(*batch, scale, bias=bias)
     return Partial(output.reshape(heads, count, features), lse.reshape(heads, count))
 
 
-def _flash(
+def _kernel(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool = False, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """This and the next take and give a batch of one."""
+    """The best fused kernel that the device has. This and the next take and give a batch of one."""
     if queries.is_cpu:
         return torch._scaled_dot_product_flash_attention_for_cpu(
             queries, keys, values, 0.0, causal, attn_mask=bias, scale=scale
         )
-    return torch._scaled_dot_product_flash_attention(queries, keys, values, 0.0, causal, scale=scale)[:2]
+    if bias is None and _has_cuda_flash(queries):
+        return torch._scaled_dot_product_flash_attention(queries, keys, values, 0.0, causal, scale=scale)[:2]
+    return _memory_efficient(queries, keys, values, scale, causal, bias)
 
 
 def _memory_efficient(
-    queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor | None
+    queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool, bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    (_, heads, count, _), total = queries.shape, keys.shape[2]
+    (_, heads, count, _), (_, kv_heads, total, _) = queries.shape, keys.shape
+    if kv_heads < heads:  # This kernel knows no grouped heads. Only a step's own few keys come here so.
+        keys, values = (states.repeat_interleave(heads // kv_heads, 1) for states in (keys, values))
     if bias is not None:
         aligned = torch.nn.functional.pad(bias, (0, -total % _BIAS_ALIGNMENT))
         bias = aligned[:, :total].expand(1, heads, count, total)
-    result = torch._scaled_dot_product_efficient_attention(queries, keys, values, bias, True, scale=scale)
+    result = torch._scaled_dot_product_efficient_attention(queries, keys, values, bias, True, 0.0, causal, scale=scale)
     return result[0], result[1][..., :count]  # The log-sum-exp comes padded.
 
 
 def _has_cuda_flash(queries: Tensor) -> bool:
-    return queries.dtype in (torch.float16, torch.bfloat16) and is_ampere_or_later(queries.device)
+    is_built = torch.backends.cuda.is_flash_attention_available()  # The wheels for Windows lack it.
+    return is_built and queries.dtype in (torch.float16, torch.bfloat16) and is_ampere_or_later(queries.device)

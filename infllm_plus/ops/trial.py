@@ -1,6 +1,7 @@
 """Every op of a backend against the reference, on random inputs of one shape. A difference is an AssertionError."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from infllm_plus.ops import encoding
 from infllm_plus.ops.backends import REFERENCE, Backend
 from infllm_plus.ops.partial import Band, Group, Scoring, with_sinks
 from infllm_plus.ops.span import Span
+from infllm_plus.ops.steps import Stair, Stairs
 from infllm_plus.rope import Rope
 
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -48,7 +50,7 @@ class Trial:
         self._rope = Rope(1e4 ** -torch.linspace(0, 1, pairs, device="cpu"), interleaved=self.interleaved)
 
     def run(self, backend: Backend) -> None:
-        for check in (self._attention, self._spans, self._decoding, self._store, self._index):
+        for check in (self._attention, self._chunk, self._spans, self._decoding, self._store, self._index):
             check(backend)
 
     def _attention(self, backend: Backend) -> None:
@@ -59,6 +61,18 @@ class Trial:
             self._compare("attention", *(ops.attend(own, keys, values, band, self._scoring) for ops in _both(backend)))
         parts = [Group(queries, keys, values, band, self._scoring) for band in (near, far)]
         self._compare("token scores", *(ops.attend_and_score(parts, 1) for ops in _both(backend)))
+
+    def _chunk(self, backend: Backend) -> None:
+        queries, keys, values = self._states(self.queries, self.keys)
+        edges, initial = (0, 1, self.queries // 2, self.queries), 3
+        steps = tuple(Stair(*own, first) for own, first in zip(pairwise(edges), (0, 5, 7), strict=True))
+        table = torch.tensor(steps, device=self.device)
+        sliding = Stairs(steps, table, initial=self._random(2, self.kv_heads, len(steps) * initial, self.features))
+        for stairs in (sliding, Stairs(steps, table, window=self.keys // 2)):
+            results = (
+                ops.attend_steps(queries, keys.clone(), values.clone(), stairs, self._scoring) for ops in _both(backend)
+            )
+            self._compare("attention over a chunk", *results)
 
     def _spans(self, backend: Backend) -> None:
         states, past = (

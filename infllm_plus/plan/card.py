@@ -3,15 +3,14 @@
 from infllm_plus.config.schema import RETRIEVING_TYPES, SINGLE_SPAN_TYPES
 from infllm_plus.memory.allocation import charged_bytes
 from infllm_plus.methods.setup import Setup
-from infllm_plus.ops.cards import MOST_SPLITS
+from infllm_plus.ops.cards import MOST_SPLIT_PROGRAMS, MOST_SPLITS
 from infllm_plus.plan.shape import Shape, Share, Workload
 from infllm_plus.plan.stored import block_bytes
 
 _FLOAT32 = 4
 _BLAS_WORKSPACE = 32 << 20  # torch gives one to each stream. This is an H100's; older cards take less.
 _POOL_SEGMENTS = 22 << 20  # A graph's pool is its own, and starts with a small segment and a large one.
-# The kernels split a step's keys only until every processor has a tile of queries.
-_MOST_SPLIT_QUERIES = 256 * 128
+_MOST_SPLIT_QUERIES = MOST_SPLIT_PROGRAMS * 128  # The most rows that a program's tile has.
 # One batch is filled while another is on its way, and torch keeps those of each smaller power of two.
 _STAGED_BATCHES = 4
 

@@ -3,6 +3,8 @@
 A tile's rows run over tokens and, within a token, over the heads that share a KV head, so keys are read once for all.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -12,30 +14,54 @@ from infllm_plus.ops.kernels.launch import SMALLEST_TILE, attention_tiling, card
 from infllm_plus.ops.kernels.splits import count_splits, empty_parts, join_parts, own_keys
 from infllm_plus.ops.kernels.tiles import LOG2_E, absorb, conclude, load_rows, product, store_rows, to_logits
 from infllm_plus.ops.partial import Band, Partial, Scoring, nothing_seen
+from infllm_plus.ops.steps import Stairs
 
 _NO_WINDOW = 1 << 30
 _VARYING = ["count", "total", "group", "offset", "window", "nearest"]  # A new value must not compile a new kernel.
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: Scoring) -> Partial:
+    return _launch(queries, keys, values, band, scoring, None) if keys.shape[1] else nothing_seen(queries)
+
+
+def attend_chunk(queries: Tensor, keys: Tensor, values: Tensor, stairs: Stairs, scoring: Scoring) -> Partial:
+    """All the steps in one launch."""
+    return _launch(queries, keys, values, Band(keys.shape[1] - queries.shape[1], stairs.window), scoring, stairs)
+
+
+def _launch(
+    queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: Scoring, stairs: Stairs | None
+) -> Partial:
     (heads, count, features), (kv_heads, total, _) = queries.shape, keys.shape
-    if not total:
-        return nothing_seen(queries)
     queries, keys, values = in_rows(queries), in_rows(keys), in_rows(values)
-    card, rows = card_of(queries.device), count * heads // kv_heads
-    tiling = attention_tiling(card, rows <= SMALLEST_TILE, features, queries.itemsize)
-    splits = count_splits(card, tiles(rows, tiling.rows) * kv_heads)
+    card, group = card_of(queries.device), heads // kv_heads
+    lengths = [step.stop_query - step.first_query for step in stairs.steps] if stairs else [count]
+    tiling = attention_tiling(card, max(lengths) * group <= SMALLEST_TILE, features, queries.itemsize)
+    programs = len(lengths) * tiles(max(lengths) * group, tiling.rows)
+    splits = count_splits(card, programs * kv_heads)
+
+    # What a call does not use still gets a tensor of the same type, so that one compiled kernel serves all calls.
     if splits > 1:
-        output, lse = empty_parts(queries, splits)
+        output, (parts, lse) = queries, empty_parts(queries, splits)
     else:
-        output, lse = queries.new_empty(count, heads, features), queries.new_empty(count, heads, dtype=torch.float32)
+        output = queries.new_empty(count, heads, features)
+        parts = lse = queries.new_empty(count, heads, dtype=torch.float32)
+    table = stairs.table if stairs else _no_table(queries.device)
+    initial, replaced = keys, 0
+    if stairs and stairs.initial is not None:
+        initial, replaced = stairs.initial.contiguous(), stairs.initial.shape[2] // len(lengths)
     launch(
-        _attend, (tiles(rows, tiling.rows), kv_heads, splits), queries, keys, values, output, lse,
+        _attend, (programs, kv_heads, splits), queries, keys, values, table, initial, output, parts, lse,
         *queries.stride()[:2], *keys.stride()[:2], *values.stride()[:2],
-        count, total, heads // kv_heads, *_numbers(band, scoring),
+        len(lengths) if stairs else 0, replaced, count, total, group, *_numbers(band, scoring),
         features, padded(features), tiling.rows, tiling.columns, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    return join_parts(output, lse, queries.dtype) if splits > 1 else Partial(output.transpose(0, 1), lse.T)
+    return join_parts(parts, lse, queries.dtype) if splits > 1 else Partial(output.transpose(0, 1), lse.T)
+
+
+@cache
+def _no_table(device: torch.device) -> Tensor:
+    return torch.empty(3, dtype=torch.long, device=device)
 
 
 def received_mass(queries: Tensor, keys: Tensor, band: Band, scoring: Scoring, lse: Tensor) -> Tensor:
@@ -58,25 +84,41 @@ def _numbers(band: Band, scoring: Scoring) -> tuple:
     return band.offset, window, band.nearest, float(scoring.scale), softcap, scoring.slopes
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=[*_VARYING, "steps", "replaced"])
 def _attend(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, outputs: tl.tensor, lses: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, stairs: tl.tensor, initial: tl.tensor,
+    outputs: tl.tensor, parts: tl.tensor, lses: tl.tensor,
     query_head: tl.tensor, query_token: tl.tensor, key_head: tl.tensor, key_token: tl.tensor,
-    value_head: tl.tensor, value_token: tl.tensor, count: tl.tensor, total: tl.tensor, group: tl.tensor,
+    value_head: tl.tensor, value_token: tl.tensor,
+    steps: tl.tensor, replaced: tl.tensor, count: tl.tensor, total: tl.tensor, group: tl.tensor,
     offset: tl.tensor, window: tl.tensor, nearest: tl.tensor, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
     FEATURES: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    first_row, kv_head = tl.program_id(0) * ROWS, tl.program_id(1).to(tl.int64)
+    """With `steps` above 0, `stairs` is a `Stairs.table`, and `initial` stands in for each step's first keys."""
+    step_tiles = tl.num_programs(0) // tl.maximum(steps, 1)
+    step, kv_head = tl.program_id(0) // step_tiles, tl.program_id(1).to(tl.int64)
+    first_query = tl.load(stairs + 3 * step, steps > 0, 0).to(tl.int32)
+    stop_query = tl.load(stairs + 3 * step + 1, steps > 0, count).to(tl.int32)
+    first_key = tl.load(stairs + 3 * step + 2, steps > 0, 0).to(tl.int32)
+    first_row = first_query * group + tl.program_id(0) % step_tiles * ROWS
+    if first_row >= stop_query * group:  # This step is shorter than the longest.
+        return
     row = first_row + tl.arange(0, ROWS)
     token, head = row // group, kv_head * group + row % group
-    tile = load_rows(queries + head * query_head + token.to(tl.int64) * query_token, token < count, FEATURES, PADDED)
+    present = token < stop_query
+    tile = load_rows(queries + head * query_head + token.to(tl.int64) * query_token, present, FEATURES, PADDED)
     own_slopes = None if slopes is None else tl.load(slopes + head).to(tl.float32)
     keys, values = keys + kv_head * key_head, values + kv_head * value_head
+    initial_keys = initial + ((kv_head * steps + step) * replaced - first_key) * FEATURES
+    initial_values = initial_keys + tl.num_programs(1).to(tl.int64) * steps * replaced * FEATURES
 
-    # The tiles from `inner` to `outer` are seen whole by every row, and need no mask.
-    earliest, latest = offset + first_row // group, offset + tl.minimum((first_row + ROWS - 1) // group, count - 1)
-    first, stop = own_keys(tl.maximum(earliest - window + 1, 0), tl.minimum(latest + 1 - nearest, total), COLUMNS)
-    inner = first + tl.cdiv(tl.maximum(latest - window + 1 - first, 0), COLUMNS) * COLUMNS
+    # The tiles from `inner` to `outer` are seen whole by every row, and lie in the buffer. They need no mask.
+    earliest = offset + first_row // group
+    latest = offset + tl.minimum((first_row + ROWS - 1) // group, stop_query - 1)
+    first = tl.maximum(earliest - window + 1, first_key)
+    first, stop = own_keys(first, tl.minimum(latest + 1 - nearest, total), COLUMNS)
+    first_plain = tl.maximum(latest - window + 1, first_key + replaced)
+    inner = first + tl.cdiv(tl.maximum(first_plain - first, 0), COLUMNS) * COLUMNS
     outer = inner + tl.maximum(tl.minimum(earliest + 1 - nearest, stop) - inner, 0) // COLUMNS * COLUMNS
 
     peak, mass = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
@@ -85,21 +127,30 @@ def _attend(
     for start in range(inner, outer, COLUMNS):
         key = start + column
         products = product(tile, tl.trans(load_rows(keys + key * key_token, whole, FEATURES, PADDED)), None)
-        logits = to_logits(products, offset + token[:, None] - key[None, :], scale, softcap, own_slopes)
         value_tile = load_rows(values + key * value_token, whole, FEATURES, PADDED)
-        peak, mass, output = absorb(logits, value_tile, peak, mass, output)
+        if softcap is None and slopes is None:
+            peak, mass, output = absorb(products, scale * LOG2_E, value_tile, peak, mass, output)
+        else:
+            logits = to_logits(products, offset + token[:, None] - key[None, :], scale, softcap, own_slopes)
+            peak, mass, output = absorb(logits, 1.0, value_tile, peak, mass, output)
     for start in range(first, stop - (outer - inner), COLUMNS):
         key = tl.where(start < inner, start, start + outer - inner) + column
-        products = product(tile, tl.trans(load_rows(keys + key * key_token, key < stop, FEATURES, PADDED)), None)
+        is_initial = key < first_key + replaced
+        key_rows = tl.where(is_initial, initial_keys + key * FEATURES, keys + key * key_token)
+        products = product(tile, tl.trans(load_rows(key_rows, key < stop, FEATURES, PADDED)), None)
         distances = offset + token[:, None] - key[None, :]
         seen = (key < stop)[None, :] & (distances >= nearest) & (distances < window)
         logits = tl.where(seen, to_logits(products, distances, scale, softcap, own_slopes), float("-inf"))
-        value_tile = load_rows(values + key * value_token, key < stop, FEATURES, PADDED)
-        peak, mass, output = absorb(logits, value_tile, peak, mass, output)
+        value_rows = tl.where(is_initial, initial_values + key * FEATURES, values + key * value_token)
+        value_tile = load_rows(value_rows, key < stop, FEATURES, PADDED)
+        peak, mass, output = absorb(logits, 1.0, value_tile, peak, mass, output)
     output, lse = conclude(peak, mass, output)
     place = (token * tl.num_programs(1) * group + head) * tl.num_programs(2) + tl.program_id(2)
-    store_rows(outputs + place * FEATURES, output, token < count, FEATURES)
-    tl.store(lses + place, lse, token < count)
+    if tl.num_programs(2) > 1:
+        store_rows(parts + place * FEATURES, output, present, FEATURES)
+    else:
+        store_rows(outputs + place * FEATURES, output, present, FEATURES)
+    tl.store(lses + place, lse, present)
 
 
 @triton.jit(do_not_specialize=_VARYING)

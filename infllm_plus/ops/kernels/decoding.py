@@ -83,7 +83,7 @@ def _decode(
         logits = to_logits(products, earlier - key[None, :], scale, softcap, own_slopes)
         value_tile = load_rows(span_values + key * FEATURES, key < stop, FEATURES, PADDED)
         logits = tl.where((key < stop)[None, :], logits, float("-inf"))
-        peak, mass, output = absorb(logits, value_tile, peak, mass, output)
+        peak, mass, output = absorb(logits, 1.0, value_tile, peak, mass, output)
 
     output, lse = conclude(peak, mass, output)
     place = (row * tl.num_programs(1) * group + head) * tl.num_programs(2) + tl.program_id(2)

@@ -39,7 +39,7 @@ def scan(queries: Tensor, codes: Tensor, ranges: Tensor) -> Tensor:
     (blocks, kv_heads, size, half), count = codes.shape, queries.shape[1]
     best = ranges.new_empty(blocks, kv_heads, count)
     most = 64 if queries.itemsize == 2 else SMALLEST_TILE
-    rows, columns = min(most, padded(count)), min(most, padded(size))
+    rows, columns = SMALLEST_TILE if count <= SMALLEST_TILE else most, min(most, padded(size))
     launch(
         _scan, (tiles(blocks, _BLOCKS_IN_A_PROGRAM), tiles(count, rows), kv_heads), queries.contiguous(), codes, ranges,
         best, *codes.stride()[:2], *ranges.stride()[:2], blocks, count, size, half, padded(half), rows, columns,

@@ -65,7 +65,7 @@ def _append(
         store_rows(rotated + ((head - kv_heads) * count + token) * FEATURES, turned, present, FEATURES)
 
 
-@triton.jit(do_not_specialize=["size", "count"])
+@triton.jit(do_not_specialize=["size", "count"], do_not_specialize_on_alignment=["slots"])
 def _place(
     entries: tl.tensor, slots: tl.tensor, cos: tl.tensor, sin: tl.tensor, span_keys: tl.tensor, span_values: tl.tensor,
     entry_part: tl.tensor, entry_head: tl.tensor, entry_slot: tl.tensor,

@@ -1,19 +1,26 @@
 """A few queries cannot fill a card, so their keys are split among several programs. This joins the results."""
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from infllm_plus.ops.cards import MOST_SPLITS
-from infllm_plus.ops.kernels.launch import Card, launch, padded
+from infllm_plus.ops.cards import MOST_SPLIT_PROGRAMS, MOST_SPLITS
+from infllm_plus.ops.kernels.launch import Card, launch, padded, tiles
 from infllm_plus.ops.kernels.tiles import load_rows
 from infllm_plus.ops.partial import Partial
 
 
+@cache
 def count_splits(card: Card, programs: int) -> int:
-    """It must not depend on the number of keys, since a CUDA graph repeats one grid."""
-    return max(1, min(MOST_SPLITS, card.processors // programs))
+    """The fewest splits with which the card is done soonest. It runs one program on each processor at a time.
+
+    This must not depend on the number of keys, since a CUDA graph repeats one grid.
+    """
+    most = max(1, min(MOST_SPLITS, min(MOST_SPLIT_PROGRAMS, 2 * card.processors) // programs))
+    return min(range(1, most + 1), key=lambda splits: tiles(programs * splits, card.processors) / splits)
 
 
 def empty_parts(like: Tensor, splits: int) -> tuple[Tensor, Tensor]:

@@ -76,12 +76,12 @@ def to_logits(
 
 @triton.jit
 def absorb(
-    logits: tl.tensor, values: tl.tensor, peak: tl.tensor, total: tl.tensor, output: tl.tensor
+    logits: tl.tensor, factor: tl.tensor, values: tl.tensor, peak: tl.tensor, total: tl.tensor, output: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add a tile to a running softmax."""
-    new_peak = tl.maximum(peak, tl.max(logits, 1))
+    """Add a tile to a running softmax. Multiplying by the positive `factor` here costs no instruction of its own."""
+    new_peak = tl.maximum(peak, tl.max(logits, 1) * factor)
     base = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-    weights, fade = tl.exp2(logits - base[:, None]), tl.exp2(peak - base)
+    weights, fade = tl.exp2(logits * factor - base[:, None]), tl.exp2(peak - base)
     output = product(weights.to(values.dtype), values, output * fade[:, None])
     return new_peak, total * fade + tl.sum(weights, 1), output
 
