@@ -1,6 +1,9 @@
 """Amounts of memory, as people write them and read them."""
 
+import fractions
+import math
 import re
+from collections.abc import Callable
 from typing import Any, NewType
 
 Bytes = NewType("Bytes", int)
@@ -8,6 +11,7 @@ Fraction = NewType("Fraction", float)
 
 _SIZE = re.compile(r"([\d_.]+(?:e\+?\d+)?)\s*(?:([kmgt])(ib|i|b)?|b)?")
 _FEWEST_BYTES = 1000  # `24` has surely lost its unit.
+_MOST_DECIMALS = 4  # Beyond these, whole bytes are easier to compare.
 
 
 def as_bytes(value: Any) -> int:
@@ -31,7 +35,30 @@ def as_fraction(value: Any) -> float:
 
 
 def show_bytes(count: int) -> str:
+    return _rounded(count, 1)[1]
+
+
+def show_apart(first: int, second: int) -> tuple[str, str]:
+    """For a message that compares two amounts: with as many digits as it takes to show which is the larger."""
+    for decimals in range(1, _MOST_DECIMALS + 1):
+        (one, one_shown), (other, other_shown) = _rounded(first, decimals), _rounded(second, decimals)
+        if one != other or first == second:
+            return one_shown, other_shown
+    return f"{first:,} B", f"{second:,} B"
+
+
+def show_at_least(count: int) -> str:
+    """Rounded up, so that the figure works as a setting."""
+    return _rounded(count, 1, math.ceil)[1]
+
+
+def _rounded(
+    count: int, decimals: int, to_whole: Callable[[fractions.Fraction], int] = round
+) -> tuple[fractions.Fraction, str]:
+    """The bytes that the text stands for, and the text. Two texts may differ and yet be equal: 1024.0 MiB, 1.0 GiB."""
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if count >= 1024**power:
-            return f"{count / 1024**power:.1f} {unit}"
-    return f"{count} B"
+            last_digit = fractions.Fraction(1024**power, 10**decimals)
+            digits = to_whole(count / last_digit)
+            return digits * last_digit, f"{digits / 10**decimals:.{decimals}f} {unit}"
+    return fractions.Fraction(count), f"{count} B"

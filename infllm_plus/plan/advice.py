@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from infllm_plus.config.amounts import show_bytes
+from infllm_plus.config.amounts import show_apart, show_at_least, show_bytes
 from infllm_plus.methods.setup import Setup
 from infllm_plus.plan.budgets import Budgets
 from infllm_plus.plan.shape import Shape, Workload
@@ -28,15 +28,20 @@ def longest_context(shape: Shape, setup: Setup, work: Workload, budgets: Budgets
 
 def problems(setup: Setup, usage: Usage) -> Iterator[str]:
     config, device = setup.config, usage.fullest
-    budget = f"{_origin('device_memory', config.device_memory)} ({show_bytes(device.budget)})"
+    origin = _origin("device_memory", config.device_memory)
     if device.items["weights"] > device.budget:
-        yield f"The weights alone ({show_bytes(device.items['weights'])}) exceed {budget}."
+        weights, budget = show_apart(device.items["weights"], device.budget)
+        yield f"The weights alone ({weights}) exceed {origin} ({budget})."
     elif not usage.fits_devices:
-        yield f"The device needs {show_bytes(device.total)}, which exceeds {budget}."
+        needed, budget = show_apart(device.total, device.budget)
+        yield f"The device needs {needed}, which exceeds {origin} ({budget})."
     if usage.beyond_host > usage.disk_room:
-        budget = f"{_origin('host_memory', config.host_memory)} ({show_bytes(config.host_memory or usage.host_room)})"
-        disk = f"spill_dir has only {show_bytes(usage.disk_room)} free" if config.spill_dir else "no spill_dir is set"
-        yield f"The stored blocks exceed {budget} by {show_bytes(usage.beyond_host)}, and {disk}."
+        origin = _origin("host_memory", config.host_memory)
+        # A remedy names the amount to allow, which must not read the same as the budget that is too small.
+        _, budget = show_apart(_host_needed(usage), config.host_memory or usage.host_room)
+        excess, free = show_apart(usage.beyond_host, usage.disk_room)
+        disk = f"spill_dir has only {free} free" if config.spill_dir else "no spill_dir is set"
+        yield f"The stored blocks exceed {origin} ({budget}) by {excess}, and {disk}."
 
 
 def remedies(
@@ -50,13 +55,12 @@ def remedies(
         if not shape.unpacked_weight and device.items["weights"] > device.total // 4:
             effect = "for weights of about a third of the size"
             if in_4_bits is not None:
-                effect = f"and the device needs {_at_least(fit(in_4_bits, setup, work, budgets).fullest.total)}"
+                effect = f"and the device needs {show_at_least(fit(in_4_bits, setup, work, budgets).fullest.total)}"
             yield f"Set quantization: 4bit, {effect}. That changes the output."
     if usage.beyond_host > usage.disk_room:
-        needed = usage.staging + usage.host + usage.beyond_host
         to_free = usage.host_lacking + min(usage.host_lacking, budgets.host_yet_to_spare)
-        yield f"{_allow('host_memory', config.host_memory, needed, to_free)}."
-        yield f"Set spill_dir to a folder with {_at_least(usage.beyond_host)} free. The output stays the same."
+        yield f"{_allow('host_memory', config.host_memory, _host_needed(usage), to_free)}."
+        yield f"Set spill_dir to a folder with {show_at_least(usage.beyond_host)} free. The output stays the same."
         if setup.config.kv_dtype != "int8":
             yield "Set kv_dtype: int8, to store a little over one byte for each number. That changes the output."
 
@@ -86,17 +90,15 @@ def _device_remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budget
         yield f"{smaller}. That changes the output."
 
 
+def _host_needed(usage: Usage) -> int:
+    return usage.staging + usage.host + usage.beyond_host
+
+
 def _origin(key: str, setting: float | None) -> str:
     return f"the free {key.replace('_', ' ')}" if setting is None else key
 
 
 def _allow(key: str, setting: float | None, needed: int, lacking: int) -> str:
     if setting is None:
-        return f"Free another {_at_least(lacking)} of {key.replace('_', ' ')}"
-    return f"Allow {_at_least(needed)} of {key}"
-
-
-def _at_least(count: int) -> str:
-    """Rounded up, so that the figure works as a setting."""
-    unit = 1024 ** min(4, (count.bit_length() - 1) // 10)
-    return show_bytes(count + unit // 20)
+        return f"Free another {show_at_least(lacking)} of {key.replace('_', ' ')}"
+    return f"Allow {show_at_least(needed)} of {key}"

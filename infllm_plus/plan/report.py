@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from infllm_plus.config import Config
-from infllm_plus.config.amounts import show_bytes
+from infllm_plus.config.amounts import show_apart, show_bytes
 from infllm_plus.methods.setup import Setup
 from infllm_plus.plan.advice import LONGEST_SEARCHED, longest_context, problems, remedies
 from infllm_plus.plan.budgets import Budgets
@@ -41,25 +41,30 @@ class Plan:
         return sum(self.items[name] for name in _CACHE_ITEMS)
 
     def __str__(self) -> str:
-        notes = {"index": f"of {show_bytes(self.index_bytes)} in all"}
-        table = [(f"  {name}", size, notes.get(name, "")) for name, size in self.items.items()]
+        items = {name: (show_bytes(size), "") for name, size in self.items.items()}
+        items["index"] = _part_of(self.items["index"], self.index_bytes, " in all")
         table = [
-            ("device", self.device_bytes, f"of {show_bytes(self.device_budget)}"),
-            *table,
-            ("host store", self.host_bytes, f"of {show_bytes(self.host_budget)}"),
-            *[("host staging", self.staging_bytes, "")] * bool(self.staging_bytes),
-            ("disk", self.disk_bytes, ""),
+            ("device", *_part_of(self.device_bytes, self.device_budget)),
+            *((f"  {name}", *cells) for name, cells in items.items()),
+            ("host store", *_part_of(self.host_bytes, self.host_budget)),
+            *[("host staging", show_bytes(self.staging_bytes), "")] * bool(self.staging_bytes),
+            ("disk", show_bytes(self.disk_bytes), ""),
         ]
         longest = f"{self.longest_context:,} tokens{' or more' * (self.longest_context == LONGEST_SEARCHED)}"
         lines = [
             f"{self.tokens:,} tokens, {self.config.type}, {self.hardware}",
-            *(f"  {name:<15}{show_bytes(size):>11}  {note}".rstrip() for name, size, note in table),
+            *(f"  {name:<15}{size:>11}  {note}".rstrip() for name, size, note in table),
             *self.changes,
             " ".join(["It fits." if self.fits else "It does not fit.", *self.problems]),
             f"The longest context that fits is {longest}." if self.longest_context else "No context fits.",
             *(f"- {remedy}" for remedy in self.remedies),
         ]
         return "\n".join(lines)
+
+
+def _part_of(part: int, whole: int, ending: str = "") -> tuple[str, str]:
+    size, limit = show_apart(part, whole)
+    return size, f"of {limit}{ending}"
 
 
 def make_plan(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, in_4_bits: Shape | None = None) -> Plan:
