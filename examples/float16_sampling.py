@@ -1,5 +1,7 @@
 """Sample in float16, on a card without bfloat16 such as a T4 or a V100. `--config baichuan-7b` is another model.
 
+MPT-7B is no longer on the Hugging Face Hub, so the default config reads your copy of it from ./models/mpt-7b.
+
 python examples/float16_sampling.py "Hello, my name is" "The capital of France is"
 """
 
