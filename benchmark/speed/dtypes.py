@@ -7,7 +7,6 @@ from benchmark.speed.contenders import UNPATCHED, Contender, Measurement, Worklo
 from benchmark.speed.figures import read_seconds, token_seconds
 from benchmark.speed.race import race
 from infllm_plus.config import load_config
-from infllm_plus.errors import MemoryBudgetError
 
 TRIAL_TOKENS = 256
 TRIAL_NEW_TOKENS = 8
@@ -29,14 +28,14 @@ def run_trial(contender: Contender, dtypes: Sequence[str], workload: Workload) -
     short = replace(workload, length=min(workload.length, TRIAL_TOKENS), new_tokens=TRIAL_NEW_TOKENS, repeats=2)
     stock = Contender(replace(contender.setup, label=UNPATCHED, method=UNPATCHED))
     results = race([at_dtype(stock, dtype) for dtype in dtypes], short)
-    trial = {dtype: result for dtype, result in zip(dtypes, results, strict=True) if not result.error}
-    if not trial:
-        raise MemoryBudgetError(f"The unpatched model failed its trial: {results[0].error}. Name one of --dtypes.")
-    return trial
+    return dict(zip(dtypes, results, strict=True))
 
 
 def at_best_dtypes(contender: Contender, trial: dict[str, Measurement]) -> list[Contender]:
     """The dtype that reads fastest does the whole job. Any that might decode faster joins for the decoding."""
+    if all(result.error for result in trial.values()):  # The run itself will then fail too, and report why.
+        return [at_dtype(contender, next(iter(trial)))]
+    trial = {dtype: result for dtype, result in trial.items() if not result.error}
     best = min(trial, key=lambda dtype: read_seconds(trial[dtype]))
     rivals = [d for d in trial if d != best and token_seconds(trial[d]) < CLOSE * token_seconds(trial[best])]
     decoders = [

@@ -1,6 +1,7 @@
 """From the time of each turn to the figures that are reported. Each is a median over the repeats."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from statistics import fmean, median
 
 from benchmark.speed.contenders import Measurement
@@ -18,14 +19,23 @@ def token_seconds(result: Measurement, clock: str = "wall_seconds") -> float:
     return median(fmean(getattr(timing, clock)) for timing in result.decoding)
 
 
+def answer_seconds(result: Measurement) -> float:
+    """For all the tokens that were asked for, even if it was stopped early."""
+    return token_seconds(result) * (result.new_tokens or len(result.decoding[0].wall_seconds))
+
+
 def total_seconds(result: Measurement) -> float:
-    return read_seconds(result) + token_seconds(result) * len(result.decoding[0].wall_seconds)
+    return read_seconds(result) + answer_seconds(result)
 
 
 def hit_rate(result: Measurement) -> float:
     cache = result.details.get("cache", {})
     fetches = cache.get("hits", 0) + cache.get("misses", 0)
     return cache["hits"] / fetches if fetches else NOT_MEASURED
+
+
+def least(times: Iterable[float]) -> float:
+    return min((time for time in times if not math.isnan(time)), default=NOT_MEASURED)
 
 
 def gibibytes(count: int | None) -> float:

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from benchmark.markdown import markdown_table
 from benchmark.speed.contenders import FLOOR, UNPATCHED, Measurement
 from benchmark.speed.figures import (
-    NOT_MEASURED,
     Figure,
+    answer_seconds,
     gibibytes,
     hit_rate,
+    least,
     read_seconds,
     token_seconds,
     total_seconds,
 )
+from benchmark.speed.outcomes import list_item
 
 COLUMNS: dict[str, Figure] = {
     "read s": read_seconds,
@@ -34,27 +36,56 @@ def tables(results: Sequence[Measurement]) -> str:
     figures = {name: [figure(result) for result in done] for name, figure in COLUMNS.items()}
     ratios = {}
     for phase, seconds in PHASES.items():
-        ratios[f"{phase}: speed / unpatched"] = [_best(done, r, UNPATCHED, seconds) / seconds(r) for r in done]
+        ratios[f"{phase}: speed / unpatched"] = [best_seconds(done, r, UNPATCHED, seconds) / seconds(r) for r in done]
     for phase, seconds in PHASES.items():
-        ratios[f"{phase}: time / floor"] = [seconds(r) / _best(done, r, FLOOR, seconds) for r in done]
+        ratios[f"{phase}: time / floor"] = [seconds(r) / best_seconds(done, r, FLOOR, seconds) for r in done]
     failures = [f"{r.label} failed at {r.length} tokens: {r.error}" for r in results if r.error]
-    return "\n\n".join(filter(None, [_table(done, figures), _table(done, ratios), *failures]))
+    notes = [f"{r.label} at {r.length} tokens: {'; '.join(found)}." for r in done if (found := _notes(r))]
+    return "\n\n".join(filter(None, [_table(done, figures), _table(done, ratios), *notes, *failures]))
 
 
-def _best(results: Sequence[Measurement], beside: Measurement, reference: str, seconds: Figure) -> float:
+def outcome(result: Measurement) -> str:
+    """An item of a Markdown list, for a contender that has just ended."""
+    found = []
+    if result.reading and not math.isnan(read_seconds(result)):
+        found.append(f"read in {show_number(read_seconds(result))} s")
+    if not result.error:
+        found.append(f"{show_number(COLUMNS['decode ms'](result))} ms a decoded token")
+        if not math.isnan(peak := COLUMNS["peak GPU GiB"](result)):
+            found.append(f"{show_number(peak)} GiB on the GPU")
+    said = "; ".join([*found, *([result.error] if result.error else _notes(result))])
+    return list_item(f"{result.label} at {result.length} tokens", not result.error, result.seconds, said, result.stack)
+
+
+def _notes(result: Measurement) -> list[str]:
+    """What the figures alone do not show."""
+    notes = [f"{phase} with {kernel}" for phase, kernel in result.details.get("attention", {}).items()]
+    decoded = min(len(timing.wall_seconds) for timing in result.decoding)
+    if "cache" in result.details and math.isnan(read_seconds(result)):
+        notes.append(f"its cache ended at only {result.details['cache']['tokens']} tokens")
+    if decoded < (result.new_tokens or 0):
+        notes.append(f"stopped after {decoded} of {result.new_tokens} new tokens")
+    return notes
+
+
+def best_seconds(results: Sequence[Measurement], beside: Measurement, reference: str, seconds: Figure) -> float:
     """The least time of the reference, over its dtypes. With several configs, the floor is that of the first."""
-    times = [seconds(r) for r in results if r.length == beside.length and r.label.split()[0] == reference]
-    return min((time for time in times if not math.isnan(time)), default=NOT_MEASURED)
+    runs = [r for r in results if r.length == beside.length and r.label.split()[0] == reference]
+    if seconds is not total_seconds:
+        return least(map(seconds, runs))
+    # A model can change its attention kernel between reading and decoding, but not its dtype.
+    pairs = [(a, b) for a in runs for b in runs if a.details["dtype"] == b.details["dtype"]]
+    return least(read_seconds(reader) + answer_seconds(decoder) for reader, decoder in pairs)
 
 
 def _table(results: Sequence[Measurement], columns: dict[str, list[float]]) -> str:
     filled = {name: values for name, values in columns.items() if not all(map(math.isnan, values))}
     rows = [
-        [str(result.length), result.label, result.details["dtype"], *(_number(values[n]) for values in filled.values())]
+        [str(result.length), result.label, result.details["dtype"], *(show_number(v[n]) for v in filled.values())]
         for n, result in enumerate(results)
     ]
     return markdown_table(["tokens", "contender", "dtype", *filled], rows) if filled else ""
 
 
-def _number(value: float) -> str:
+def show_number(value: float) -> str:
     return "" if math.isnan(value) else f"{value:.0f}" if value >= 100 else f"{value:#.3g}"

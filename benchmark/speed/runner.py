@@ -1,8 +1,6 @@
 """One contender's model and cache. It lives in a process of its own, so its peak memory is its own."""
 
 import gc
-import time
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -11,6 +9,8 @@ from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
 from benchmark.provenance import describe_environment
 from benchmark.setups import TYPES
+from benchmark.speed.attention import AttentionProbe, attention_kernels, try_first_attention
+from benchmark.speed.clock import timed
 from benchmark.speed.contenders import ALL_MISS, NO_CONTEXT, OFFLOADED, Contender, Workload
 from benchmark.speed.memory import memory_figures, reset_peaks
 from benchmark.speed.shapes import SHAPES
@@ -47,6 +47,8 @@ class Runner:
             unpatch_model(self.model)
         self.cached: dict[str, Any] = {}
         self.chunks: list[torch.Tensor] = []
+        self.in_one_call, self.reads_with_cudnn = workload.in_one_call, contender.cudnn
+        self.attention: dict[str, str] = {}
         self._warm_up()
 
     def begin(self, length: int | None = None) -> int:
@@ -60,11 +62,11 @@ class Runner:
             self.cached = {CACHE_ARGUMENT: DynamicCache(config=self.model.config, offloading=self.method == OFFLOADED)}
         if self.contender.decode_only and self.method in TYPES:
             self.chunks = []
-            _timed(lambda: self._forward(ids[:, -2 * self.sizes.span :]))
+            timed(lambda: self._forward(ids[:, -2 * self.sizes.span :]))
         elif self.contender.decode_only:
             self.chunks = []
             self._fill_with_noise(ids.shape[1])
-        elif self.method in (*TYPES, NO_CONTEXT):
+        elif self.method == NO_CONTEXT or (self.method in TYPES and not self.in_one_call):
             # Cut back from the end, as the default type cuts one long call.
             size = max(1, self.sizes.chunk_size // self.sizes.exc_block_size) * self.sizes.exc_block_size
             self.chunks = [ids[:, max(0, end - size) : end] for end in range(ids.shape[1], 0, -size)]
@@ -75,19 +77,22 @@ class Runner:
     def read(self) -> tuple[float, float]:
         chunk = self.chunks.pop()
         if self.method == NO_CONTEXT:
-            return _timed(lambda: self._read_in_short_rows(chunk))
+            return timed(lambda: self._read_in_short_rows(chunk))
         options = {"read_only": True} if self.chunks else {}
-        return _timed(lambda: self._forward(chunk, **options))
+        with attention_kernels(self.reads_with_cudnn):
+            return timed(lambda: self._forward(chunk, **options))
 
     def decode(self) -> tuple[float, float]:
         if self.contender.setup.label == ALL_MISS:
             self._empty_block_caches_before_a_renewal()
-        return _timed(lambda: self._forward(self.token))
+        with attention_kernels(self.contender.cudnn):
+            return timed(lambda: self._forward(self.token))
 
     def details(self) -> dict[str, Any]:
         details = {"dtype": str(self.model.dtype).removeprefix("torch."), "config": asdict(self.config)}
         if self.method in TYPES:
             details |= {"sizes": asdict(self.sizes), "cache": asdict(self.cached[CACHE_ARGUMENT].stats())}
+        details |= {"attention": self.attention} if self.attention else {}
         return details | memory_figures() | describe_environment()
 
     def _forward(self, ids: torch.Tensor, **options: Any) -> None:
@@ -122,11 +127,24 @@ class Runner:
         # A GPU compiles kernels on first use, so it reads far enough to evict and vote, and decodes past a renewal.
         for _ in range(self.begin(2 * self.sizes.span if torch.cuda.is_available() else CPU_WARM_UP_TOKENS)):
             self.read()
-        for _ in range(GPU_WARM_UP_NEW_TOKENS if torch.cuda.is_available() else WARM_UP_NEW_TOKENS):
+        renews_on_gpu = torch.cuda.is_available() and self.method in TYPES
+        for _ in range(GPU_WARM_UP_NEW_TOKENS if renews_on_gpu else WARM_UP_NEW_TOKENS):
             self.decode()
+        if self.contender.cudnn is not None:
+            self._try_attention()
         self.cached = {}
         gc.collect()
         reset_peaks()
+
+    def _try_attention(self) -> None:
+        """Note which kernels the stock model gets, and let cuDNN build its plan for the whole length off the clock."""
+        with AttentionProbe() as probe:
+            self.decode()
+        decoding = probe.kernel
+        if not self.contender.decode_only:
+            self.begin()
+            self.reads_with_cudnn, self.attention["reading"] = try_first_attention(lambda: self._forward(self.ids))
+        self.attention["decoding"] = decoding
 
 
 def _load(config: Config, workload: Workload) -> tuple[Any, torch.Tensor]:
@@ -143,14 +161,3 @@ def _load(config: Config, workload: Workload) -> tuple[Any, torch.Tensor]:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModelForCausalLM.from_config(hf_config, dtype=choose_dtype(config, hf_config)).eval()
     return patch_model(model, config), random_ids.to(model.device)
-
-
-@torch.no_grad()
-def _timed(work: Callable[[], None]) -> tuple[float, float]:
-    """Wall and CPU seconds, until every GPU in use has finished."""
-    wall, cpu = time.perf_counter(), time.process_time()
-    work()
-    for device in range(torch.cuda.device_count()):
-        if torch.cuda.memory_allocated(device):
-            torch.cuda.synchronize(device)
-    return time.perf_counter() - wall, time.process_time() - cpu
