@@ -3,23 +3,27 @@
 test_kernels.py runs them under pytest. `python -m tests.device_checks` runs them without it, several at a time.
 """
 
+import argparse
 import importlib
-import multiprocessing
+import math
 import os
 import sys
 import time
-import traceback
 import warnings
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
 
+from infllm_plus.config.counts import at_least
+from tests.check_pool import run_checks
+
 ON_CUDA = torch.cuda.device_count() > 0
 DEVICE = torch.device("cuda", 0) if ON_CUDA else torch.device("cpu")
 if not ON_CUDA:
     os.environ["TRITON_INTERPRET"] = "1"
+# The workers are forked from a process that has imported these, so none of them may ask anything of a card on import.
+PRELOAD = ["infllm_plus.hf.patch", "transformers.models.llama.modeling_llama", "tests.tiny"]
 
 
 def all_checks():
@@ -83,31 +87,31 @@ def _mended_interpreter():
         yield
 
 
-def _attempt(check):
+def _run_alone(*check):
     torch.set_num_threads(1)
-    try:
-        run_check(*check)
-    except Exception:
-        return traceback.format_exc(limit=-6)
-    return None
+    run_check(*check)
+    if ON_CUDA:
+        torch.cuda.synchronize()  # A kernel's error is raised by a later call, which must not be the next check's.
 
 
-def main(wanted):
-    """Print a Markdown report. `wanted` are parts of names; with none, every check runs."""
-    started = time.perf_counter()
-    checks = {name: check for name, check in all_checks().items() if not wanted or any(part in name for part in wanted)}
-    failures, context = 0, multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(min(len(checks), os.cpu_count(), 12), context) as pool:
-        names = {pool.submit(_attempt, check): name for name, check in checks.items()}
-        for done in as_completed(names):
-            if failure := done.exception() or done.result():
-                failures += 1
-                print(f"Failed: {names[done]}\n\n```\n{failure}\n```\n", flush=True)
-    where = "CUDA" if ON_CUDA else "Triton's interpreter"
-    seconds = time.perf_counter() - started
-    print(f"{len(checks) - failures} of {len(checks)} checks passed on {where}, in {seconds:.0f} s.")
-    return int(bool(failures))
+def main(argv=None):
+    parser = argparse.ArgumentParser(prog="python -m tests.device_checks", description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help="run only the checks that have one of these in their name")
+    add("--workers", type=at_least(1), default=min(os.cpu_count(), 12), help="processes (default: %(default)s)")
+    add("--timeout", type=at_least(1), default=150, help="seconds that one check may take (default: %(default)s)")
+    add("--time_limit", type=at_least(1), default=math.inf, help="seconds for all checks together")
+    options = parser.parse_intermixed_args(argv)
+    deadline, checks = time.monotonic() + options.time_limit, all_checks()
+    for part in options.parts:
+        if not any(part in name for name in checks):
+            parser.error(f"no check has {part!r} in its name. Choose from: {'; '.join(checks)}.")
+    names = [name for name in checks if not options.parts or any(part in name for part in options.parts)]
+    # torch.compile is slow to start, and the other workers should not have to wait for it at the end.
+    calls = {name: checks[name] for name in sorted(names, key=lambda name: "compiled" not in name)}
+    print("On CUDA:\n" if ON_CUDA else "In Triton's interpreter:\n", flush=True)
+    return int(not run_checks(_run_alone, calls, options.workers, options.timeout, deadline, PRELOAD))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())
