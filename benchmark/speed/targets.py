@@ -3,6 +3,7 @@
 import argparse
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,8 +67,8 @@ def _cell(figure: float, is_met: bool | None) -> str:
 
 
 def _measurement(stored: dict[str, Any]) -> Measurement:
-    timings = {phase: [Timing(**timing) for timing in stored[phase]] for phase in ("reading", "decoding")}
-    return Measurement(**stored | timings)
+    reading, decoding = ([Timing(**timing) for timing in stored[phase]] for phase in ("reading", "decoding"))
+    return replace(Measurement(**stored), reading=reading, decoding=decoding)
 
 
 if __name__ == "__main__":
