@@ -88,6 +88,7 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, **options: Any) -
             config=checkpoint.hf_config,
             trust_remote_code=checkpoint.runs_remote_code,
             weights_only=True,
+            use_kernels=False,  # On a card, newer releases download kernels from the Hub, and fail without it.
             ignore_mismatched_sizes=True,  # They are refused below, by name.
             output_loading_info=True,
             **options,
