@@ -39,7 +39,7 @@ def score_layers(model: Any, tokenizer: Any, haystack: str, facts: int = 16, see
 def _score(model: Any, tokenizer: Any, haystack: str, count: int, seed: int) -> dict[int, float]:
     patch = require_patch(model)
     facts, prompts = generate_facts(count, seed), PromptFormat(tokenizer, patch.config.conv_type)
-    depths = torch.linspace(*_DEPTHS, count).tolist()
+    depths = torch.linspace(*_DEPTHS, count, device="cpu").tolist()
     planted = plant(haystack, [fact.statement for fact in facts], depths=depths)
     ids, starts = prompts.encode_document(planted.text)
     questions = [prompts.encode_question(planted.text, ids, fact.question, fact.answer_prefix) for fact in facts]

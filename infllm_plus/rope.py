@@ -66,4 +66,4 @@ class Rope:
         return turned if whole else torch.cat([turned, states[..., width:]], -1)
 
 
-NO_ROTATION = Rope(torch.empty(0))
+NO_ROTATION = Rope(torch.empty(0, device="cpu"))

@@ -22,7 +22,7 @@ class Peers:
         pooled = []
         for source in range(dist.get_world_size()):
             text = json.dumps(rows).encode() if source == dist.get_rank() else b""
-            size = torch.tensor([len(text)])
+            size = torch.tensor([len(text)], device="cpu")
             dist.broadcast(size, source, self._group)
             buffer = bytearray(text or int(size))
             dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, self._group)

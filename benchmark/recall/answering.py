@@ -92,12 +92,13 @@ class Answerer:
     def _generate(self, cached: list[int], rest: list[int], batch: list[Probe], cache: Any) -> list[str]:
         stops = stop_ids(self.model, self.tokenizer, self.conv_type)
         pad = stops[0] if stops else 0
-        ids = torch.full((len(batch), len(cached) + len(rest) + max(len(probe.ids) for probe in batch)), pad)
+        width = len(cached) + len(rest) + max(len(probe.ids) for probe in batch)
+        ids = torch.full((len(batch), width), pad, device="cpu")
         mask = torch.zeros_like(ids)
-        ids[:, : len(cached)], mask[:, : len(cached)] = torch.tensor(cached), 1
+        ids[:, : len(cached)], mask[:, : len(cached)] = torch.tensor(cached, device="cpu"), 1
         for row, probe in enumerate(batch):
             tail = [*rest, *probe.ids]
-            ids[row, -len(tail) :], mask[row, -len(tail) :] = torch.tensor(tail), 1
+            ids[row, -len(tail) :], mask[row, -len(tail) :] = torch.tensor(tail, device="cpu"), 1
         output = self.model.generate(
             ids.to(self.model.device),
             attention_mask=mask.to(self.model.device),

@@ -77,7 +77,8 @@ class Document:
         """Write to a new or empty folder, or replace an earlier save there atomically."""
         state, cache = self._cache.export_state() if self._cache.get_seq_length() else ({}, None)
         tensors = {_CACHE_PREFIX + name: tensor for name, tensor in state.items()}
-        tensors |= {"ids": torch.tensor(self._content.ids), "starts": torch.tensor(self._content.starts)}
+        tensors["ids"] = torch.tensor(self._content.ids, device="cpu")
+        tensors["starts"] = torch.tensor(self._content.starts, device="cpu")
         content = {
             "identity": identity.describe(self._model, self._tokenizer, self._patch),
             "sources": [asdict(source) for source in self._content.sources],

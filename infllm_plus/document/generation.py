@@ -117,7 +117,7 @@ def _stop_criterion(decoder: ReplyDecoder, prompt_length: int) -> Callable[..., 
 
 def _end_tokens(model: Any, options: dict[str, Any]) -> list[int]:
     ends = _in_force(model, options, "eos_token_id")
-    return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+    return [] if ends is None else torch.as_tensor(ends, device="cpu").flatten().tolist()
 
 
 def _in_force(model: Any, options: dict[str, Any], name: str) -> Any:

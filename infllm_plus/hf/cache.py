@@ -121,7 +121,8 @@ class MemoryCache(Cache):
         self._state.keep_rows([number for number in range(len(self._state.rows)) for _ in range(repeats)])
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
-        self._state.keep_rows(torch.arange(len(self._state.rows))[torch.as_tensor(indices).cpu()].tolist())
+        numbers = torch.arange(len(self._state.rows), device="cpu")
+        self._state.keep_rows(numbers[torch.as_tensor(indices, device="cpu")].tolist())
 
     def activate_past_recording(self, **unused: Any) -> None:
         if self._state.undo_from is None:

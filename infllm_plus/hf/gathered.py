@@ -28,7 +28,7 @@ class Gathered:
         for (job, steps), own in zip(current.parts, slices, strict=True):
             end += own.stop - own.start
             if self._loss is not None and not steps[0].is_trial:
-                scored = torch.arange(own.start, own.stop) if job.columns is None else job.columns[own]
+                scored = torch.arange(own.start, own.stop, device="cpu") if job.columns is None else job.columns[own]
                 self._loss.add(type(result), outputs[0][0, end - len(scored) : end], job.numbers, scored)
             first = max(own.start, job.tokens_before(self._first_column))
             if steps[0].is_trial or first >= own.stop:

@@ -34,7 +34,7 @@ class RunningLoss:
     def add(self, output_class: type, states: Tensor, rows: list[int], columns: Tensor) -> None:
         """`states` [tokens, hidden] stand at `columns` in each of `rows`."""
         for piece, piece_columns in zip(states.split(POSITIONS_AT_ONCE), columns.split(POSITIONS_AT_ONCE), strict=True):
-            targets = self._targets[torch.tensor(rows)[:, None], piece_columns]
+            targets = self._targets[torch.tensor(rows, device="cpu")[:, None], piece_columns]
             if count := int((targets != self._ignored).sum()):
                 logits = self._head(output_class(last_hidden_state=piece[None]))[0]
                 self._check_targets(targets, logits.shape[-1])
@@ -57,4 +57,5 @@ class RunningLoss:
             )
 
     def mean(self, count: int | Tensor | None = None) -> Tensor:
-        return torch.tensor(sum(self._sums), dtype=torch.float32) / (self._count if count is None else int(count))
+        total = torch.tensor(sum(self._sums), dtype=torch.float32, device="cpu")
+        return total / (self._count if count is None else int(count))

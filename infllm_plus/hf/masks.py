@@ -23,7 +23,7 @@ def new_columns(mask: Tensor | None, batch: int, width: int, past: int, paddings
         )
     mask = mask.cpu().bool()
     if past and mask.shape[1] > width:
-        expected = torch.ones(batch, past, dtype=torch.bool)
+        expected = torch.ones(batch, past, dtype=torch.bool, device="cpu")
         for number, padding in enumerate(paddings):
             for run in padding:
                 expected[number, run.start : run.stop] = False
@@ -45,9 +45,9 @@ def check_prompt_ends(last_column: Tensor) -> None:
 
 
 def check_positions(given: Tensor, mask: Tensor | None, rows: list[Row], past: int, width: int) -> None:
-    mask = torch.ones(len(rows), width, dtype=torch.bool) if mask is None else mask
-    by_token = torch.tensor([row.length for row in rows])[:, None] + mask.cumsum(1) - 1
-    by_column = torch.arange(past, past + width)
+    mask = torch.ones(len(rows), width, dtype=torch.bool, device="cpu") if mask is None else mask
+    by_token = torch.tensor([row.length for row in rows], device="cpu")[:, None] + mask.cumsum(1) - 1
+    by_column = torch.arange(past, past + width, device="cpu")
     if given.shape[-1] != width or not any(((given == usual) | ~mask).all() for usual in (by_token, by_column)):
         raise InputError(
             "A patched model numbers its tokens itself, and cannot follow these position_ids. "

@@ -13,7 +13,8 @@ _CHECKED_TOKENS = 96
 
 @torch.no_grad()
 def sample_output(decoder: PreTrainedModel, tokens: int = _CHECKED_TOKENS) -> Tensor:
-    ids = torch.randint(decoder.config.vocab_size, (1, _CHECKED_TOKENS), generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(decoder.config.vocab_size, (1, _CHECKED_TOKENS), generator=generator, device="cpu")
     return decoder(input_ids=ids[:, :tokens].to(input_device(decoder)), use_cache=False)[0]
 
 

@@ -66,7 +66,7 @@ def tensor_parallel_options(model_class: type[PreTrainedModel], config: Config) 
 def _share_seed(size: int) -> None:
     """Each rank samples for itself. With different seeds they would feed different tokens to one model."""
     seeds = [0] * dist.get_world_size()
-    dist.all_gather_object(seeds, int(torch.randint(2**62, ())))
+    dist.all_gather_object(seeds, int(torch.randint(2**62, (), device="cpu")))
     torch.manual_seed(seeds[dist.get_rank() // size * size])
 
 
