@@ -157,7 +157,7 @@ def _load(config: Config, workload: Workload) -> tuple[Any, torch.Tensor]:
         return model, torch.tensor([(ids * -(-workload.length // len(ids)))[: workload.length]], device=model.device)
     hf_config = LlamaConfig(**SHAPES[workload.shape])
     # Drawn first, so that they do not depend on the weights' dtype.
-    random_ids = torch.randint(hf_config.vocab_size, (1, workload.length))
+    random_ids = torch.randint(hf_config.vocab_size, (1, workload.length), device="cpu")
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModelForCausalLM.from_config(hf_config, dtype=choose_dtype(config, hf_config)).eval()
     return patch_model(model, config), random_ids.to(model.device)
