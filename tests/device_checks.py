@@ -38,7 +38,10 @@ def all_checks():
     checks |= {f"model: {name}": ("device_runs", "check_run", name) for name in _names("device_runs")}
     families = FAMILY_SETTINGS if ON_CUDA else ["gemma2"]
     checks |= {f"family: {family}": ("device_runs", "check_family", family) for family in families}
-    plain = ["float16_past_its_range"], ["batch", "decoding_is_lean", *(["changed_model", "threads"] * ON_CUDA)]
+    plain = (
+        ["float16_past_its_range"],
+        ["batch", "decoding_is_lean", *(["changed_model", "threads", "pinning"] * ON_CUDA)],
+    )
     for module, names in zip(("kernel_cases", "device_runs"), plain, strict=True):
         checks |= {name.replace("_", " "): (module, f"check_{name}") for name in names}
     return checks

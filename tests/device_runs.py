@@ -1,6 +1,7 @@
 """Tiny models under the Triton backend, against the same model on a CPU under the reference."""
 
 import tempfile
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
@@ -9,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from infllm_plus import MemoryCache, patch_model
-from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.hf.cache import CACHE_ARGUMENT, state_of
 from infllm_plus.hf.patch import patch_of
 from tests.device_checks import DEVICE, ON_CUDA
 from tests.runs import assert_close, feed, in_calls
@@ -40,6 +41,7 @@ if ON_CUDA:
         "spilt to disk": {"host_memory": "32KiB", "spill_dir": tempfile.gettempdir()},
         "no graphs": {"cuda_graphs": False},
         "compiled": {"compile_decoding": True},
+        "short chunks": {"chunk_size": 20},
         "torch backend": {"backend": "torch"},
     }
 
@@ -121,6 +123,21 @@ def check_threads():
     with ThreadPoolExecutor(3) as pool:
         for ids, got in zip(texts, pool.map(run, texts), strict=True):
             assert_close(got, in_calls(theirs, ids, CALLS), 1e-3)
+
+
+def check_pinning():
+    """The store is really pinned, and a reset gives it back while copies may still be under way."""
+    ours, theirs = pair()
+    cache = MemoryCache(ours)
+    for _ in range(3):
+        feed(ours, cache, random_ids(2000).to(DEVICE), read_only=True, logits_to_keep=1)
+        stored = [held.tensor for held in state_of(cache).rows[0].held() if not held.on_device]
+        assert stored and all(tensor.is_pinned() for tensor in stored)
+        storages = [weakref.ref(tensor.untyped_storage()) for tensor in stored]
+        del stored
+        cache.reset()
+        assert not any(storage() for storage in storages)
+    compare(ours, theirs)
 
 
 class Waits(TorchFunctionMode):

@@ -35,11 +35,12 @@ def check_ops(name, case):
 
 
 def check_float16_past_its_range():
+    """The second case has logits of billions, in tiles that need no mask."""
     generator = torch.Generator().manual_seed(0)
-    states = [(400 * torch.randn(2, count, 16, generator=generator)).to(DEVICE, HALF) for count in (8, 40, 40)]
-    assert (states[0].float() @ states[1].float().mT).max() > 65504
-    got, expected = (
-        ops.attend(*states, Band(32, window=20), Scoring(1.0))
-        for ops in (backends.triton_backend(), backends.REFERENCE)
-    )
-    torch.testing.assert_close(got.output.float(), expected.output, atol=1, rtol=0)
+    for size, keys, band in ((400, 40, Band(32, window=20)), (12_000, 600, Band(592))):
+        states = [(size * torch.randn(2, count, 16, generator=generator)).to(DEVICE, HALF) for count in (8, keys, keys)]
+        assert (states[0].float() @ states[1].float().mT).max() > 65504
+        got, expected = (
+            ops.attend(*states, band, Scoring(1.0)) for ops in (backends.triton_backend(), backends.REFERENCE)
+        )
+        torch.testing.assert_close(got.output.float(), expected.output, atol=1, rtol=0)

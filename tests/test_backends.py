@@ -2,19 +2,21 @@
 
 import random
 import sys
+import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 import pytest
 import torch
 
-from infllm_plus import BackendError
+from infllm_plus import BackendError, patch_model
 from infllm_plus.cli import main
-from infllm_plus.ops import backends, choosing, flash, fused, reference
+from infllm_plus.ops import backends, cards, choosing, flash, fused, reference
 from infllm_plus.ops.partial import Band, Scoring
 from infllm_plus.ops.trial import Trial
+from tests.pretend_card import pretend_card
 from tests.runs import assert_close, in_calls, patched
-from tests.tiny import random_ids
+from tests.tiny import TINY, random_ids, tiny_model
 
 CPU = torch.device("cpu")
 WHERE = CPU, torch.bfloat16, 16
@@ -30,6 +32,12 @@ def nothing_remembered():
 def forget_backends():
     choosing.choose_backend.cache_clear()
     choosing.try_backend.cache_clear()
+
+
+def package_named(name):
+    package = ModuleType(name)
+    package.__spec__ = ModuleSpec(name, None)
+    return package
 
 
 @pytest.fixture
@@ -53,8 +61,8 @@ def flash_calls(monkeypatch):
         output = torch.einsum("bhqk,bkhd->bqhd", logits.softmax(-1).nan_to_num(), v)
         return output.to(q.dtype), logits.logsumexp(-1).nan_to_num(neginf=torch.inf), None
 
-    package = ModuleType("flash_attn")
-    package.__spec__, package.flash_attn_func = ModuleSpec("flash_attn", None), flash_attn_func
+    package = package_named("flash_attn")
+    package.flash_attn_func = flash_attn_func
     monkeypatch.setitem(sys.modules, "flash_attn", package)
     return calls
 
@@ -63,6 +71,7 @@ def flash_calls(monkeypatch):
 def a_new_card(monkeypatch):
     """The CPU passes for an A100, on which Triton is as good as torch."""
     monkeypatch.setattr(choosing, "is_ampere_or_later", lambda device: True)
+    monkeypatch.setitem(sys.modules, "triton", package_named("triton"))
     monkeypatch.setattr(backends, "triton_backend", lambda: backends.Backend("triton", fused.attend))
 
 
@@ -94,7 +103,7 @@ def test_a_model_runs_on_flash_attn(flash_calls, kind):
 def test_auto_takes_flash_attn_only_when_asked_and_able(flash_calls, a_new_card):
     assert choosing.choose_backend("auto", True, *WHERE).name == "flash-attn"
     assert choosing.choose_backend("auto", False, *WHERE).name == "triton"
-    assert choosing.choose_backend("auto", True, CPU, torch.float32, 16).name == "triton"
+    assert choosing.choose_backend("auto", True, CPU, torch.float32, 16).name == "torch"
 
 
 @pytest.mark.filterwarnings("error")
@@ -108,7 +117,12 @@ def test_fattn_without_the_package_changes_nothing_but_naming_it_raises(a_new_ca
 @pytest.mark.parametrize(("capability", "expected"), [((7, 0), "torch"), ((7, 5), "torch"), ((8, 0), "triton")])
 def test_cards_before_the_a100_start_with_torch(monkeypatch, capability, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    suited = [name for name in choosing.ORDER[1:] if not choosing.unsuited(name, torch.device("cuda"), torch.float16)]
+    monkeypatch.setitem(sys.modules, "triton", package_named("triton"))
+    suited = [
+        name
+        for name in choosing.order(torch.float16)[1:]
+        if not choosing.unsuited(name, torch.device("cuda"), torch.float16)
+    ]
     assert suited[0] == expected and suited[-1] == "reference"
 
 
@@ -138,3 +152,61 @@ def test_doctor_names_a_failing_backend_and_sets_the_status(monkeypatch, capsys)
     monkeypatch.setattr(fused, "attend", broken)
     assert main(["doctor", "--head-size", "32"]) == 1
     assert "FAILS: out of resource: shared memory" in capsys.readouterr().out
+
+
+def test_the_trial_catches_a_chunk_that_forgets_its_initial_tokens():
+    def wrong(queries, keys, values, stairs, scoring):
+        return fused.attend_chunk(queries, keys, values, stairs._replace(initial=None), scoring)
+
+    with pytest.raises(AssertionError, match="over a chunk differs"):
+        Trial(*WHERE).run(backends.REFERENCE._replace(attend_chunk=wrong))
+
+
+@pytest.mark.filterwarnings("error:The .* backend fails")
+def test_windows_with_neither_flash_attention_nor_triton_runs_on_torch_and_passes_doctor(capsys):
+    with pretend_card(capability=(8, 9), flash=False, triton=False):
+        assert choosing.choose_backend("auto", True, torch.device("cuda", 0), torch.bfloat16, 16).name == "torch"
+        assert main(["doctor", "--head-size", "16"]) == 0
+    assert "triton      not tried: the package is not installed" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_flash_attn_release_with_another_interface_is_passed_over(a_new_card, monkeypatch, tmp_path):
+    (tmp_path / "flash_attn" / "cute").mkdir(parents=True)  # All that flash-attn 4 installs.
+    (tmp_path / "flash_attn" / "cute" / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert choosing.choose_backend("auto", True, *WHERE).name == "triton"
+    assert main(["doctor", "--head-size", "16", "--dtype", "bfloat16"]) == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_apples_gpu_takes_the_reference_without_a_warning():
+    assert choosing.choose_backend("auto", True, torch.device("mps"), torch.float16, 64) is backends.REFERENCE
+
+
+def test_rocm_neither_records_graphs_nor_needs_the_int8_product(monkeypatch):
+    with pretend_card(capability=(9, 4)):
+        card = torch.device("cuda", 0)
+        assert cards.is_nvidia(card)
+        monkeypatch.setattr(torch.version, "hip", "7.0")
+        monkeypatch.setattr(torch, "_int_mm", broken)
+        assert not cards.is_nvidia(card)
+        assert choosing.choose_backend("torch", False, card, torch.bfloat16, 16).name == "torch"
+
+
+@pytest.mark.parametrize(
+    ("feature", "dtype", "settings", "warns"),
+    [
+        ("avx2", torch.bfloat16, {}, True),
+        ("avx2", torch.bfloat16, {"dtype": "bfloat16"}, False),
+        ("avx2", torch.float32, {}, False),
+        ("avx512_bf16", torch.bfloat16, {}, False),
+        ("bf16", torch.bfloat16, {}, False),
+    ],
+)
+def test_bfloat16_on_a_cpu_without_its_instructions_warns_once(monkeypatch, feature, dtype, settings, warns):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {feature: True})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        patch_model(patch_model(tiny_model().to(dtype), TINY | settings), TINY | settings)
+    assert sum("model.float()" in str(warning.message) for warning in caught) == warns

@@ -84,10 +84,10 @@ def test_the_longest_context_is_the_last_that_fits():
     assert "spill_dir" in str(plan(longest + 1))
 
 
-def test_pinned_slabs_lose_little_to_rounding():
+def test_slabs_lose_little_to_rounding():
     for entry in (3 * 2**13, 68 * 2**11, 5 * 2**20):
         assert slab_entries(10_000, entry, is_index=False) * entry <= 2**26
-        assert 10_000 * entry <= slabs_bytes(10_000, entry, pinned=True) < 1.1 * 10_000 * entry
+        assert 10_000 * entry <= slabs_bytes(10_000, entry) < 1.1 * 10_000 * entry
 
 
 @pytest.mark.parametrize("options", [{"tokens": 0}, {"tokens": "many"}, {"n_devices": -1}, {"host_memory": "-3GB"}])

@@ -1,20 +1,21 @@
 """What a plan counts for a GPU, against the code that takes it. No card is needed."""
 
+import math
 from dataclasses import replace
 
 import pytest
 import torch
 
-from infllm_plus import plan_memory
+from infllm_plus import patch_model, plan_memory
 from infllm_plus.hf import admission
 from infllm_plus.hf.patch import patch_of
 from infllm_plus.plan import machine
 from infllm_plus.plan.card import split_bytes
-from infllm_plus.plan.shape import Workload
+from tests.pretend_card import pretend_card
 from tests.runs import patched
-from tests.tiny import TINY, tiny_config
+from tests.tiny import TINY, random_ids, tiny_config, tiny_model
 
-MIB = 2**20
+MIB, GIB = 2**20, 2**30
 
 
 def on_a_card(tokens="64k", host_memory="64GiB", **settings):
@@ -26,7 +27,7 @@ def on_a_card(tokens="64k", host_memory="64GiB", **settings):
 
 def test_fetched_blocks_are_staged_inside_the_hosts_budget():
     batch = 48 * 2 * 2 * 64 * 128 * 2
-    assert on_a_card(pin_memory=False).staging_bytes == batch
+    assert on_a_card(pin_memory=False, async_global_stream=False).staging_bytes == batch
     assert on_a_card(tokens=100).staging_bytes == on_a_card(type="stream-llm").staging_bytes == 0
     plan = on_a_card()
     assert plan.staging_bytes == 4 * 4 * MIB
@@ -66,15 +67,43 @@ def test_split_results_are_within_the_plan(processors):
             assert sum(part.nbytes for part in empty_parts(queries, splits)) <= split_bytes(shape, tokens)
 
 
-def test_the_pinned_memory_of_a_deleted_cache_is_not_held_against_the_next(monkeypatch):
-    patch, free = patch_of(patched()), [1000]
-    shape = admission.shape_of(patch)
-    shape = replace(shape, shares=(shape.shares[0]._replace(device=torch.device("cuda", 0)),))
-    monkeypatch.setattr(admission, "shape_of", lambda _: shape)
-    monkeypatch.setattr(admission, "with_backend", lambda shape, _: shape)
-    monkeypatch.setattr(machine, "device_memory", lambda _: machine.Memory(2**32, 2**32))
-    monkeypatch.setattr(machine, "host_memory", lambda: machine.Memory(free[-1], 2**32))
-    monkeypatch.setattr(machine, "release_pinned_memory", lambda: free.append(2**31))
-    for _ in range(2):
-        assert admission.admit(patch, patch.setup, Workload(((0, 5000),)))
-    assert len(free) == 2
+@pytest.mark.parametrize("processors", [40, 82, 108, 132])
+def test_splitting_the_keys_leaves_few_processors_idle(processors):
+    pytest.importorskip("triton")
+    from infllm_plus.ops.kernels.launch import Card
+    from infllm_plus.ops.kernels.splits import count_splits
+
+    for programs in (8, 16, 32, 64):  # Llama-3-8B has 8 for a decoded token, and 64 for a step of 256.
+        busy = programs * count_splits(Card(processors, 1 << 17), programs)
+        assert busy / (math.ceil(busy / processors) * processors) > 0.75, programs
+
+
+@pytest.mark.parametrize(("implementation", "tokens"), [("batched_mm", 24), ("grouped_mm", 1)])
+def test_the_copies_of_experts_are_planned_for(implementation, tokens):
+    """transformers decodes with batched_mm on a card, whichever implementation the model was loaded with."""
+    settings = {"hidden_size": 128, "intermediate_size": 1024, "experts_implementation": implementation}
+    with pretend_card() as card:
+        model = patch_model(tiny_model("mixtral", **settings).cuda(), TINY)
+        plan, ids = plan_memory(model, tokens=tokens), random_ids(tokens).cuda()
+        model.set_experts_implementation("batched_mm")
+        model(ids)  # The first call tries the backend.
+        card.peak_bytes = before = card.allocated_bytes
+        model(ids)
+        assert 0.8 < plan.items["activations"] / (card.peak_bytes - before) < 1.25
+
+
+@pytest.mark.parametrize("is_integrated", [False, True])
+def test_unified_memory_is_counted_once(monkeypatch, is_integrated):
+    monkeypatch.setattr(machine, "host_memory", lambda: machine.Memory(GIB, GIB))
+    with pretend_card(memory=GIB, is_integrated=is_integrated):
+        plan = plan_memory(tiny_config(vocab_size=2**21), TINY, tokens=500, dtype="float16")
+    assert plan.fits and plan.items["weights"] > GIB // 2
+    assert (plan.device_bytes + plan.host_budget <= GIB) == is_integrated
+
+
+def test_apples_gpu_gets_no_more_than_metal_allows(monkeypatch):
+    monkeypatch.setattr(machine, "host_memory", lambda: machine.Memory(12 * GIB, 16 * GIB))
+    for name, size in {"recommended_max": 10 * GIB, "current_allocated": GIB, "driver_allocated": 2 * GIB}.items():
+        monkeypatch.setattr(torch.mps, f"{name}_memory", lambda size=size: size)
+    assert machine.is_unified(torch.device("mps"))
+    assert machine.device_memory(torch.device("mps")) == (9 * GIB, 10 * GIB)

@@ -15,6 +15,7 @@ import infllm_plus
 from infllm_plus import Chat, Document, MemoryBudgetError, MemoryCache, load_model, patch_model, plan_memory
 from infllm_plus.calibration import score_layers
 from infllm_plus.facts import default_haystack
+from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.ops.trial import Trial
 from tests.pretend_card import pretend_card
 from tests.runs import assert_close, feed, in_calls
@@ -193,7 +194,7 @@ def test_a_flow_gives_what_it_gives_on_the_cpu(name, tmp_path, no_trial):
         assert_close(got, expected, 0.1 if name == "int8 store" else 1e-3)  # A last bit can move a whole code.
 
 
-@pytest.mark.filterwarnings("ignore:The .* backend fails")
+@pytest.mark.filterwarnings("error:The .* backend fails")
 @pytest.mark.parametrize(
     ("description", "dtype", "backend", "tolerance"),
     [
@@ -263,8 +264,9 @@ def test_decoding_waits_only_to_vote(settings, no_trial):
 
 def test_generate_adds_no_wait_to_those_of_transformers():
     def our_waits(tokens):
+        cache = MemoryCache(model)  # Kept, since giving its pinned memory back waits too.
         card.waits.clear()
-        model.generate(ids, max_new_tokens=tokens)
+        model.generate(ids, max_new_tokens=tokens, **{CACHE_ARGUMENT: cache})
         return Counter(wait for wait in card.waits if wait.module.startswith("infllm_plus."))
 
     with pretend_card() as card:

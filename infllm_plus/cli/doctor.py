@@ -27,6 +27,8 @@ def run(arguments: argparse.Namespace) -> None:
     from infllm_plus.hf.loading.placement import native_dtype
 
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
+    if torch.backends.mps.is_available():
+        devices.append(torch.device("mps"))
     if not devices:
         cause = "this torch is a build without it" if torch.version.cuda is None else "torch finds no usable card"
         print(f"\nNo CUDA: {cause}. docs/install.md says how to get a build for your card.")
@@ -47,20 +49,21 @@ def _describe(device: "torch.device") -> str:
     from infllm_plus.config.amounts import show_bytes
     from infllm_plus.plan.machine import device_memory
 
-    name = f"{cpu_name()}, {torch.get_num_threads()} threads"
+    name = f"{cpu_name()}, {torch.get_num_threads()} threads" if device.type == "cpu" else "Apple's GPU"
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
-        name = f"{card.name}, compute capability {card.major}.{card.minor}"
+        kind = f"ROCm {torch.version.hip}" if torch.version.hip else f"compute capability {card.major}.{card.minor}"
+        name = f"{card.name}, {kind}"
     free, total = map(show_bytes, device_memory(device))
     return f"{device}: {name}, {free} free of {total}"
 
 
 def _try_backends(device: "torch.device", dtype: "torch.dtype", features: int) -> list[str]:
     """Print each one's result, and return those that fail."""
-    from infllm_plus.ops.choosing import ORDER, try_backend, unsuited
+    from infllm_plus.ops.choosing import order, try_backend, unsuited
 
     failed, is_chosen = [], False
-    for name in ORDER:
+    for name in order(dtype):
         if reason := unsuited(name, device, dtype):
             result = f"not tried: {reason}"
         elif isinstance(found := try_backend(name, device, dtype, features), str):

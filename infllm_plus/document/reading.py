@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from infllm_plus.document.prompt import shared_length
 from infllm_plus.errors import CacheError
 from infllm_plus.hf.admission import admit
-from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
+from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, state_of
 from infllm_plus.hf.installed import require_patch
 from infllm_plus.plan.shape import Workload
 
@@ -23,14 +23,16 @@ def read_into(
     after_piece: Callable[[MemoryCache], None] | None = None,
 ) -> None:
     """Every call is whole steps, and the rest comes last, so `chunk_size` does not change where steps fall."""
-    sizes = require_patch(model).sizes
+    sizes, state = require_patch(model).sizes, state_of(cache)
+    assert state is not None
     step = sizes.exc_block_size
     whole = len(ids) - len(ids) % step
     cuts = sorted({*range(0, whole, max(1, sizes.chunk_size // step) * step), whole, len(ids)})
     with torch.no_grad(), tqdm(total=len(ids), desc="Reading", unit="token", disable=not progress) as bar:
         for start, end in pairwise(cuts):
             piece = torch.tensor([ids[start:end]], device=model.device)
-            model(piece, **{CACHE_ARGUMENT: cache}, use_cache=True, read_only=True, logits_to_keep=1)
+            with state.announcing(len(ids) - end):
+                model(piece, **{CACHE_ARGUMENT: cache}, use_cache=True, read_only=True, logits_to_keep=1)
             bar.update(end - start)
             if after_piece:
                 after_piece(cache)

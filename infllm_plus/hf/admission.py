@@ -37,9 +37,6 @@ def admit(patch: Patch, setup: Setup, work: Workload, rows: Collection[Row] = ()
 def try_to_admit(patch: Patch, setup: Setup, work: Workload, rows: Collection[Row]) -> int | None:
     shape, work, budgets = _situation(patch, setup, work, rows)
     usage = fit(shape, setup, work, budgets)
-    if usage.beyond_host and setup.config.host_memory is None and setup.config.pin_memory and not shape.on_cpu:
-        machine.release_pinned_memory()
-        usage = fit(shape, setup, work, _situation(patch, setup, work, rows)[2])
     if not usage.fits:
         return None
     _warn_of_missing_memory(shape, setup, usage)

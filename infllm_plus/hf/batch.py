@@ -122,6 +122,7 @@ def make_call(state: BatchState, job: Job, request: Request) -> Call:
         undo_from,
         partial(state.report, job.numbers) if state.traces else None,
         state.report_layer_votes,
+        job.row.length + count + state.announced,
     )
 
 

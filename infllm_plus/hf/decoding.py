@@ -21,6 +21,7 @@ from infllm_plus.memory.transfers import numbers_on
 from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.inf_llm_plus import SpanLayer
 from infllm_plus.methods.step import Ballot
+from infllm_plus.ops.cards import is_nvidia
 from infllm_plus.ops.partial import Scoring
 from infllm_plus.rope import Rope
 
@@ -39,14 +40,14 @@ def decode_tokens(patch: Patch, stock: Callable[..., Any], decoder: PreTrainedMo
         return decode(ids, positions, current)
 
     current.is_reversible = False
-    spans = [[layer.begin(step, layer.like) for layer in layers] for layers, step in rows]
-    inputs = ids, positions, numbers_on(ids.device, [[span.addresses() for span in row] for row in spans])
+    spans = [[layer.begin_token(step) for layer in layers] for layers, step in rows]
+    inputs = ids, positions, numbers_on(ids.device, [[addresses for _, addresses in row] for row in spans])
 
     def through_the_decoder(ids: Tensor, positions: Tensor, addresses: Tensor) -> tuple[Any, _Addressed]:
-        attender = _Addressed(patch, [span.rope for span in spans[0]], addresses)
+        attender = _Addressed(patch, [rope for rope, _ in spans[0]], addresses)
         return decode(ids, positions, attender), attender
 
-    may_replay = ids.is_cuda and patch.config.cuda_graphs and is_listed(decoder.config)
+    may_replay = is_nvidia(ids.device) and patch.config.cuda_graphs and is_listed(decoder.config)
     with replays.lock if may_replay else nullcontext():
         if may_replay:
             output, attender = replays.run(decoder, through_the_decoder, inputs)

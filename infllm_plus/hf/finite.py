@@ -5,6 +5,7 @@ such a token is the one after the culprit, and nothing needs to be watched or ru
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from infllm_plus.errors import NotFiniteError
 from infllm_plus.hf.state import BatchState
 
 _SAMPLED_FEATURES = 4
+_PASSES_BETWEEN_CHECKS = 16
 
 
 def sample(keys: Tensor, values: Tensor) -> Tensor:
@@ -22,13 +24,44 @@ def sample(keys: Tensor, values: Tensor) -> Tensor:
 
 def check_states(states: Tensor, samples: Iterable[Tensor]) -> None:
     """`states` are the decoder's output, and `samples` come from each layer in turn. This waits for the device."""
-    if states.isfinite().all():
-        return
-    layer = 0
-    for layer, numbers in enumerate(samples):
-        if (~numbers.isfinite()).all(-1).any():
-            raise _error(f"layer {layer - 1}" if layer else "the embeddings", states.dtype)
-    raise _error(f"layer {layer} or the norm after it", states.dtype)
+    if not states.isfinite().all():
+        _blame([bool(_is_spoilt(numbers)) for numbers in samples], states.dtype)
+
+
+class Findings:
+    """What `check_states` needs to know of several passes, kept on the device so that reading seldom waits for it."""
+
+    def __init__(self) -> None:
+        self._passes: list[tuple[Tensor, torch.dtype]] = []
+
+    def add(self, states: Tensor, samples: list[Tensor], is_urgent: bool) -> None:
+        if states.is_cpu:
+            check_states(states, samples)
+            return
+        spoilt = _is_spoilt(torch.stack([numbers.to(states.device) for numbers in samples]))
+        self._passes.append((torch.cat([states.isfinite().all()[None], spoilt]), states.dtype))
+        if is_urgent or len(self._passes) == _PASSES_BETWEEN_CHECKS:
+            self.check()
+
+    def check(self) -> None:
+        passes, self._passes = self._passes, []
+        if passes:
+            flags, dtypes = zip(*passes, strict=True)
+            for is_finite, *spoilt in torch.stack(flags).tolist():
+                if not is_finite:
+                    _blame(spoilt, dtypes[0])
+
+
+def _is_spoilt(samples: Tensor) -> Tensor:
+    """Whether a token of [..., tokens, numbers] has no finite number."""
+    return (~samples.isfinite()).all(-1).any(-1)
+
+
+def _blame(spoilt_layers: list[bool], dtype: torch.dtype) -> NoReturn:
+    if True not in spoilt_layers:
+        raise _error(f"layer {max(0, len(spoilt_layers) - 1)} or the norm after it", dtype)
+    layer = spoilt_layers.index(True)
+    raise _error(f"layer {layer - 1}" if layer else "the embeddings", dtype)
 
 
 def check_decoded(state: BatchState, head: Callable[[Tensor], Tensor] | None = None) -> None:

@@ -1,7 +1,9 @@
 """CUDA graphs: a decoder's thousand small launches for one token, recorded once and replayed as one."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from operator import itemgetter, methodcaller
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from infllm_plus.memory.allocation import allocate
 MOST_GRAPHS = 8
 _TRUSTED_CODE = ("torch.nn.", "transformers.models.", "transformers.activations", "transformers.utils.", "infllm_plus.")
 _ROUTING = ("Expert", "Moe", "MoE")  # Which experts run depends on the token, and a graph cannot decide.
+_PLAIN_TENSORS = (nn.Parameter, Tensor)
 
 
 class _Graph(NamedTuple):
@@ -113,10 +116,17 @@ def obstacle(decoder: nn.Module) -> str | None:
 
 
 def fingerprint(modules: Sequence[nn.Module]) -> list[Any]:
+    """All that a recording depends on. The card idles while this runs at each token, so its loops are left to C."""
+    fields = list(map(vars, modules))
     marks: list[Any] = [*nn.modules.module._global_forward_hooks, *nn.modules.module._global_forward_pre_hooks]
-    for fields in map(vars, modules):
-        marks += (fields["training"], fields.get("forward"), *fields["_forward_hooks"], *fields["_forward_pre_hooks"])
-        marks += fields["_modules"].values()
-        for tensor in (*fields["_parameters"].values(), *fields["_buffers"].values()):
-            marks.append(tensor is None or (type(tensor) in (nn.Parameter, Tensor) and tensor.data_ptr()))
-    return marks
+    marks += map(itemgetter("training"), fields)
+    marks += map(methodcaller("get", "forward"), fields)
+    marks += _members(fields, "_forward_hooks", "_forward_pre_hooks", "_modules")
+    return marks + [
+        type(tensor) in _PLAIN_TENSORS and tensor.data_ptr() for tensor in _members(fields, "_parameters", "_buffers")
+    ]
+
+
+def _members(fields: Sequence[dict[str, Any]], *tables: str) -> Iterator[Any]:
+    filled = filter(None, chain.from_iterable(map(itemgetter(*tables), fields)))
+    return chain.from_iterable(map(methodcaller("values"), filled))

@@ -1,6 +1,7 @@
 """Attributes that the patch sets on one model's own objects, and how to take them off again."""
 
 from collections.abc import Callable
+from functools import cached_property
 from inspect import Signature, signature
 from typing import Any, cast
 
@@ -25,7 +26,11 @@ class Replacement:
         return signature(self.stock)  # generate() reads it to learn what the model accepts.
 
     def by_name(self, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self.__signature__.parameters, args, strict=False), **kwargs) if args else kwargs
+        return dict(zip(self._names, args, strict=False), **kwargs) if args else kwargs
+
+    @cached_property
+    def _names(self) -> tuple[str, ...]:
+        return tuple(self.__signature__.parameters)
 
 
 class Overrides:

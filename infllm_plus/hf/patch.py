@@ -1,9 +1,11 @@
 """`patch_model` and `unpatch_model`."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -16,10 +18,12 @@ from infllm_plus.hf.generation import patch_generation
 from infllm_plus.hf.installed import ATTRIBUTE, Patch, decoder_of, patch_of, unwrap
 from infllm_plus.hf.overrides import Overrides
 from infllm_plus.hf.parallel import Ranks
+from infllm_plus.hf.placement import layer_devices
 from infllm_plus.hf.rotary import switch_off_rotation, take_over_rotation
 from infllm_plus.hf.seam import redirect_attention
 from infllm_plus.hf.setups import describe_setup
 from infllm_plus.hf.unlisted import check_unlisted, sample_output
+from infllm_plus.ops.cards import cpu_has_bfloat16
 
 __all__ = ["patch_model", "patch_of", "unpatch_model"]
 
@@ -46,6 +50,8 @@ def patch_model(model: Model, cfg: ConfigSource = None, **overrides: Any) -> Mod
         if previous is not None:
             _install(target, previous.config, previous.model_identity)
         raise
+    if previous is None and config.dtype != "bfloat16":
+        _warn_of_emulated_bfloat16(target)
     return model
 
 
@@ -84,6 +90,20 @@ def _install(model: PreTrainedModel, config: Config, identity: object) -> None:
     except BaseException:
         overrides.undo()
         raise
+
+
+def _warn_of_emulated_bfloat16(model: PreTrainedModel) -> None:
+    """from_pretrained() keeps a checkpoint's own dtype, which is mostly bfloat16."""
+    decoder = decoder_of(model)
+    is_bfloat16 = decoder.get_input_embeddings().weight.dtype == torch.bfloat16
+    on_cpu = all(device.type == "cpu" for device in layer_devices(decoder))
+    if is_bfloat16 and on_cpu and not (cpu_has_bfloat16() or torch.cpu.get_capabilities().get("bf16")):  # Arm's name.
+        warnings.warn(
+            "This model is in bfloat16, for which this CPU has no instructions, so it will read several times "
+            "slower than in float32. Call model.float() first, or use load_model, which picks the dtype. If the "
+            "model is to stay as it is, or to move to a GPU, pass dtype='bfloat16' to silence this.",
+            stacklevel=3,
+        )
 
 
 def _refuse_remote_code(model: PreTrainedModel) -> None:

@@ -12,7 +12,7 @@ from infllm_plus.errors import MemoryBudgetError, UnsupportedModelError
 from infllm_plus.hf.admission import admit, current_plan, shape_of, try_to_admit
 from infllm_plus.hf.batch import Job, Request, commit, make_call, separate_rows, workload
 from infllm_plus.hf.decoding import decode_tokens
-from infllm_plus.hf.finite import check_decoded, check_states
+from infllm_plus.hf.finite import Findings, check_decoded
 from infllm_plus.hf.gathered import Gathered
 from infllm_plus.hf.installed import Patch
 from infllm_plus.hf.passes import Pass, passes
@@ -33,6 +33,7 @@ class Run:
         self._starts = {id(job): job.row.length for job in jobs}
         self._is_decoding = width == 1 or state.is_generating
         self._gathered = Gathered(self._rows, width, request.last_columns, request.loss)
+        self._findings = Findings()
 
     def through(self, stock: Callable[..., Any], decoder: PreTrainedModel, input_name: str) -> Gathered:
         state, jobs = self._state, self._jobs
@@ -43,6 +44,7 @@ class Run:
                 schedules = [(job, chunks(job.row, make_call(state, job, self._request))) for job in jobs]
                 for whole in passes(self._patch, schedules):
                     self._run_in_pieces(whole, partial(self._run, stock, decoder, input_name))
+                self._findings.check()
                 commit(state, jobs, self._width)
                 state.placement = placement_of(decoder)
         except (RuntimeError, MemoryError) as error:
@@ -115,6 +117,8 @@ class Run:
                 check_decoded(self._state)  # A vote has just waited for the device anyway.
             self._state.unchecked = output.last_hidden_state
         else:
-            check_states(output.last_hidden_state, current.samples)
+            # A vote or a loss would stumble over a NaN first, and could not say where it came from.
+            votes = any(step.ballots is not None for _, steps in current.parts for step in steps)
+            self._findings.add(output.last_hidden_state, current.samples, votes or self._request.loss is not None)
         current.is_reversible = False  # A loss that is half added cannot be taken back.
         self._gathered.add(current, slices, output)

@@ -13,10 +13,12 @@ from infllm_plus.errors import ConfigError
 from infllm_plus.hf import families
 from infllm_plus.hf.parallel import Ranks
 from infllm_plus.hf.rotary import RopeSource, no_rotation, rope_changes_after
+from infllm_plus.hf.shapes import kv_heads
 from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.spill import open_spill_dir
 from infllm_plus.memory.transfers import Host
 from infllm_plus.methods.setup import LayerSetup, Setup
+from infllm_plus.ops.trial import Traits
 
 
 def describe_setup(
@@ -39,7 +41,19 @@ def describe_setup(
         for number, (rope, window) in enumerate(zip_longest(ropes, windows))
     )
     ledger = Ledger(Host(config.pin_memory, config.async_global_stream), open_spill_dir(config.spill_dir))
-    return Setup(config, sizes, layers, changes_after, ranks.sum if ranks else torch.clone, ledger)
+    traits = _traits(hf_config, sizes, layers)
+    return Setup(config, sizes, layers, changes_after, ranks.sum if ranks else torch.clone, ledger, traits)
+
+
+def _traits(hf_config: Any, sizes: Sizes, layers: Sequence[LayerSetup]) -> Traits:
+    ropes = (layer.rope_for(1) for layer in layers)
+    return Traits(
+        group=hf_config.num_attention_heads // kv_heads(hf_config),
+        block_size=sizes.block_size,
+        softcap=getattr(hf_config, "attn_logit_softcapping", None),
+        has_slopes=bool(families.uses_alibi(hf_config)),
+        rotations=tuple(sorted({(rope.width, rope.interleaved) for rope in ropes})),
+    )
 
 
 def _voting_layers(hf_config: Any, config: Config, retrieving: list[int]) -> list[int]:

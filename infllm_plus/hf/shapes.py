@@ -30,10 +30,12 @@ def loaded_shape(model: PreTrainedModel) -> Shape:
 def describe_shape(hf_config: Any, dtype: torch.dtype, shares: tuple[Share, ...], ranks: int, packed: bool) -> Shape:
     hidden, heads = hf_config.hidden_size, hf_config.num_attention_heads
     mlp = (getattr(hf_config, "intermediate_size", None) or 4 * hidden) // ranks
-    mlp_states = 3 * mlp  # The gate, the value and their product.
+    mlp_states, routed = 3 * mlp, 0  # The gate, the value and their product.
+    implementation = getattr(hf_config, "_experts_implementation", None)
     if experts := getattr(hf_config, "num_experts_per_tok", None):
         expert = (getattr(hf_config, "moe_intermediate_size", None) or hf_config.intermediate_size) // ranks
         mlp_states = experts * (4 * expert + 2 * hidden)  # Each expert gets its own copy of the token.
+        routed = 0 if implementation == "eager" else experts * 3 * hidden * expert * dtype.itemsize
     return Shape(
         hidden=hidden,
         heads=heads // ranks,
@@ -46,6 +48,8 @@ def describe_shape(hf_config: Any, dtype: torch.dtype, shares: tuple[Share, ...]
         unpacked_weight=hidden * mlp * dtype.itemsize if packed else 0,
         shares=shares,
         ranks=ranks,
+        routed_weights=routed,
+        always_copies_experts=implementation == "batched_mm",
     )
 
 

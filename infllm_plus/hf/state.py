@@ -60,6 +60,7 @@ class BatchState:
     largest_chunk: int | None = None  # Since a larger one ran out of memory.
     unchecked: torch.Tensor | None = None  # The latest decoded hidden states, which nobody has searched for NaN.
     is_whole: bool = True
+    announced: int = 0  # Tokens that a reader in several calls has yet to send after this one.
 
     @property
     def is_generating(self) -> bool:
@@ -70,9 +71,9 @@ class BatchState:
         self.check_whole()
         forks = {row: row.fork() for row in dict.fromkeys(self.rows)}
         rows = [forks[row] for row in self.rows]
-        return replace(
-            self, rows=rows, tally=copy(self.tally), traces=[], generation=None, undo_from=None, admitted=Admitted()
-        )
+        twin = replace(self, rows=rows, tally=copy(self.tally), traces=[], generation=None, undo_from=None)
+        twin.admitted, twin.announced = Admitted(), 0
+        return twin
 
     def crop(self, columns: int) -> None:
         self.check_whole()
@@ -111,6 +112,15 @@ class BatchState:
         self.is_whole = False
         yield
         self.is_whole = True
+
+    @contextmanager
+    def announcing(self, tokens: int) -> Iterator[None]:
+        """`tokens` more will follow the call inside, so their memory can be pinned ahead."""
+        self.announced = tokens
+        try:
+            yield
+        finally:
+            self.announced = 0
 
     def check_whole(self) -> None:
         if not self.is_whole:

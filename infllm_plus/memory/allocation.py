@@ -3,37 +3,45 @@
 import math
 import mmap
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 _SMALLEST_MAPPING = 1 << 17
+Pages = TypeVar("Pages", bound=mmap.mmap)
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
-    """Uninitialised memory that stays writable if the caller later leaves inference mode."""
+    """Uninitialised memory that stays writable if the caller later leaves inference mode.
+
+    Where the system will pin no more, as under WSL, it is ordinary memory. Copies then wait, and are the same.
+    """
     with torch.inference_mode(False):
-        return torch.empty(shape, dtype=dtype, device=device, pin_memory=pinned)
+        if pinned:
+            with suppress(RuntimeError):
+                return torch.empty(shape, dtype=dtype, device=device, pin_memory=True)
+        return torch.empty(shape, dtype=dtype, device=device)
 
 
-def allocate_lasting(shape: Sequence[int], dtype: torch.dtype, device: torch.device, pinned: bool = False) -> Tensor:
+def allocate_lasting(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """For slabs. On the heap, among a chunk's short-lived tensors, they would strand half as much again."""
+    if device.type != "cpu" or math.prod(shape) * dtype.itemsize < _SMALLEST_MAPPING:
+        return allocate(shape, dtype, device)
+    return map_pages(shape, dtype, mmap.mmap)[1]
+
+
+def map_pages(shape: Sequence[int], dtype: torch.dtype, kind: type[Pages]) -> tuple[Pages, Tensor]:
+    """Memory straight from the system, and a tensor that keeps it alive."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or pinned or size < _SMALLEST_MAPPING:
-        return allocate(shape, dtype, device, pinned)
     try:
-        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)  # Private, so that a forked process cannot write to it.
+        pages = kind(-1, size, access=mmap.ACCESS_COPY)  # Private, so that a forked process cannot write to it.
     except OSError as error:
         raise MemoryError(f"The system refused {size} bytes: {error}") from error
     with torch.inference_mode(False):
-        return torch.frombuffer(pages, dtype=dtype).view(*shape)
-
-
-def charged_bytes(size: int, pinned: bool) -> int:
-    """torch rounds pinned memory up to a power of two."""
-    return 1 << (size - 1).bit_length() if pinned else size
+        return pages, torch.frombuffer(pages, dtype=dtype).view(*shape)
 
 
 class Held(NamedTuple):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from copy import copy
-from itertools import pairwise
 
 from torch import Tensor
 
@@ -53,6 +52,12 @@ class TokenBuffer:
         stop = self.end if stop is None else stop
         return self._data.narrow(1, first - self._origin, max(0, stop - first))
 
+    def address(self, position: int) -> tuple[int, int]:
+        """Where the first head's token lies, and the tokens between one head and the next. Cheaper than a view."""
+        assert self._data is not None
+        _, capacity, features = self._data.shape
+        return self._data.data_ptr() + (position - self._origin) * features * self._data.itemsize, capacity
+
     def append(self, states: Tensor) -> None:
         self.extend(states.shape[1], states)
         self.view(self.end - states.shape[1]).copy_(states)
@@ -94,17 +99,10 @@ class TokenBuffer:
         if self._data is None or capacity < needed or (self.start > 0 and capacity < self._cap):
             self._reallocate(buffer_capacity(needed, self._most_tokens, slides=self.start > 0), like)
         elif end - self._origin > capacity:
-            self._move_to_front(self._data)
+            self._reallocate(capacity, like)  # One copy, where moving within the buffer would take several.
 
     def _reallocate(self, capacity: int, like: Tensor) -> None:
         data = allocate((like.shape[0], capacity, like.shape[2]), like.dtype, like.device)
         if self.end > self.start:
             data.narrow(1, 0, self.end - self.start).copy_(self.view())
         self._data, self._origin = data, self.start
-
-    def _move_to_front(self, data: Tensor) -> None:
-        shift, count = self.start - self._origin, self.end - self.start
-        pieces = data.narrow(1, 0, shift + count).split(shift, 1)  # Each moves into the place of the one before it.
-        for target, source in pairwise(pieces):
-            (target if target.shape == source.shape else target.narrow(1, 0, source.shape[1])).copy_(source)
-        self._origin = self.start

@@ -5,15 +5,16 @@ All caches of one patched model share a ledger, so the budgets bound their sum.
 
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any, Literal
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import torch
 from torch import Tensor
 
 from infllm_plus.config.amounts import show_bytes
 from infllm_plus.errors import MemoryBudgetError
-from infllm_plus.memory.allocation import Held, allocate_lasting, charged_bytes
+from infllm_plus.memory.allocation import Held, allocate_lasting
 from infllm_plus.memory.spill import allocate_on_disk
 from infllm_plus.memory.transfers import Host
 
@@ -23,8 +24,11 @@ Place = torch.device | Literal["host", "disk"]
 class Slab:
     """One allocation, charged to its place for as long as it lives. Forks share this object, so they see it move."""
 
-    def __init__(self, tensor: Tensor, place: Place, used: Counter[Place], charge: int) -> None:
+    def __init__(
+        self, tensor: Tensor, place: Place, used: Counter[Place], charge: int, pinning: Future | None = None
+    ) -> None:
         self.tensor, self.place, self._used, self._charge = tensor, place, used, charge
+        self.pinning = pinning  # It must end before the first write.
         used[place] += charge
 
     def __del__(self) -> None:
@@ -49,6 +53,11 @@ class Ledger:
 
     def enter(self, row: Any) -> None:
         self._rows[id(row)] = row
+        finalize(row, self._leave).atexit = False
+
+    def _leave(self) -> None:
+        if not self.rows():
+            self.host.release()
 
     def rows(self) -> list[Any]:
         """Every living row: each holds a window on the device."""
@@ -61,7 +70,17 @@ class Ledger:
             self._resident[id(slab)] = slab
             return slab
         # A vote reads one head of the index at a time, which is gathered on the host, so pinning would gain nothing.
-        return self._off_device(shape, like.dtype, size, pinned=self.host.pinned and like.is_cuda and not is_index)
+        if self.pins(like) and not is_index and self.has_room(size):
+            tensor, pinning = self.host.allocate_pinned(shape, like)
+            return Slab(tensor, "host", self.used, size, pinning)
+        return self._off_device(shape, like.dtype, size)
+
+    def pins(self, like: Tensor) -> bool:
+        return self.host.pinned and like.is_cuda
+
+    def has_room(self, size: int) -> bool:
+        """On the host."""
+        return self.host_room is None or self.used["host"] + size <= self.host_room
 
     def borrowed(self, tensor: Tensor) -> Slab:
         """Memory that somebody else provides, such as a saved document's file."""
@@ -72,19 +91,18 @@ class Ledger:
         self._index_room[device] = room
         for slab in reversed(_living(self._resident)) if self.used[device] > room else ():
             if slab.place == device and self.used[device] > room:
-                moved = self._off_device(slab.tensor.shape, slab.tensor.dtype, slab.tensor.nbytes, pinned=False)
+                moved = self._off_device(slab.tensor.shape, slab.tensor.dtype, slab.tensor.nbytes)
                 moved.tensor.copy_(slab.tensor)
                 # Trade places, so that `moved` takes the old memory and its charge along when it goes.
                 slab.tensor, slab.place, moved.tensor, moved.place = moved.tensor, moved.place, slab.tensor, slab.place
                 del moved, self._resident[id(slab)]
 
-    def _off_device(self, shape: Sequence[int], dtype: torch.dtype, size: int, pinned: bool) -> Slab:
-        charge = charged_bytes(size, pinned)
-        if self.host_room is None or self.used["host"] + charge <= self.host_room:
-            return Slab(allocate_lasting(shape, dtype, torch.device("cpu"), pinned), "host", self.used, charge)
+    def _off_device(self, shape: Sequence[int], dtype: torch.dtype, size: int) -> Slab:
+        if self.has_room(size):
+            return Slab(allocate_lasting(shape, dtype, torch.device("cpu")), "host", self.used, size)
         if self.spill_dir is None:
             raise MemoryBudgetError(
-                f"The stored blocks have filled host_memory ({show_bytes(self.host_room)}). "
+                f"The stored blocks have filled host_memory ({show_bytes(self.host_room or 0)}). "
                 "Raise it, or set spill_dir to a folder that may take the rest."
             )
         return Slab(allocate_on_disk(self.spill_dir, shape, dtype), "disk", self.used, size)

@@ -4,7 +4,7 @@ A GPU copies into a pinned piece, and a thread carries the pieces on in batches.
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from threading import Lock
+from threading import Lock, current_thread
 
 import torch
 from torch import Tensor
@@ -13,12 +13,13 @@ from infllm_plus.memory.allocation import allocate
 
 BATCH_BYTES = 1 << 26
 MOST_BATCHES = 3  # One that fills, and those under way.
+_THREAD_NAME = "infllm-plus-relay"
 
 
 class Relay:
     def __init__(self, stream: torch.cuda.Stream) -> None:
         self._stream = stream
-        self._carrier = ThreadPoolExecutor(1, "infllm-plus-relay")
+        self._carrier = ThreadPoolExecutor(1, _THREAD_NAME)
         self._lock = Lock()
         self._filling: list[tuple[Tensor, Tensor]] = []
         self._filled_bytes = 0
@@ -34,6 +35,8 @@ class Relay:
                 self._dispatch(leaving=MOST_BATCHES - 1)
 
     def drain(self) -> None:
+        if current_thread().name.startswith(_THREAD_NAME):
+            return  # The garbage collector has dropped a cache on the carrying thread, which cannot wait for itself.
         with self._lock:
             self._dispatch(leaving=0)
 

@@ -6,7 +6,7 @@ from copy import copy
 
 from torch import Tensor
 
-from infllm_plus.memory.allocation import Held, charged_bytes
+from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.ledger import Ledger, Slab
 
 _FEWEST_ENTRIES = 8
@@ -15,20 +15,20 @@ _MOST_BYTES = 1 << 26
 
 
 def slab_entries(earlier: int, entry_bytes: int, is_index: bool) -> int:
-    """The length of the slab that follows `earlier` entries. It just fits a power of two, to which pinning rounds."""
+    """The length of the slab that follows `earlier` entries. Its bytes just fit a power of two."""
     unit = 1 if is_index else entry_bytes  # The parts of an index are scanned in step, so they must be cut alike.
     wanted = min(_MOST_BYTES, unit * min(_MOST_ENTRIES, max(_FEWEST_ENTRIES, earlier // 2)))
     return max(1, (1 << wanted.bit_length() - 1) // unit)
 
 
-def slabs_bytes(entries: int, entry_bytes: int, is_index: bool = False, pinned: bool = False) -> int:
+def slabs_bytes(entries: int, entry_bytes: int, is_index: bool = False) -> int:
     """What `Slabs` allocates for that many entries."""
     room = total = 0
     while room < entries:
         length = slab_entries(room, entry_bytes, is_index)
         slabs = -(-(entries - room) // length) if length == slab_entries(entries, entry_bytes, is_index) else 1
         room += slabs * length
-        total += slabs * charged_bytes(length * entry_bytes, pinned)
+        total += slabs * length * entry_bytes
     return total
 
 
@@ -41,6 +41,7 @@ class Slabs:
         self._slabs: list[Slab] = []
         self._firsts: list[int] = []
         self._count = 0
+        self._ahead: list[Slab] = []  # The next slabs, which are being pinned.
         self._room = 0  # Free entries in the last slab. Only the branch that allocated it may fill them.
         self._first_own = 0  # The slabs from this entry on were allocated by this branch.
         self._shared = 0  # Entries that a fork may still read.
@@ -81,6 +82,20 @@ class Slabs:
             self._room -= count
             entries = entries[count:]
 
+    def pin_ahead(self, like: Tensor, expected: int) -> None:
+        """Start to pin the slabs that will soon be needed, on the way to `expected` entries in all."""
+        if not self._ledger.pins(like):
+            return
+        own, entry_bytes = self._count - self._first_own, like.nbytes // len(like)
+        wanted = min(expected - self._first_own, own + min(own, _MOST_ENTRIES))
+        room = own + self._room + sum(len(slab.tensor) for slab in self._ahead)
+        while _FEWEST_ENTRIES <= room < wanted:
+            length = slab_entries(room, entry_bytes, self._is_index)
+            if not self._ledger.has_room(length * entry_bytes):
+                return
+            self._ahead.append(self._ledger.new_slab((length, *like.shape[1:]), like, self._is_index))
+            room += length
+
     def adopt(self, entries: Tensor) -> None:
         """Take `entries` as a slab, without copying them."""
         self._slabs.append(self._ledger.borrowed(entries))
@@ -93,7 +108,7 @@ class Slabs:
             return
         kept = bisect_right(self._firsts, count - 1)
         del self._slabs[kept:], self._firsts[kept:]
-        self._count = count
+        self._count, self._ahead = count, []
         if kept and count >= self._shared and self._firsts[-1] >= self._first_own:
             self._room = self._firsts[-1] + len(self._slabs[-1].tensor) - count
         else:
@@ -103,10 +118,11 @@ class Slabs:
         self._shared = self._count
         twin = copy(self)
         twin._slabs, twin._firsts, twin._room, twin._first_own = list(self._slabs), list(self._firsts), 0, self._count
+        twin._ahead = []
         return twin
 
     def held(self) -> Iterator[Held]:
-        return (slab.held(self._is_index) for slab in self._slabs)
+        return (slab.held(self._is_index) for slab in (*self._slabs, *self._ahead))
 
     def _settle(self) -> None:
         if not self._is_index:
@@ -117,6 +133,10 @@ class Slabs:
         length = slab_entries(own, like[0].nbytes, self._is_index)
         if self._first_own and own < _FEWEST_ENTRIES:
             length = min(length, len(like))  # Beams branch again at once, and would abandon any room.
-        self._slabs.append(self._ledger.new_slab((length, *like.shape[1:]), like, self._is_index))
+        shape = (length, *like.shape[1:])
+        slab = self._ahead.pop(0) if self._ahead else self._ledger.new_slab(shape, like, self._is_index)
+        if slab.pinning is not None:
+            self._ledger.host.finish_pinning(slab.pinning)
+        self._slabs.append(slab)
         self._firsts.append(self._count)
-        self._room = length
+        self._room = len(slab.tensor)

@@ -47,14 +47,17 @@ class Tiers:
     def must_evict(self) -> bool:
         return self._sizes.evicted_blocks(self.keys.end) > len(self.store)
 
-    def evict(self, backend: Backend) -> Tensor:
+    def evict(self, backend: Backend, final_length: int) -> Tensor:
         """Move the blocks that are due to the host. Returns their entries, on the device."""
-        entries = self.offload(backend)
+        entries = self.offload(backend, final_length)
         self.drop_stored()
         return entries
 
-    def offload(self, backend: Backend) -> Tensor:
-        """The first half of an eviction: the blocks are stored, and still lie in the window too."""
+    def offload(self, backend: Backend, final_length: int) -> Tensor:
+        """The first half of an eviction: the blocks are stored, and still lie in the window too.
+
+        `final_length` is the number of tokens that the row is known to reach.
+        """
         stored, due = len(self.store), self._sizes.evicted_blocks(self.keys.end)
         if self.initial is None:
             self.initial = self._between(0, self._sizes.n_init)
@@ -63,6 +66,7 @@ class Tiers:
         blocks = torch.stack([part.transpose(0, 1) for part in parts], 1)
         entries = backend.encode(blocks, stored_dtype(self._kv_dtype, blocks.dtype))
         self.store.extend(entries)
+        self.store.pin_ahead(entries, self._sizes.evicted_blocks(final_length))
         return entries
 
     def drop_stored(self) -> None:

@@ -1,26 +1,49 @@
 """Copies of blocks between a device and the host. On CUDA each direction has a stream beside the model's."""
 
+import warnings
 from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from infllm_plus.memory.allocation import allocate
+from infllm_plus.memory.allocation import allocate, map_pages
+from infllm_plus.memory.pinning import PinnablePages, Pinner, release_staging_memory
 from infllm_plus.memory.relay import Relay
+
+_Streams = dict[torch.device, torch.cuda.Stream]
 
 
 class Host:
     """How host memory is allocated, written and read."""
 
     def __init__(self, pinned: bool, asynchronous: bool) -> None:
-        self.pinned = pinned
+        self._settings = pinned, asynchronous
+        self.pinned = pinned  # Until the system refuses.
         self._asynchronous = asynchronous
-        self._offloading: dict[torch.device, torch.cuda.Stream] = {}
-        self._fetching: dict[torch.device, torch.cuda.Stream] = {}
+        self._offloading: _Streams = {}
+        self._fetching: _Streams = {}
         self._relays: dict[torch.device, Relay] = {}
+        self._has_staged = False
+        self._pinner = Pinner(partial(_synchronize, self._offloading, self._fetching))
 
     def __reduce__(self) -> tuple:
-        return Host, (self.pinned, self._asynchronous)
+        return Host, self._settings
+
+    def allocate_pinned(self, shape: Sequence[int], like: Tensor) -> tuple[Tensor, Future]:
+        """The tensor may be written once the future has gone through `finish_pinning`."""
+        pages, tensor = map_pages(shape, like.dtype, PinnablePages)
+        return tensor, self._pinner.pin(pages, like.device)
+
+    def finish_pinning(self, pinning: Future) -> None:
+        if (refusal := pinning.result()) and self.pinned:
+            self.pinned = False
+            warnings.warn(
+                f"The system will pin no more host memory ({refusal}), as happens under WSL. Further blocks are "
+                "stored unpinned, which is slower and gives the same output. Set pin_memory to false to silence this.",
+                stacklevel=1,
+            )
 
     def offload(self, target: Tensor, source: Tensor) -> None:
         """`source` must not change afterwards, and `target` may be read only after `settle`."""
@@ -35,40 +58,61 @@ class Host:
             else:
                 relay = self._relays.get(source.device) or self._relays.setdefault(source.device, Relay(stream))
                 relay.send(target, source)
+                self._has_staged = True
         source.record_stream(stream)
 
     def settle(self) -> None:
-        for stream in list(self._offloading.values()):
-            stream.synchronize()
+        _synchronize(self._offloading)
         for relay in list(self._relays.values()):
             relay.drain()
 
+    def release(self) -> None:
+        """When the last cache has gone, give back the pinned memory through which its blocks passed."""
+        if self._has_staged:
+            self._has_staged = False
+            self.settle()
+            release_staging_memory()
+
     def fetch(self, pool: Tensor, slots: Sequence[int], blocks: Sequence[Tensor]) -> None:
-        """Put `blocks` into those slots of `pool`, whose third axis counts them. A GPU gets them in one copy."""
+        """Put `blocks` into those slots of `pool`, whose third axis counts them."""
         if not pool.is_cuda:
             for slot, block in zip(slots, blocks, strict=True):
                 pool[:, :, slot] = block
             return
-        batch = allocate((len(blocks), *blocks[0].shape), pool.dtype, torch.device("cpu"), self.pinned)
-        torch.stack(list(blocks), out=batch)
-        pool.index_copy_(2, numbers_on(pool.device, slots), self._upload(batch, pool.device).movedim(0, 2))
-
-    def _upload(self, batch: Tensor, device: torch.device) -> Tensor:
         if not self._asynchronous:
-            return batch.to(device)
-        stream, computing = _stream_in(self._fetching, device), torch.cuda.current_stream(device)
-        with torch.cuda.stream(stream):
-            arrived = batch.to(device, non_blocking=True)
-        computing.wait_stream(stream)
-        arrived.record_stream(computing)
-        return arrived
+            arrived = torch.stack(list(blocks)).to(pool.device)
+        else:
+            stream, computing = _stream_in(self._fetching, pool.device), torch.cuda.current_stream(pool.device)
+            with torch.cuda.stream(stream):
+                arrived = self._upload(blocks, pool.device)
+            computing.wait_stream(stream)
+            arrived.record_stream(computing)
+        pool.index_copy_(2, numbers_on(pool.device, slots), arrived.movedim(0, 2))
+
+    def _upload(self, blocks: Sequence[Tensor], device: torch.device) -> Tensor:
+        """The card takes pinned blocks from where they lie. Others are gathered first, and go in one copy."""
+        shape, dtype = (len(blocks), *blocks[0].shape), blocks[0].dtype
+        arrived = allocate(shape, dtype, device)
+        if blocks[0].is_contiguous() and all(block.is_pinned() for block in blocks):
+            torch._foreach_copy_(arrived.unbind(), list(blocks), non_blocking=True)
+            return arrived
+        batch, self._has_staged = allocate(shape, dtype, torch.device("cpu"), self.pinned), True
+        return arrived.copy_(torch.stack(list(blocks), out=batch), non_blocking=True)
 
 
 def numbers_on(device: torch.device, numbers: Sequence) -> Tensor:
     """Unlike `torch.tensor(..., device=...)`, this does not wait for a GPU."""
-    is_cuda = device.type == "cuda"
-    return torch.tensor(numbers, dtype=torch.long, device="cpu", pin_memory=is_cuda).to(device, non_blocking=is_cuda)
+    on_host = torch.tensor(numbers, dtype=torch.long, device="cpu")
+    if device.type != "cuda":
+        return on_host.to(device)
+    return allocate(on_host.shape, torch.long, on_host.device, pinned=True).copy_(on_host).to(device, non_blocking=True)
 
 
-def _stream_in(streams: dict[torch.device, torch.cuda.Stream], device: torch.device) -> torch.cuda.Stream:
+def _stream_in(streams: _Streams, device: torch.device) -> torch.cuda.Stream:
     return streams.get(device) or streams.setdefault(device, torch.cuda.Stream(device))
+
+
+def _synchronize(*directions: _Streams) -> None:
+    for streams in directions:
+        for stream in list(streams.values()):
+            stream.synchronize()

@@ -11,7 +11,7 @@ from infllm_plus.memory.buffer import TokenBuffer
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Ballot, Step
 from infllm_plus.ops.partial import Partial, Scoring, with_sinks
-from infllm_plus.ops.span import Span
+from infllm_plus.ops.span import Span, token_addresses
 from infllm_plus.rope import Rope
 
 # Tokens kept behind a window, so that a short crop works although nothing is stored.
@@ -43,7 +43,7 @@ class DenseLayer:
     def attend_near(
         self, step: Step, rope: Rope, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring
     ) -> Partial:
-        backend, span = self._setup.backend(queries), self.begin(step, keys, rope)
+        backend, span = self._setup.backend(queries), self._span(step, keys, rope)
         if step.cuts and self._window is not None:  # Step by step, little of what is computed is masked.
             stairs = step.stairs([0] * len(step.starts), keys.device)._replace(window=self._window)
             queries = backend.append(span, queries, keys, values)
@@ -53,14 +53,22 @@ class DenseLayer:
         self.finish(step, None)
         return near
 
-    def begin(self, step: Step, like: Tensor, rope: Rope | None = None) -> Span:
-        """What the step sees, with room at the end for its own tokens."""
-        rope = rope or self._layer.rope_for(step.reach)
+    def begin_token(self, step: Step) -> tuple[Rope, list[int]]:
+        """For a kernel that writes and attends by address. `finish` must follow it."""
+        rope, first = self._layer.rope_for(step.reach), self._make_room(step, self.like)
+        table = step.table(rope, self.like.device, step.start, 1)
+        keys, values = self._keys.address(first), self._values.address(first)
+        return rope, token_addresses(keys, values, None, table, step.start - first)
+
+    def _span(self, step: Step, like: Tensor, rope: Rope) -> Span:
+        first, table = self._make_room(step, like), step.table(rope, like.device, step.start, step.count)
+        return Span(self._keys.view(first), self._values.view(first), rope, table, window=self._window)
+
+    def _make_room(self, step: Step, like: Tensor) -> int:
+        """For the step's own tokens. Returns the first position that it sees."""
         self._keys.extend(step.count, like)
         self._values.extend(step.count, like)
-        first = 0 if self._window is None else max(0, step.start - self._window + 1)
-        table = step.table(rope, like.device, step.start, step.count)
-        return Span(self._keys.view(first), self._values.view(first), rope, table, window=self._window)
+        return 0 if self._window is None else max(0, step.start - self._window + 1)
 
     def finish(self, step: Step, unrotated: Ballot | None) -> None:
         if step.evicts and self._kept is not None:

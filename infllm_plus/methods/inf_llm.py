@@ -56,7 +56,7 @@ class InfLLMLayer:
         self._scores.view(first).add_(masses[0].unsqueeze(-1))
         if credited:
             self._credit(credited, masses[1])
-        self._evict()
+        self._evict(step)
         return output
 
     def _far_on_device(self, step: Step) -> tuple[Tensor, Tensor, Band]:
@@ -102,10 +102,11 @@ class InfLLMLayer:
         for cache, credits in by_cache.items():
             cache.table.credit(*credits)
 
-    def _evict(self) -> None:
+    def _evict(self, step: Step) -> None:
         if not self._tiers.must_evict:
             return
-        keys = self._tiers.keys_of(self._tiers.evict(self._setup.backend(self._tiers.keys.like)))
+        backend = self._setup.backend(self._tiers.keys.like)
+        keys = self._tiers.keys_of(self._tiers.evict(backend, step.call.final_length))
         blocks, kv_heads, block_size, features = keys.shape
         stop = self._tiers.keys.start
         scores = self._scores.view(stop - blocks * block_size, stop).view(-1, blocks, block_size).transpose(0, 1)

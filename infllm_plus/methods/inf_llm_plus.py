@@ -20,7 +20,7 @@ from infllm_plus.memory.tiers import Tiers
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Ballot, Choice, Lift, Step
 from infllm_plus.ops.partial import Partial, Scoring, with_sinks
-from infllm_plus.ops.span import Span
+from infllm_plus.ops.span import Span, token_addresses
 from infllm_plus.ops.steps import Stairs, attend_step, concatenate, with_initial_tokens
 from infllm_plus.rope import Rope
 
@@ -57,16 +57,16 @@ class SpanLayer:
     def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         if step.cuts:
             return self._attend_joined(step, queries, keys, values, scoring)
-        output = self._setup.backend(queries).span_output(self.begin(step, keys), queries, keys, values, scoring)
+        output = self._setup.backend(queries).span_output(self._span(step, keys), queries, keys, values, scoring)
         self.finish(step, Ballot(queries, scoring.scale))
         return output
 
     def _attend_joined(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Write all the steps' tokens, offload all that will be due, and then let the span slide over them."""
-        tiers, backend, span = self._tiers, self._setup.backend(queries), self.begin(step, keys)
+        tiers, backend, span = self._tiers, self._setup.backend(queries), self._span(step, keys)
         queries = backend.append(span, queries, keys, values)
         # Before the attention, which may overwrite the values that have slid out of view.
-        entries = tiers.offload(backend) if tiers.must_evict else None
+        entries = tiers.offload(backend, step.call.final_length) if tiers.must_evict else None
         stairs = self._stairs(step, span.rope)
         if entries is not None and tiers.rounds:
             result = self._attend_while_rounding(step, span, stairs, entries, queries, scoring)
@@ -96,18 +96,29 @@ class SpanLayer:
             return stairs
         _, kv_heads, _, features = tiers.initial.shape
         initial = tiers.initial.new_empty(2, kv_heads, len(firsts) * sizes.n_init, features)
-        target = Span(*initial.unbind(), rope, step.table_of_runs(rope, device, firsts, sizes.n_init))
+        target = Span(initial[0], initial[1], rope, step.table_of_runs(rope, device, firsts, sizes.n_init))
         self._setup.backend(initial).place(target, tiers.initial.unsqueeze(2).expand(-1, -1, len(firsts), -1, -1), None)
         return stairs._replace(initial=initial)
 
-    def begin(self, step: Step, like: Tensor) -> Span:
+    def begin_token(self, step: Step) -> tuple[Rope, list[int]]:
+        """For a kernel that writes and attends by address. `finish` must follow it."""
+        tiers, rope, window = self._tiers, self._make_room(step, self.like), self._layer.window
+        first = tiers.values.start if window is None else max(tiers.values.start, step.stop - window)
+        buffers = self._span_keys.address(first), tiers.values.address(first), tiers.keys.address(step.start)
+        return rope, token_addresses(*buffers, step.table(rope, self.like.device, step.start, 1), step.start - first)
+
+    def _span(self, step: Step, like: Tensor) -> Span:
+        tiers, rope = self._tiers, self._make_room(step, like)
+        table, unrotated = step.table(rope, like.device, step.start, step.count), tiers.keys.view(step.start)
+        return Span(self._span_keys.view(), tiers.values.view(), rope, table, unrotated, self._layer.window)
+
+    def _make_room(self, step: Step, like: Tensor) -> Rope:
         """Arrange what the step sees, with room at the end for its own tokens."""
         tiers, rope = self._tiers, self._layer.rope_for(min(step.reach, self._setup.sizes.span))
         self._arrange(step, _Layout(rope, tiers.values.start, step.choice))
         for buffer in (self._span_keys, tiers.keys, tiers.values):
             buffer.extend(step.count, like)
-        table, unrotated = step.table(rope, like.device, step.start, step.count), tiers.keys.view(step.start)
-        return Span(self._span_keys.view(), tiers.values.view(), rope, table, unrotated, self._layer.window)
+        return rope
 
     def finish(self, step: Step, unrotated: Ballot | None) -> None:
         """Cast the step's ballot, and evict."""
@@ -116,7 +127,7 @@ class SpanLayer:
         if step.ballots is not None and self.index is not None and unrotated is not None:
             step.ballots[self._layer.number] = self._ballot(step, rope, unrotated)
         if step.evicts and tiers.must_evict:
-            self._finish_eviction(step, rope, tiers.offload(self._setup.backend(self.like)))
+            self._finish_eviction(step, rope, tiers.offload(self._setup.backend(self.like), step.call.final_length))
 
     def _finish_eviction(self, step: Step, rope: Rope, entries: Tensor) -> None:
         tiers = self._tiers

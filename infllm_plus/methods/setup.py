@@ -10,6 +10,7 @@ from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.transfers import Host
 from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.choosing import choose_backend
+from infllm_plus.ops.trial import Traits
 from infllm_plus.rope import Rope
 
 
@@ -30,6 +31,7 @@ class Setup:
     rope_changes_after: int | None
     sum_over_ranks: Callable[[Tensor], Tensor]  # Under tensor parallelism each rank has only some of the heads.
     ledger: Ledger
+    traits: Traits
 
     @property
     def host(self) -> Host:
@@ -46,7 +48,9 @@ class Setup:
         return self.sizes.chunk_size if self.config.type == "origin" else self.sizes.exc_block_size
 
     def backend(self, like: Tensor) -> Backend:
-        return choose_backend(self.config.backend, self.config.fattn, like.device, like.dtype, like.shape[-1])
+        return choose_backend(
+            self.config.backend, self.config.fattn, like.device, like.dtype, like.shape[-1], self.traits
+        )
 
     def __deepcopy__(self, memo: dict) -> "Setup":
         return self

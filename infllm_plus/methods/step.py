@@ -62,6 +62,7 @@ class Call:
     undo_from: int | None = None  # Draft tokens start here, and a crop may take them back.
     report: Callable[[int, int | None, Sequence[int], Sequence[float]], None] | None = None
     report_layer_votes: Callable[[int, Tensor], None] | None = None  # For calibration.
+    final_length: int = 0  # The row is known to reach this many tokens, in this call or in the next ones.
 
 
 @dataclass

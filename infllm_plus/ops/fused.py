@@ -55,7 +55,7 @@ def attend_chunk(queries: Tensor, keys: Tensor, values: Tensor, stairs: Stairs, 
     lengths = [step.stop_query - step.first_query for step in stairs.steps]
     all_keys, all_values, before, within = keys[None], values[None], [], []
     own_states = (states.narrow(2, -count, count).split(lengths, 2) for states in (queries[None], all_keys, all_values))
-    for step, own_folded, *own in zip(
+    for step, own_folded, own_queries, own_keys, own_values in zip(
         steps.with_initial_tokens(stairs, keys, values),
         folded.split([length * group for length in lengths], 2),
         *own_states,
@@ -63,7 +63,7 @@ def attend_chunk(queries: Tensor, keys: Tensor, values: Tensor, stairs: Stairs, 
     ):
         seen = step.first_key, earlier + step.first_query - step.first_key
         before.append(_kernel(own_folded, all_keys.narrow(2, *seen), all_values.narrow(2, *seen), scoring.scale))
-        within.append(_kernel(*own, scoring.scale, causal=True))
+        within.append(_kernel(own_queries, own_keys, own_values, scoring.scale, causal=True))
     output, lse = (
         torch.cat(parts, 2).reshape(kv_heads, count, group, -1).transpose(1, 2) for parts in zip(*before, strict=True)
     )

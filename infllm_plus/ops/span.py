@@ -19,21 +19,13 @@ class Span(NamedTuple):
     unrotated: Tensor | None = None  # Room for a plain copy of the new keys.
     window: int | None = None
 
-    def addresses(self) -> tuple[int, ...]:
-        """A span with one new token, as the decoding kernel reads it. Strides count tokens."""
-        (_, tokens, features), (cos, sin) = self.keys.shape, self.table
-        hidden = 0 if self.window is None else max(0, tokens - self.window)
-        skipped = hidden * features * self.keys.itemsize
-        return (
-            self.keys.data_ptr() + skipped,
-            self.keys.stride(0) // features,
-            self.values.data_ptr() + skipped,
-            self.values.stride(0) // features,
-            *((0, 0) if self.unrotated is None else (self.unrotated.data_ptr(), self.unrotated.stride(0) // features)),
-            cos.data_ptr(),
-            sin.data_ptr(),
-            tokens - hidden - 1,
-        )
+
+Address = tuple[int, int]  # Of a buffer's first head, and the tokens from there to the next head.
+
+
+def token_addresses(keys: Address, values: Address, unrotated: Address | None, table: Table, earlier: int) -> list[int]:
+    """A span with `earlier` tokens and room for one more, as the decoding kernel reads it."""
+    return [*keys, *values, *(unrotated or (0, 0)), table[0].data_ptr(), table[1].data_ptr(), earlier]
 
 
 def append(span: Span, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

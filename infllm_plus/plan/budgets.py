@@ -18,7 +18,7 @@ class Budgets:
     devices: tuple[int, ...]  # For each share of the model.
     spared: int  # A job may need it, but the index never takes it.
     host: int
-    host_includes_device: bool  # On a CPU both draw on the same free memory.
+    host_includes_device: bool  # On a CPU, and with unified memory, both draw on the same free memory.
     disk: int  # Free space.
     host_yet_to_spare: int  # Until this much is spared too, half of any memory that is freed goes to it.
 
@@ -40,7 +40,8 @@ def find_budgets(shape: Shape, setup: Setup, taken: Sequence[int], card: int | N
             spared = max(spared, devices[-1] - (memory.free + own - _spared(memory)))
 
     host: int | None = config.host_memory
-    shared, yet_to_spare = host is None and shape.on_cpu, 0
+    card_is_here = card is None or any(taken) or shape.on_cpu  # Otherwise the plan is for a card of that size.
+    shared, yet_to_spare = host is None and card_is_here and machine.is_unified(shape.shares[0].device), 0
     if host is None:
         memory = machine.host_memory()
         host = max(0, memory.free - _spared(memory)) + shape.ranks * (ledger.used["host"] + shared * sum(taken))

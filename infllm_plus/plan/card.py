@@ -1,7 +1,7 @@
 """What only a GPU takes: scratch memory of its libraries and kernels, and the way of fetched blocks to it."""
 
 from infllm_plus.config.schema import RETRIEVING_TYPES, SINGLE_SPAN_TYPES
-from infllm_plus.memory.allocation import charged_bytes
+from infllm_plus.memory.relay import BATCH_BYTES, MOST_BATCHES
 from infllm_plus.methods.setup import Setup
 from infllm_plus.ops.cards import MOST_SPLIT_PROGRAMS, MOST_SPLITS
 from infllm_plus.plan.shape import Shape, Share, Workload
@@ -13,6 +13,8 @@ _POOL_SEGMENTS = 22 << 20  # A graph's pool is its own, and starts with a small 
 _MOST_SPLIT_QUERIES = MOST_SPLIT_PROGRAMS * 128  # The most rows that a program's tile has.
 # One batch is filled while another is on its way, and torch keeps those of each smaller power of two.
 _STAGED_BATCHES = 4
+# transformers 5.27 copies experts while that takes less time than its other way, about a millisecond on an H100.
+_MOST_COPIED_BY_CHOICE = 5 << 28
 
 
 def workspace_bytes(shape: Shape, setup: Setup, share: Share, work: Workload) -> int:
@@ -43,6 +45,37 @@ def upload_bytes(shape: Shape, setup: Setup, tokens: int) -> int:
 
 
 def staging_bytes(shape: Shape, setup: Setup, tokens: int) -> int:
-    """Host memory in which those batches are gathered."""
-    batch = upload_bytes(shape, setup, tokens)
-    return _STAGED_BATCHES * charged_bytes(batch, pinned=True) if batch and setup.config.pin_memory else batch
+    """Host memory through which blocks pass that are not pinned, such as a saved document's or spilt ones."""
+    config, batch = setup.config, upload_bytes(shape, setup, tokens)
+    if shape.shares[0].device.type != "cuda":
+        return 0
+    gathered = _STAGED_BATCHES * _as_pinned(batch) if batch and config.pin_memory else batch
+    return gathered + _relay_bytes(shape, setup, tokens)
+
+
+def _relay_bytes(shape: Shape, setup: Setup, tokens: int) -> int:
+    """The pinned pieces in which evicted blocks wait to be carried to unpinned or spilt slabs."""
+    config, sizes, blocks = setup.config, setup.sizes, setup.sizes.evicted_blocks(tokens)
+    is_relayed = config.async_global_stream and (config.spill_dir or not config.pin_memory)
+    if not (blocks and is_relayed and config.type in RETRIEVING_TYPES):
+        return 0
+    piece = min(blocks, -(-sizes.chunk_size // sizes.block_size)) * block_bytes(shape, setup)
+    stored = blocks * block_bytes(shape, setup) * sum(layer.retrieves for layer in setup.layers)
+    return -(-min(stored, MOST_BATCHES * (BATCH_BYTES + piece)) // piece) * _as_pinned(piece)
+
+
+def _as_pinned(size: int) -> int:
+    """torch rounds its pinned memory up to a power of two."""
+    return 1 << (size - 1).bit_length()
+
+
+def expert_copy_bytes(shape: Shape, rows: int, tokens: int) -> int:
+    """transformers' `batched_mm` copies an expert's weights for each token that is routed to it.
+
+    On a card it is used for decoding, and for other passes of `tokens` that are short enough to gain by it.
+    """
+    if shape.on_cpu and not shape.always_copies_experts:
+        return 0
+    if shape.always_copies_experts:
+        return tokens * shape.routed_weights
+    return max(rows * shape.routed_weights, min(tokens * shape.routed_weights, _MOST_COPIED_BY_CHOICE))

@@ -20,10 +20,24 @@ class Memory(NamedTuple):
 
 
 def device_memory(device: torch.device) -> Memory:
+    """What torch has taken but does not use counts as free."""
+    if device.type == "mps":  # Metal lets a process use only a part of the machine's memory.
+        allowed, used = torch.mps.recommended_max_memory(), torch.mps.current_allocated_memory()
+        return Memory(
+            max(0, min(allowed - used, host_memory().free + torch.mps.driver_allocated_memory() - used)), allowed
+        )
     if device.type != "cuda":
         return host_memory()
-    free, total = torch.cuda.mem_get_info(device)
+    # CUDA's own figure for a shared memory leaves out the cached files, which would give way.
+    free, total = host_memory() if is_unified(device) else torch.cuda.mem_get_info(device)
     return Memory(free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total)
+
+
+def is_unified(device: torch.device) -> bool:
+    """Whether the device works in the host's memory, as a CPU, Apple's GPUs and a Jetson do."""
+    if device.type == "cuda":
+        return torch.cuda.is_available() and bool(torch.cuda.get_device_properties(device).is_integrated)
+    return device.type in ("cpu", "mps")
 
 
 def host_memory(root: Path = Path("/")) -> Memory:
@@ -37,13 +51,6 @@ def host_memory(root: Path = Path("/")) -> Memory:
             files = sum(int(counters.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
             found.append(Memory(max(0, limit - usage + files), limit))
     return Memory(min(memory.free for memory in found), min(memory.total for memory in found))
-
-
-def release_pinned_memory() -> None:
-    """torch keeps the pinned memory of deleted tensors, and the system counts it as used."""
-    release = getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None)
-    if release is not None:
-        release()
 
 
 def _whole_machine() -> Memory:

@@ -30,6 +30,8 @@ class Shape:
     shares: tuple[Share, ...]
     ranks: int = 1
     has_kernels: bool = False  # Triton's, which keep their tiles on the chip. False if it is not known.
+    routed_weights: int = 0  # Bytes of the experts through which one token goes in one layer.
+    always_copies_experts: bool = False  # The model was loaded with experts_implementation="batched_mm".
 
     @property
     def on_cpu(self) -> bool:

@@ -24,23 +24,31 @@ class Stored(NamedTuple):
     blocks: int = 0
 
 
-def row_bytes(shape: Shape, setup: Setup, share: Share, tokens: int, question: int = 0) -> Stored:
+def row_bytes(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
     """For the layers of `share`, once `tokens` have been read."""
     if not tokens:
         return Stored()
     layers = (setup.layers[number] for number in share.layers)
     kinds = Counter((layer.retrieves, layer.votes, layer.window) for layer in layers)
-    pinned = setup.config.pin_memory and share.device.type == "cuda"
     parts = []
     for (retrieves, votes, window), count in kinds.items():
         if not retrieves:
-            one = Stored(_dense_window(shape, setup, window, tokens, question))
+            one = Stored(_dense_window(shape, setup, window, tokens))
         elif setup.config.type in RETRIEVING_TYPES:
-            one = _retrieving_layer(shape, setup, votes, pinned, tokens)
+            one = _retrieving_layer(shape, setup, votes, tokens)
         else:
             one = Stored(_streaming_window(shape, setup, tokens))
         parts.append(Stored(*(count * size for size in one)))
     return total(parts)
+
+
+def question_bytes(shape: Shape, setup: Setup, tokens: int, question: int) -> int:
+    """A layer with a window of its own keeps a whole question until it has voted, and shrinks again after that."""
+    windows = Counter(layer.window for layer in setup.layers if layer.window and not layer.retrieves)
+    return sum(
+        count * (_dense_window(shape, setup, window, tokens, question) - _dense_window(shape, setup, window, tokens))
+        for window, count in windows.items()
+    )
 
 
 def total(parts: Iterable[Stored]) -> Stored:
@@ -58,7 +66,7 @@ def block_bytes(shape: Shape, setup: Setup) -> int:
     return 2 * shape.kv_heads * shape.features * feature
 
 
-def _retrieving_layer(shape: Shape, setup: Setup, votes: bool, pinned: bool, tokens: int) -> Stored:
+def _retrieving_layer(shape: Shape, setup: Setup, votes: bool, tokens: int) -> Stored:
     sizes, blocks = setup.sizes, setup.sizes.evicted_blocks(tokens)
     waiting = _capacity(window_tokens(sizes), tokens, slides=blocks > 0)
     initial = 2 * sizes.n_init if blocks else 0
@@ -77,23 +85,21 @@ def _retrieving_layer(shape: Shape, setup: Setup, votes: bool, pinned: bool, tok
         window,
         sizes.max_cached_block * block if blocks else 0,
         sum(slabs_bytes(blocks, entry, is_index=True) for entry in index_entries),
-        slabs_bytes(blocks, block, pinned=pinned) + opening,
+        slabs_bytes(blocks, block) + opening,
     )
 
 
-def _dense_window(shape: Shape, setup: Setup, window: int | None, tokens: int, question: int) -> int:
+def _dense_window(shape: Shape, setup: Setup, window: int | None, tokens: int, question: int = 0) -> int:
     if window is None:
         return 2 * buffer_capacity(tokens, None) * state_bytes(shape)
     kept, step = kept_tokens(window), setup.longest_step
-    # A question stays until it has voted, and the first steps are taken as one.
-    longest = max(question, min(setup.sizes.n_local, setup.sizes.chunk_size) - kept)
-    return 2 * _capacity(kept + step, tokens, tokens > kept, excess=max(0, longest - step)) * state_bytes(shape)
+    return 2 * _capacity(kept + step, tokens, tokens > kept, excess=max(0, question - step)) * state_bytes(shape)
 
 
 def _streaming_window(shape: Shape, setup: Setup, tokens: int) -> int:
     n_init = setup.sizes.n_init
     initial = buffer_capacity(min(tokens, n_init), n_init) if n_init else 0
-    return _dense_window(shape, setup, setup.sizes.n_local, tokens, 0) + 2 * initial * state_bytes(shape)
+    return _dense_window(shape, setup, setup.sizes.n_local, tokens) + 2 * initial * state_bytes(shape)
 
 
 def _capacity(most_tokens: int, tokens: int, slides: bool, excess: int = 0) -> int:

@@ -85,7 +85,7 @@ def _usage(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, chunk: 
     used, devices = setup.ledger.used, []
     index = blocks = moved = 0
     for share, budget in zip(shape.shares, budgets.devices, strict=True):
-        row = row_bytes(shape, setup, share, work.tokens, work.question)
+        row = row_bytes(shape, setup, share, work.tokens)
         idle = total(row_bytes(shape, setup, share, tokens) for tokens in work.idle)
         items = {
             "weights": share.weights,

@@ -1,14 +1,15 @@
 """An estimate of the memory that is taken and given back while a chunk goes through the model."""
 
+from infllm_plus.config.schema import SINGLE_SPAN_TYPES
 from infllm_plus.memory.index import MOST_LOGITS_AT_ONCE, blocks_in_a_tile, voters_at_once
 from infllm_plus.memory.slabs import slab_entries
 from infllm_plus.memory.tiers import window_tokens
 from infllm_plus.methods.setup import Setup
 from infllm_plus.ops.lowbit import RANGE_BYTES
 from infllm_plus.ops.reference import tile_width
-from infllm_plus.plan.card import may_have_kernels, split_bytes, upload_bytes
+from infllm_plus.plan.card import expert_copy_bytes, may_have_kernels, split_bytes, upload_bytes
 from infllm_plus.plan.shape import Shape, Workload
-from infllm_plus.plan.stored import state_bytes
+from infllm_plus.plan.stored import question_bytes, state_bytes
 
 _FLOAT32 = 4
 _ID_BYTES = 6 * 8  # generate() holds the ids, a mask and positions. transformers 5.17 keeps a second copy of each.
@@ -28,11 +29,13 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
     residual += positions * 2 * shape.features * _FLOAT32
     norm = tokens * shape.hidden * (size + 2 * _FLOAT32)
     mlp = tokens * (shape.hidden + shape.mlp_states) * size + shape.unpacked_weight
+    mlp += expert_copy_bytes(shape, work.rows, max(tokens, work.rows))
     projections = tokens * (4 * queries + 3 * states)  # With the temporaries of the model's own rotation.
-    attention = tokens * (2 * queries + 2 * states) + _step_bytes(shape, setup, work.tokens, step)
+    attention = tokens * (2 * queries + 2 * states) + _step_bytes(shape, setup, work.tokens, step, tokens)
     ballots, vote = vote_bytes(shape, setup, work)
+    question = work.rows * question_bytes(shape, setup, work.tokens, work.question)
     ids = work.rows * work.tokens if work.generates else work.new_tokens
-    return max(residual + max(norm, mlp, projections, attention), vote) + ballots + ids * _ID_BYTES
+    return max(residual + max(norm, mlp, projections, attention), vote) + ballots + ids * _ID_BYTES + question
 
 
 def logit_bytes(shape: Shape, work: Workload) -> int:
@@ -41,11 +44,15 @@ def logit_bytes(shape: Shape, work: Workload) -> int:
     return work.rows * (outputs * shape.dtype.itemsize + sampling) + work.scored * shape.vocabulary * 3 * _FLOAT32
 
 
-def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int) -> int:
+def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int, chunk: int) -> int:
     sizes, kind, states = setup.sizes, setup.config.type, state_bytes(shape)
     rotating = 2 * states + shape.kv_heads * shape.features * _FLOAT32
     far = min(sizes.topk, sizes.evicted_blocks(tokens)) * sizes.block_size
-    kept = 4 * step * shape.heads * shape.features * _FLOAT32  # Rotated queries, and outputs that are being merged.
+    joined = step if kind == "inf-llm" else chunk
+    # Rotated queries. Without our kernels, also the outputs of two groups of keys, which are merged in float32.
+    size = shape.dtype.itemsize
+    number = size if shape.has_kernels and kind in SINGLE_SPAN_TYPES else 4 * _FLOAT32
+    kept = joined * shape.heads * shape.features * number
     if kind == "inf-llm":
         seen = min(tokens, sizes.n_local + step)
         copies = 2 * shape.heads // shape.kv_heads if setup.config.perhead else 1
@@ -55,6 +62,8 @@ def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int) -> int:
         seen = tokens if kind == "origin" else min(tokens, sizes.span)
         placing = 0 if shape.has_kernels else far * (2 * states + rotating)
         passing = max(placing, seen * states)  # A new span, or a buffer's copy while it grows.
+        if kind != "origin":  # For the time of a chunk, a layer's buffers hold all of it. Its blocks leave together.
+            kept += (chunk - step) * (5 if kind == "inf-llm-plus" else 2) * states
     if setup.config.kv_dtype == "int8" and (kind == "inf-llm" or not shape.has_kernels):  # Decoded in float32.
         passing = max(passing, far * 2 * (shape.kv_heads * shape.features * (1 + _FLOAT32) + states))
     if not shape.on_cpu and may_have_kernels(setup):

@@ -37,6 +37,7 @@ class Card:
     flash: bool = True  # Whether torch has its flash kernel. Windows wheels do not.
     triton: bool = False  # Whether Triton can be imported. Its kernels then run in its slow interpreter.
     pin_limit: int | None = None  # Pinning fails beyond this many bytes, as it may under WSL.
+    is_integrated: bool = False  # Whether it works in the host's memory, as a Jetson's does.
 
     def __post_init__(self):
         self.waits = []  # Those of the thread that made the card, which is taken to run the model.

@@ -142,6 +142,7 @@ def _cuda_functions(card):
         minor=minor,
         total_memory=card.memory,
         multi_processor_count=card.processors,
+        is_integrated=card.is_integrated,
         **_BANDWIDTH,
     )
 

@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 
 from infllm_plus.config import Config
 from infllm_plus.errors import ConfigError
-from infllm_plus.ops.cards import is_ampere_or_later
+from infllm_plus.ops.cards import cpu_has_bfloat16, is_ampere_or_later
 
 _SPREADING_STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -44,15 +44,10 @@ def choose_dtype(config: Config, hf_config: PreTrainedConfig) -> torch.dtype:
 
 def native_dtype(devices: list[torch.device]) -> torch.dtype:
     if devices[0].type == "cpu":
-        return torch.bfloat16 if _cpu_has_bfloat16() else torch.float32
+        return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
     if devices[0].type == "cuda":
         return torch.bfloat16 if all(map(is_ampere_or_later, devices)) else torch.float16
     return torch.float16
-
-
-def _cpu_has_bfloat16() -> bool:
-    features = torch.cpu.get_capabilities()
-    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
 def _existing_device(name: str) -> str:

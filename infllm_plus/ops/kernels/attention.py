@@ -133,6 +133,8 @@ def _attend(
         else:
             logits = to_logits(products, offset + token[:, None] - key[None, :], scale, softcap, own_slopes)
             peak, mass, output = absorb(logits, 1.0, value_tile, peak, mass, output)
+    if softcap is None and slopes is None:
+        peak *= scale * LOG2_E
     for start in range(first, stop - (outer - inner), COLUMNS):
         key = tl.where(start < inner, start, start + outer - inner) + column
         is_initial = key < first_key + replaced

@@ -17,7 +17,7 @@ from infllm_plus.rope import Rope
 def attend_tokens(
     queries: Tensor, keys: Tensor, values: Tensor, addresses: Tensor, rope: Rope, scoring: Scoring
 ) -> Tensor:
-    """Token `i` belongs to the span at `addresses[i]`, which is its `Span.addresses()`. Sinks are included."""
+    """Token `i` belongs to the span at `addresses[i]`, as `token_addresses` gives them. Sinks are included."""
     (heads, rows, features), kv_heads = queries.shape, keys.shape[0]
     queries, keys, values = in_rows(queries), in_rows(keys), in_rows(values)
     card, group = card_of(queries.device), heads // kv_heads

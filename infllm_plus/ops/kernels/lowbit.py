@@ -105,7 +105,9 @@ def _encode(
     tl.store(entry + token * FEATURES + feature[None, :], codes.to(tl.int8), wanted)
 
 
-@triton.jit(do_not_specialize=["blocks", "count"])
+@triton.jit(
+    do_not_specialize=["blocks", "count", "range_block", "range_head"], do_not_specialize_on_alignment=["ranges"]
+)
 def _scan(
     queries: tl.tensor, codes: tl.tensor, ranges: tl.tensor, best: tl.tensor,
     code_block: tl.tensor, code_head: tl.tensor, range_block: tl.tensor, range_head: tl.tensor,

@@ -78,10 +78,14 @@ def to_logits(
 def absorb(
     logits: tl.tensor, factor: tl.tensor, values: tl.tensor, peak: tl.tensor, total: tl.tensor, output: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add a tile to a running softmax. Multiplying by the positive `factor` here costs no instruction of its own."""
-    new_peak = tl.maximum(peak, tl.max(logits, 1) * factor)
+    """Add a tile to a running softmax. `logits` and `peak` are yet to be multiplied by the positive `factor`.
+
+    The peak is subtracted first. Otherwise the compiler fuses the product into the subtraction without rounding it,
+    and a huge logit then exceeds its own rounded peak by enough to overflow.
+    """
+    new_peak = tl.maximum(peak, tl.max(logits, 1))
     base = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-    weights, fade = tl.exp2(logits * factor - base[:, None]), tl.exp2(peak - base)
+    weights, fade = tl.exp2((logits - base[:, None]) * factor), tl.exp2((peak - base) * factor)
     output = product(weights.to(values.dtype), values, output * fade[:, None])
     return new_peak, total * fade + tl.sum(weights, 1), output
 
