@@ -1,10 +1,10 @@
-"""What the recall and speed benchmarks compare, and the command-line options that name it."""
+"""What the recall, questions and speed benchmarks compare, and the command-line options that name it."""
 
 import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from infllm_plus.config import Config, derive_sizes, load_config, parse_overrides
 from infllm_plus.config.counts import at_least
@@ -16,6 +16,7 @@ from infllm_plus.files import read_text
 
 TYPES = get_args(AttentionType)
 WINDOW_TYPES = ("stream-llm", "infinite-lm")
+MODEL_SETTINGS = ("path", "tokenizer_path", "dtype", "quantization", "conv_type")
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,18 @@ class Setup:
 
 
 def add_common_options(parser: argparse.ArgumentParser, output: str, lengths: str) -> None:
+    """For a benchmark that makes its own texts."""
+    add_setup_options(parser, output)
+    add = parser.add_argument
+    add("--lengths", type=token_counts, default=lengths, help=f"tokens; k is 1,024 (default: {lengths})")
+    add("--haystack", help="a text file (default: Python's language reference)")
+
+
+def add_setup_options(parser: argparse.ArgumentParser, output: str) -> None:
     add = parser.add_argument
     add("overrides", nargs="*", metavar="key=value", help="settings that override every config")
     add("--config_path", action="append", help=f"a YAML file or shipped name; repeatable (default: {DEFAULT_CONFIG})")
     add("--variant", action="append", default=[], help="also run the first config with 'key=value ...'; repeatable")
-    add("--lengths", type=_token_counts, default=lengths, help=f"tokens; k is 1,024 (default: {lengths})")
-    add("--haystack", help="a text file (default: Python's language reference)")
     add("--output_dir_path", type=Path, default=Path(output), help=f"(default: {output})")
     add("--threads", type=at_least(1), help="torch's CPU threads")
     add("--seed", type=at_least(0), default=0)
@@ -78,6 +85,14 @@ def build_setups(
     return setups
 
 
+def model_settings(setups: Sequence[Setup]) -> dict[str, Any]:
+    """What says which model runs. One results folder holds one model."""
+    for key in MODEL_SETTINGS:
+        if len({getattr(setup.config, key) for setup in setups}) > 1:
+            raise ConfigError(f"The configs differ in {key}. Run each model into its own --output_dir_path.")
+    return {key: getattr(setups[0].config, key) for key in MODEL_SETTINGS}
+
+
 def read_haystack(path: str | None) -> str:
     return default_haystack() if path is None else read_text(path)
 
@@ -92,5 +107,5 @@ def names_from(known: Sequence[str]) -> Callable[[str], list[str]]:
     return parse
 
 
-def _token_counts(text: str) -> list[int]:
+def token_counts(text: str) -> list[int]:
     return sorted(set(map(at_least(4), text.split(","))))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmark.recall.journal import Record
+from benchmark.journal import Record
 
 DEPTH_BINS = 5
 LOSS_BINS = 32

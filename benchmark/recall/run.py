@@ -15,15 +15,14 @@ from benchmark.recall.journal import Journal
 from benchmark.recall.perplexity import SHORTEST_PROMPT, score_text
 from benchmark.recall.tasks import PERPLEXITY, PROMPT_TASKS
 from benchmark.recall.texts import Probe, Text, TextBuilder
-from benchmark.setups import TYPES, Setup, read_haystack
+from benchmark.setups import TYPES, Setup, model_settings, read_haystack
 from infllm_plus.config import derive_sizes
-from infllm_plus.errors import ConfigError, InputError
+from infllm_plus.errors import InputError
 from infllm_plus.hf.installed import require_patch
 from infllm_plus.hf.loading import load_model
 from infllm_plus.hf.patch import patch_model, patch_of, unpatch_model
 from infllm_plus.hf.prompts import leading_ids
 
-MODEL_SETTINGS = ("path", "tokenizer_path", "dtype", "quantization", "conv_type")
 TEXT_OPTIONS = ("seed", "questions_per_text", "ceiling_filler", "fork_steps", "score_last")
 
 
@@ -33,11 +32,8 @@ class Run:
         self.tasks = [task for task in options.tasks if task != PERPLEXITY]
         self.sharing = [task for task in self.tasks if options.shared_text and task not in PROMPT_TASKS]
         config, haystack = setups[0].config, read_haystack(options.haystack)
-        for key in MODEL_SETTINGS:
-            if len({getattr(setup.config, key) for setup in setups}) > 1:
-                raise ConfigError(f"The configs differ in {key}. Run each model into its own --output_dir_path.")
         self.settings = {
-            **{key: getattr(config, key) for key in MODEL_SETTINGS},
+            **model_settings(setups),
             **{key: getattr(options, key) for key in TEXT_OPTIONS},
             "shared_text": self.sharing,
             "haystack_sha256": hashlib.sha256(haystack.encode()).hexdigest(),

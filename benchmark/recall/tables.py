@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from benchmark.intervals import mean_interval, paired_interval
+from benchmark.journal import Record
 from benchmark.markdown import markdown_table
-from benchmark.recall.journal import Record
 
 Cell = tuple[str, int | None, str]
 
