@@ -8,8 +8,9 @@ import bm25s
 from infllm_plus.errors import InputError
 
 PASSAGE_TOKENS = 128
+CHINESE = r"\u3400-\u9fff"  # Its characters, for use between brackets in a pattern.
 # Chinese has no spaces, so each of its characters counts as a word.
-_WORD = r"[\u3400-\u9fff]|[^\W\u3400-\u9fff]{2,}"
+_WORD = rf"[{CHINESE}]|[^\W{CHINESE}]{{2,}}"
 Span = tuple[int, int]
 
 

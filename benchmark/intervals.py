@@ -52,6 +52,14 @@ def paired_interval(values: Sequence[float], baseline: Sequence[float], bounds: 
     return mean_interval(differences, (-width, width))
 
 
+def mean_of_intervals(intervals: Sequence[Interval]) -> Interval:
+    """The unweighted mean of independent estimates. On each side, their margins add as the errors of a sum do."""
+    mean, count = fmean(own.mean for own in intervals), len(intervals)
+    below = math.hypot(*(own.mean - own.low for own in intervals)) / count
+    above = math.hypot(*(own.high - own.mean for own in intervals)) / count
+    return Interval(mean, mean - below, mean + above, sum(own.n for own in intervals))
+
+
 def _student(values: Sequence[float]) -> Bounds:
     from scipy import stats
 

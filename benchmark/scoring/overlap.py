@@ -22,16 +22,16 @@ _ALL_PUNCTUATION = str.maketrans(
 
 
 def word_f1(prediction: str, answer: str) -> float:
-    return _f1(_english_words(prediction), _english_words(answer))
+    return _f1(english_words(prediction), english_words(answer))
 
 
 def chinese_word_f1(prediction: str, answer: str) -> float:
-    predicted, wanted = (list(filter(None, map(_bare, _segment(text)))) for text in (prediction, answer))
+    predicted, wanted = (list(filter(None, map(without_punctuation, _segment(text)))) for text in (prediction, answer))
     return _f1(predicted, wanted)
 
 
 def character_f1(prediction: str, answer: str) -> float:
-    return _f1(_bare(prediction), _bare(answer))
+    return _f1(without_punctuation(prediction), without_punctuation(answer))
 
 
 def rouge_l(prediction: str, answer: str) -> float:
@@ -67,11 +67,11 @@ def _f1(predicted: Sequence[str], wanted: Sequence[str]) -> float:
     return 2 * shared / (len(predicted) + len(wanted)) if shared else 0.0
 
 
-def _english_words(text: str) -> list[str]:
+def english_words(text: str) -> list[str]:
     return re.sub(r"\b(an?|the)\b", " ", text.lower().translate(_ASCII_PUNCTUATION)).split()
 
 
-def _bare(text: str) -> str:
+def without_punctuation(text: str) -> str:
     return "".join(text.lower().translate(_ALL_PUNCTUATION).split())
 
 

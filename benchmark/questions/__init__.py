@@ -1,0 +1,1 @@
+"""Real questions with labelled evidence, many to one reading of a text."""

@@ -1,0 +1,121 @@
+"""All that this benchmark knows of the library's internals: how a text is tokenized, read, asked and selected from."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from benchmark.bm25 import Span
+from benchmark.questions.measures import Retrieval
+from benchmark.recall.answering import GREEDY
+from benchmark.recall.reading import SharedReading, fork_point
+from infllm_plus import Config, Document, MemoryCache, patch_model
+from infllm_plus.config import Sizes, derive_sizes
+from infllm_plus.document.content import Content
+from infllm_plus.document.document import UNREAD_TOKENS
+from infllm_plus.document.identity import stored_settings
+from infllm_plus.document.passages import Extent, attended_tokens, cut_passages
+from infllm_plus.document.prompt import PromptFormat
+from infllm_plus.hf.cache import CACHE_ARGUMENT, Selection
+from infllm_plus.hf.installed import require_patch
+from infllm_plus.hf.prompts import stop_ids
+from infllm_plus.methods.selection import choose_blocks
+
+
+def sizes_of(model: Any, config: Config) -> Sizes:
+    return derive_sizes(config, require_patch(model).trained_window)
+
+
+def tokenize(tokenizer: Any, config: Config, text: str) -> Content:
+    """The tokens that `Document.read` would make, with the chat template's opening."""
+    return Content(text, (), *PromptFormat(tokenizer, config.conv_type).encode_document(text))
+
+
+def in_characters(content: Content, tokens: Span) -> Span:
+    return content.character_at(tokens[0]), content.character_at(tokens[1])
+
+
+def passages_of(content: Content, ranked: Sequence[Span]) -> list[Span]:
+    """The passages that `Document.ask` would cite for these ranges of tokens. Both have the best first."""
+    return _passages(content, [Extent(*span, -rank, True) for rank, span in enumerate(ranked)])
+
+
+class Reader:
+    """Reads one text. Configs that store the same share a reading, as `ask` and `generate()` do."""
+
+    def __init__(self, model: Any, tokenizer: Any, content: Content, budgets: Sequence[int]) -> None:
+        self._model, self._tokenizer, self._content, self._budgets = model, tokenizer, content, budgets
+        self._shared = SharedReading()
+        self._seconds: dict[str, float] = {}
+
+    def read(self, config: Config, via_ask: bool) -> dict[str, float]:
+        """Get ready for questions, and say what that costs."""
+        patch, ids = require_patch(patch_model(self._model, config)), self._content.ids
+        # generate() gets the text's last step with the question, so nothing tells it where the question starts.
+        point, started = fork_point(self._model, len(ids), steps_before_end=1), time.perf_counter()
+        cache = self._shared.read(self._model, ids[: -UNREAD_TOKENS if via_ask else point], shared=point)
+        seconds = self._seconds.setdefault(str(stored_settings(patch)), time.perf_counter() - started)
+        stats, self._via_ask = cache.stats(), via_ask
+        self._cache: Any = _TracingCache.import_state(self._model, *cache.export_state())
+        stored = stats.device_bytes + stats.host_bytes + stats.disk_bytes
+        return {"seconds": seconds, "stored_bytes": stored, "index_bytes": stats.index_bytes}
+
+    def ask(self, question: str, max_new_tokens: int) -> tuple[Retrieval, str]:
+        patch, content, cache = require_patch(self._model), self._content, self._cache
+        prompt = PromptFormat(self._tokenizer, patch.config.conv_type)
+        kept, question_ids = prompt.encode_question(content.text, content.ids, question, "")
+        with cache.tracing:
+            if self._via_ask:
+                answer = Document(self._model, self._tokenizer, content, cache).ask(question, max_new_tokens, **GREEDY)
+                reply, first = answer.text, (answer.passages[0].start, answer.passages[0].end)
+            else:
+                reply = self._generate(content.ids[:kept] + question_ids, max_new_tokens)
+                first = _passages(content, attended_tokens(cache.selections, patch.sizes, kept))[0]
+        # The first selection is the prompt's. Later ones are renewals, which also know the start of the answer.
+        blocks = {budget: _within(cache.selections[0], budget, patch.sizes) for budget in self._budgets}
+        selected = {budget: [in_characters(content, block) for block in own] for budget, own in blocks.items()}
+        return Retrieval(selected, first), reply
+
+    def _generate(self, ids: list[int], max_new_tokens: int) -> str:
+        stops = stop_ids(self._model, self._tokenizer, require_patch(self._model).config.conv_type)
+        prompt = torch.tensor([ids], device=self._model.device)
+        output = self._model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=max_new_tokens,
+            eos_token_id=stops or None,
+            pad_token_id=stops[0] if stops else 0,
+            **GREEDY,
+            **{CACHE_ARGUMENT: self._cache.fork()},
+        )
+        return self._tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)
+
+
+class _TracingCache(MemoryCache):
+    """Records the selections of its latest fork, until `tracing` is closed. `Document.ask` answers on a fork."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.tracing = ExitStack()
+        self.selections: list[Selection] = []
+
+    def fork(self) -> MemoryCache:
+        fork = super().fork()
+        self.selections = self.tracing.enter_context(fork.trace())
+        return fork
+
+
+def _within(selection: Selection, budget: int, sizes: Sizes) -> list[Span]:
+    """What the same votes would have selected with room for only `budget` tokens, which is a part of `selection`."""
+    blocks = [(start - sizes.n_init) // sizes.block_size for start, _ in selection.ranges]
+    votes = torch.full((sizes.evicted_blocks(selection.position),), -torch.inf)
+    votes[blocks] = torch.tensor(selection.scores)
+    chosen = choose_blocks(votes, budget // sizes.block_size).blocks
+    return [(sizes.block_start(block), sizes.block_start(block + 1)) for block in chosen]
+
+
+def _passages(content: Content, extents: Sequence[Extent]) -> list[Span]:
+    spans = [Extent(*in_characters(content, (start, end)), score, selected) for start, end, score, selected in extents]
+    return [(passage.start, passage.end) for passage in cut_passages(content.text, spans)]
