@@ -44,8 +44,8 @@ def variants(monkeypatch):
                 argument.zero_()  # So that no NaN of unwritten memory stops the model.
 
     launched = set()
-    for found in pkgutil.iter_modules(kernels.__path__):
-        module = import_module(f"{kernels.__name__}.{found.name}")
+    # All are imported first, or a later one would keep the stub under its own name.
+    for module in [import_module(f"{kernels.__name__}.{own.name}") for own in pkgutil.iter_modules(kernels.__path__)]:
         monkeypatch.setattr(module, "launch", launch, raising=False)
         monkeypatch.setattr(module, "card_of", lambda device: Card(16, 227 << 10), raising=False)
     monkeypatch.setattr(Trial, "_compare", lambda *_, **__: None)
