@@ -10,13 +10,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from infllm_plus.config import Sizes
-from infllm_plus.document.prompt import PromptFormat
 from infllm_plus.document.reading import read_into
 from infllm_plus.errors import InputError
 from infllm_plus.facts import generate_facts, plant
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, open_cache
 from infllm_plus.hf.installed import decoder_of, require_patch
 from infllm_plus.hf.patch import patch_model
+from infllm_plus.text.prompt import PromptFormat
 
 # The facts lie in this part of the text, so that all are evicted by its end.
 _DEPTHS = (0.05, 0.6)

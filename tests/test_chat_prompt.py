@@ -8,11 +8,11 @@ import pytest
 from infllm_plus import UnsupportedModelError
 from infllm_plus.config import Config
 from infllm_plus.config.sizes import derive_sizes
-from infllm_plus.document import templates
 from infllm_plus.document.content import Content
-from infllm_plus.document.prompt import PromptFormat
 from infllm_plus.document.turn import Turn
-from infllm_plus.hf.conv_types import CONV_TYPES
+from infllm_plus.text import templates
+from infllm_plus.text.conv_types import CONV_TYPES
+from infllm_plus.text.prompt import PromptFormat
 from tests.test_chat import REWRITING, templated, turns
 from tests.test_document_prompt import merging_tokenizer, random_text
 

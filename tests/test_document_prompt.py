@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from infllm_plus.document.prompt import PromptFormat
+from infllm_plus.text.prompt import PromptFormat
 
 PIECES = ["the", "whale", "user", " ", " ", "  ", "\n", "\n\n", ".", "?", "aaaa", "三国", "🐋", "12"]
 TEMPLATES = {

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast
 
 from infllm_plus.document.generation import _stop_criterion
-from infllm_plus.document.reply import ReplyDecoder, ReplyStreamer
+from infllm_plus.text.reply import ReplyDecoder, ReplyStreamer
 from tests.tiny import tiny_tokenizer
 
 STOP = "\nQuestion:"

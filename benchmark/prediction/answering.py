@@ -12,7 +12,8 @@ from benchmark.suites.tasks import Task
 from infllm_plus.errors import InputError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
 from infllm_plus.hf.installed import require_patch
-from infllm_plus.hf.prompts import encode_chat, encode_text, leading_ids, stop_ids
+from infllm_plus.text.templates import encode_chat, stop_ids
+from infllm_plus.text.tokens import encode_text, leading_ids
 
 SUFFIX_MODE_HEAD = 128
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmark.bm25 import Passages, tokens_in
 from infllm_plus.errors import InputError
-from infllm_plus.hf.prompts import encode_text
+from infllm_plus.text.tokens import encode_text
 
 _CHOICES = ("C_", "OPTION_")
 

@@ -17,7 +17,7 @@ from infllm_plus.document.content import Content
 from infllm_plus.document.document import UNREAD_TOKENS, Document
 from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.hf.installed import require_patch
-from infllm_plus.hf.prompts import stop_ids
+from infllm_plus.text.templates import stop_ids
 
 GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
 

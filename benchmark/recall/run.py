@@ -21,7 +21,7 @@ from infllm_plus.errors import InputError
 from infllm_plus.hf.installed import require_patch
 from infllm_plus.hf.loading import load_model
 from infllm_plus.hf.patch import patch_model, patch_of, unpatch_model
-from infllm_plus.hf.prompts import leading_ids
+from infllm_plus.text.tokens import leading_ids
 
 TEXT_OPTIONS = ("seed", "questions_per_text", "ceiling_filler", "fork_steps", "score_last")
 

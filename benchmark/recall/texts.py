@@ -8,10 +8,10 @@ from typing import Any
 
 from benchmark.prediction.answering import truncate
 from benchmark.recall.tasks import TASKS, Question
-from infllm_plus.document.templates import ChatTemplate
 from infllm_plus.errors import InputError
 from infllm_plus.facts import PlantedText, plant
-from infllm_plus.hf.prompts import chat_frame, encode_text, leading_ids
+from infllm_plus.text.templates import ChatTemplate, chat_frame
+from infllm_plus.text.tokens import encode_text, leading_ids
 
 INSTRUCTION = "Read the text, then answer the question about it.\n\n"
 # With nothing after the text, a small model goes on with it, however short it is.

@@ -21,8 +21,8 @@ from infllm_plus.hf.installed import require_patch
 from infllm_plus.hf.loading import load_model
 from infllm_plus.hf.loading.placement import choose_dtype
 from infllm_plus.hf.patch import patch_model, unpatch_model
-from infllm_plus.hf.prompts import encode_text
 from infllm_plus.methods.inf_llm_plus import SpanLayer
+from infllm_plus.text.tokens import encode_text
 
 CPU_WARM_UP_TOKENS = 256
 WARM_UP_NEW_TOKENS = 3

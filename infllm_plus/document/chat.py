@@ -7,15 +7,15 @@ from infllm_plus.document.answer import Answer
 from infllm_plus.document.content import Content
 from infllm_plus.document.document import Document, with_system
 from infllm_plus.document.generation import DefaultLimit, generate_reply, generation_options
-from infllm_plus.document.prompt import PromptFormat
 from infllm_plus.document.reading import PrefixCache
-from infllm_plus.document.reply import ReplyDecoder, ReplyStreamer
-from infllm_plus.document.templates import ROLES
 from infllm_plus.document.turn import Turn
 from infllm_plus.errors import InputError
 from infllm_plus.files import check_text
 from infllm_plus.hf.cache import CacheStats, MemoryCache
 from infllm_plus.hf.installed import require_patch
+from infllm_plus.text.prompt import PromptFormat
+from infllm_plus.text.reply import ReplyDecoder, ReplyStreamer
+from infllm_plus.text.templates import ROLES
 
 _ANSWER_TOKENS = DefaultLimit(512)
 

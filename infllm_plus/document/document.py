@@ -14,15 +14,15 @@ from infllm_plus.document.answer import Answer
 from infllm_plus.document.content import Content
 from infllm_plus.document.generation import DefaultLimit, generate_reply, generation_options
 from infllm_plus.document.passages import Extent, cut_passages
-from infllm_plus.document.prompt import REJOINED_CHARACTERS, PromptFormat
 from infllm_plus.document.reading import read_into
-from infllm_plus.document.reply import ReplyDecoder, ReplyStreamer
 from infllm_plus.errors import InputError
 from infllm_plus.files import Source, check_question, check_text
 from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CacheStats, MemoryCache
 from infllm_plus.hf.installed import Patch, require_patch
 from infllm_plus.plan.shape import Workload
+from infllm_plus.text.prompt import REJOINED_CHARACTERS, PromptFormat
+from infllm_plus.text.reply import ReplyDecoder, ReplyStreamer
 
 # The last tokens are left for the question's call, since they may merge with what follows.
 UNREAD_TOKENS = 4

@@ -8,13 +8,13 @@ import torch
 from transformers import StoppingCriteriaList
 
 from infllm_plus.document.passages import Extent, attended_tokens
-from infllm_plus.document.reply import CONTEXT_TOKENS, ReplyDecoder, ReplyStreamer
 from infllm_plus.errors import InputError
 from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
 from infllm_plus.hf.installed import require_patch
-from infllm_plus.hf.prompts import stop_ids
 from infllm_plus.plan.shape import Workload
+from infllm_plus.text.reply import CONTEXT_TOKENS, ReplyDecoder, ReplyStreamer
+from infllm_plus.text.templates import stop_ids
 
 _RESERVED = {
     "inputs",

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from infllm_plus.document.prompt import shared_length
 from infllm_plus.errors import CacheError
 from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, state_of
 from infllm_plus.hf.installed import require_patch
 from infllm_plus.plan.shape import Workload
+from infllm_plus.text.prompt import shared_length
 
 
 def read_into(

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from infllm_plus.config import Sizes
 from infllm_plus.document.content import Content
 from infllm_plus.document.passages import Extent, Passage, cut_passages
-from infllm_plus.document.prompt import PromptFormat, shared_length
-from infllm_plus.document.templates import ROLES
 from infllm_plus.files import Source
+from infllm_plus.text.prompt import PromptFormat, shared_length
+from infllm_plus.text.templates import ROLES
 
 _SEPARATOR = "\n\n"
 

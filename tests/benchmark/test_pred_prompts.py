@@ -11,7 +11,8 @@ from benchmark.suites.examples import read_examples
 from benchmark.suites.recipes import Recipe, load_recipe
 from benchmark.suites.tasks import GROUPS, TASKS
 from infllm_plus import ConfigError
-from infllm_plus.hf.prompts import chat_frame, encode_chat, encode_text, stop_ids
+from infllm_plus.text.templates import chat_frame, encode_chat, stop_ids
+from infllm_plus.text.tokens import encode_text
 from tests.tiny import tiny_tokenizer
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from infllm_plus.document.templates import ChatTemplate
 from infllm_plus.errors import UnsupportedModelError
+from infllm_plus.text.templates import ChatTemplate
 
 # No message holds a NUL, so marks made of it pass through a template and cannot be forged.
 _MARK = re.compile("\0([^\0]*)\0")

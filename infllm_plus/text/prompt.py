@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from infllm_plus.document.transcript import Piece, Transcriber
 from infllm_plus.errors import UnsupportedModelError
-from infllm_plus.hf.prompts import encode_chat
+from infllm_plus.text.templates import encode_chat
+from infllm_plus.text.transcript import Piece, Transcriber
 
 # Tokens can merge across the join with the question, so this much of the document's end is tokenized again.
 REJOINED_CHARACTERS = 512

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
-from infllm_plus.hf.prompts import encode_text
+from infllm_plus.text.tokens import encode_text
 
 CONTEXT_TOKENS = 32  # A token changes the text of far fewer tokens before it.
 
@@ -50,7 +48,7 @@ class ReplyStreamer:
     def sent(self) -> str:
         return "".join(self._pieces)
 
-    def put(self, tokens: Tensor) -> None:
+    def put(self, tokens: Any) -> None:
         if not self._has_prompt:  # It comes first.
             self._has_prompt = True
             return
