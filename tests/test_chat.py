@@ -7,35 +7,13 @@ import pytest
 import torch
 
 from infllm_plus import Chat, Document, InputError, patch_model
-from tests.test_document import SIZES, TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
-from tests.tiny import TYPES, tiny_model, tiny_tokenizer
-
-# Like Qwen3's, it drops the reasoning of earlier answers. Like Mistral's, it moves the system prompt to the last turn.
-REWRITING = (
-    "{% for m in messages if m.role != 'system' %}<|im_start|>"
-    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}: {% endif %}"
-    "{{ m.content if loop.revindex <= 2 else m.content.split('</think>')[-1] | trim }}<|im_end|>{% endfor %}"
-)
-
-
-def templated(template):
-    tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = template
-    return tokenizer
-
-
-def turns(*texts):
-    return [{"role": ("user", "assistant")[number % 2], "content": text} for number, text in enumerate(texts)]
+from tests.chats import REWRITING, forced, templated, turns
+from tests.documents import SIZES, TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
+from tests.tiny import TYPES, tiny_model
 
 
 def logits(chat, message, tokens=3):
     return scores_of(lambda **options: chat.send(message, tokens, min_new_tokens=tokens, **options))
-
-
-def forced(text):
-    """Options under which the model says `text`."""
-    ids = iter([*TOKENIZER.encode(text, add_special_tokens=False), TOKENIZER.eos_token_id])
-    return {"prefix_allowed_tokens_fn": lambda row, seen: [next(ids)]}
 
 
 def assert_answers_as_if_fresh(chat, fresh, message):

@@ -13,8 +13,7 @@ from infllm_plus.document.turn import Turn
 from infllm_plus.text import templates
 from infllm_plus.text.conv_types import CONV_TYPES
 from infllm_plus.text.prompt import PromptFormat
-from tests.test_chat import REWRITING, templated, turns
-from tests.test_document_prompt import merging_tokenizer, random_text
+from tests.chats import REWRITING, merging_tokenizer, random_text, templated, turns
 
 SIZES = derive_sizes(Config(), 8192)
 EACH = "{% for m in messages %}<s>{{ m.role }} {{ m.content FILTER }}</s>{% endfor %}<s>assistant"

@@ -16,27 +16,11 @@ from infllm_plus.document import Answer
 from infllm_plus.document.passages import Extent, cut_passages
 from infllm_plus.facts import generate_facts
 from infllm_plus.files.reading import MAX_FILE_BYTES
-from tests.test_document import SIZES, TEXT
+from tests.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
+from tests.documents import SIZES, TEXT
 from tests.test_files import pdf_of
-from tests.tiny import save_tiny_checkpoint
 
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkpoint")
-    save_tiny_checkpoint(folder, max_position_embeddings=256)
-    return str(folder)
-
-
-@pytest.fixture
-def model_options(checkpoint):
-    return ["--model", checkpoint, *(f"--set={key}={value}" for key, value in SIZES.items())]
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder_with_a_book(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "book.txt").write_text(TEXT, encoding="utf-16", newline="\r\n")
+# ruff: noqa: F811
 
 
 def answers(capsys, *arguments):

@@ -10,9 +10,9 @@ import pytest
 
 from infllm_plus import Chat, Document, load_model
 from infllm_plus.cli import main
-from tests.test_chat import forced, turns
-from tests.test_cli import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
-from tests.test_document import SIZES, TEXT
+from tests.chats import forced, turns
+from tests.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
+from tests.documents import SIZES, TEXT
 from tests.test_files import pdf_of
 
 # ruff: noqa: F811

@@ -1,29 +1,11 @@
-import random
-
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
-from infllm_plus import Chat, Document, InputError, UnsupportedModelError, patch_model
-from tests.tiny import TYPES, tiny_model, tiny_tokenizer
-
-TOKENIZER = tiny_tokenizer()
-SIZES = {"n_init": 12, "n_local": 48, "block_size": 8, "topk": 4, "exc_block_size": 16, "chunk_size": 64}
-WORDS = ["whale ", "ship ", "sea. ", "曹操", "天下。", "🐋", "\n"]
-TEXT = "".join(random.Random(0).choices(WORDS, k=80))
-
-
-def plain_model(seed=0, **overrides):
-    return tiny_model(seed=seed, vocab_size=len(TOKENIZER), max_position_embeddings=256, **overrides)
-
-
-def patched_model(**settings):
-    return patch_model(plain_model(), **SIZES | settings)
-
-
-def read(model, text=TEXT):
-    return Document.read(model, TOKENIZER, text, progress=False)
+from infllm_plus import Chat, Document, InputError, UnsupportedModelError
+from tests.documents import TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
+from tests.tiny import TYPES
 
 
 def generated(model, text, question, **options):
@@ -31,13 +13,6 @@ def generated(model, text, question, **options):
     prompt = TOKENIZER.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     output = model.generate(**prompt, max_new_tokens=8, eos_token_id=TOKENIZER.eos_token_id, **options)
     return output[0, prompt["input_ids"].shape[1] :]
-
-
-def scores_of(ask):
-    """The logits behind an answer: a random model's text alone hides small differences."""
-    seen = []
-    ask(logits_processor=[lambda ids, scores: seen.append(scores.clone()) or scores])
-    return torch.cat(seen)
 
 
 @pytest.fixture(scope="module")

@@ -3,34 +3,15 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import PreTrainedTokenizerFast
 
 from infllm_plus.text.prompt import PromptFormat
+from tests.chats import merging_tokenizer, random_text
 
-PIECES = ["the", "whale", "user", " ", " ", "  ", "\n", "\n\n", ".", "?", "aaaa", "三国", "🐋", "12"]
 TEMPLATES = {
     "chatml": "<s>user\n{{ messages[0].content }}</s>\n<s>assistant{{ '\n' }}",
     "trimming": "<s>user\n\n{{ messages[0].content | trim }}</s>\n<s>assistant{{ '\n' }}",
     "inline": "<s>user {{ messages[0].content }} the whale",
 }
-
-
-def random_text(rng, pieces):
-    return "".join(rng.choices(PIECES, k=pieces))
-
-
-def merging_tokenizer(kind, template):
-    backend = Tokenizer(models.BPE())
-    if kind == "bytes":
-        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    else:
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-        backend.decoder = decoders.Metaspace(prepend_scheme="first")
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=420, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet)
-    backend.train_from_iterator([random_text(random.Random(seed), 50) for seed in range(200)], trainer)
-    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
 
 
 def whole_prompt(tokenizer, text, question, prefix=""):

@@ -4,12 +4,11 @@ import os
 import shutil
 
 import pytest
-import torch
 from transformers import AutoModelForCausalLM
 
 from infllm_plus import CacheError, Document, InputError, UnsupportedModelError, patch_model
 from infllm_plus.document import identity, storage
-from tests.test_document import SIZES, TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
+from tests.documents import SIZES, TEXT, TOKENIZER, assert_same_answers, patched_model, plain_model, read
 from tests.tiny import TYPES, tiny_tokenizer
 
 
@@ -27,14 +26,6 @@ def saved(original, tmp_path):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def assert_same_answers(first, second):
-    expected = scores_of(lambda **options: first.ask("Who?", 6, **options))
-    torch.testing.assert_close(
-        scores_of(lambda **options: second.ask("Who?", 6, **options)), expected, atol=1e-5, rtol=0
-    )
-    assert [p.text for p in first.ask("Who?", 1).passages] == [p.text for p in second.ask("Who?", 1).passages]
 
 
 @pytest.mark.parametrize(("kind", "text"), [*((kind, TEXT) for kind in TYPES), ("inf-llm-plus", "x")], ids=range(6))

@@ -14,7 +14,7 @@ from benchmark.recall.journal import Journal
 from benchmark.run_folder import RunFolder
 from infllm_plus import Chat, ConfigError, Document, InputError, load_config, load_model
 from infllm_plus.cli import main
-from tests.test_document_saving import assert_same_answers
+from tests.documents import assert_same_answers
 from tests.tiny import TINY, TYPES, tiny_tokenizer
 
 RELEASE = Path(__file__).parent / "data" / "release-0.1.0"
