@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from benchmark.json_files import encode_row, field, read_rows, replacing
-from benchmark.provenance import warn_of_newer_settings
+from benchmark.provenance import resumed_config
 from infllm_plus.errors import InputError
 
 Record = dict[str, Any]
@@ -39,9 +39,8 @@ class BaseJournal:
         for run in self._runs:
             self._require_same(run["settings"], settings, "")
             for label in methods.keys() & run["methods"].keys():
-                stored = {"block_scorer": None} | run["methods"][label]  # The first runs did not name it.
-                self._require_same(stored, methods[label], f" for {label}")
-                warn_of_newer_settings(self.path, stored, methods[label])
+                wanted = json.loads(json.dumps(methods[label]))
+                self._require_same(resumed_config(self.path, run["methods"][label], wanted), wanted, f" for {label}")
 
     def begin(self, settings: Record, methods: dict[str, Record], **provenance: Any) -> None:
         run = {"kind": "run", "format_version": self.format_version, "settings": settings, "methods": methods}

@@ -3,13 +3,15 @@
 import os
 import platform
 import warnings
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from infllm_plus.config import Config
 from infllm_plus.config.scorers import scorer_file
 from infllm_plus.versions import PACKAGES, cpu_name, package_versions
+
+_VOTE_SETTINGS = ("calibrated_layers", "best_last", "renew_early", "retrieval_heads")
 
 
 def describe_environment() -> dict[str, Any]:
@@ -38,12 +40,20 @@ def describe_config(config: Config) -> dict[str, Any]:
     return asdict(config) | ({"block_scorer_sha256": scorer_file(name).sha256} if isinstance(name, str) else {})
 
 
-def warn_of_newer_settings(path: Path, stored: dict[str, Any], config: dict[str, Any]) -> None:
-    """An earlier release's results still resume, but were made without the settings that it did not know."""
-    newer = [key for key in config if key not in stored and config[key] != getattr(Config, key, None)]
-    if newer and config["type"] == "inf-llm-plus":  # No newer setting changes another type's results.
+def resumed_config(path: Path, stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """The settings that `config` must equal to resume the results at `path`, which were made under `stored`.
+
+    A setting that is newer than the results had its default. Results that lack a setting of the vote come from a
+    release that voted differently, and whose shipped configs did too. They resume under today's vote, with a warning.
+    """
+    defaults = {field.name: field.default for field in fields(Config) if field.name in config}
+    vote = {key: config[key] for key in _VOTE_SETTINGS if key in config}
+    if not (newer := [key for key in vote if key not in stored]):
+        return defaults | stored
+    if config["type"] == "inf-llm-plus":  # No other type votes.
         warnings.warn(
-            f"{path} was started by a release without {' and '.join(newer)}, so old and new results will be mixed. "
-            "For figures to report, choose another --output_dir_path.",
+            f"{path} was started by a release without {' and '.join(newer)}, so old and new results will be mixed: "
+            "the selection of blocks has changed. For figures to report, choose another --output_dir_path.",
             stacklevel=1,
         )
+    return defaults | stored | vote

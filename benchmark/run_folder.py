@@ -8,8 +8,7 @@ from typing import Any
 from filelock import FileLock
 
 from benchmark.json_files import Row, encode_row, field, read_json, read_rows, replacing, write_json
-from benchmark.provenance import warn_of_newer_settings
-from infllm_plus.config import Config
+from benchmark.provenance import resumed_config
 from infllm_plus.errors import ConfigError, InputError
 
 FORMAT_VERSION = 1
@@ -38,7 +37,7 @@ class RunFolder:
         self.path = path
         self._settings = settings
         self._tasks = tasks
-        warn_of_newer_settings(path, self._matching_record()["settings"].get("config", {}), settings.get("config", {}))
+        self._matching_record()
         path.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(path / ".lock")
 
@@ -85,7 +84,8 @@ class RunFolder:
             if has_predictions:
                 raise InputError(f"{self.path} holds predictions but no {RECORD_NAME}. Choose another output folder.")
             return {"format": FORMAT_VERSION, "settings": self._settings, "tasks": {}, "selected": {}, "launches": []}
-        changes = _differences(record["settings"], self._settings)
+        config = resumed_config(self.path, record["settings"].get("config", {}), self._settings.get("config", {}))
+        changes = _differences(record["settings"] | {"config": config}, self._settings)
         for task in sorted(record["tasks"].keys() & self._tasks.keys()):
             changes += [f"{task}'s {change}" for change in _differences(record["tasks"][task], self._tasks[task])]
         if changes:
@@ -111,9 +111,7 @@ def _checked(row: Row, place: str) -> Row:
 def _differences(stored: Row, current: Row) -> list[str]:
     changes = []
     for key in current:
-        if key in ("calibrated_layers", "best_last", "renew_early") and key not in stored:
-            continue  # A shipped config gained these after the first release, whose folders still resume.
-        before: Any = stored.get(key, getattr(Config, key, None))  # A setting newer than the folder had its default.
+        before: Any = stored.get(key)  # An option that is newer than the folder was unset.
         if isinstance(before, dict) and isinstance(current[key], dict):
             changes += _differences(before, current[key])
         elif before != current[key]:
