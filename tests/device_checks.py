@@ -16,19 +16,19 @@ from unittest.mock import patch
 import torch
 
 from infllm_plus.config.counts import at_least
-from tests.check_pool import run_checks
+from tests.support.check_pool import run_checks
 
 ON_CUDA = torch.cuda.device_count() > 0
 DEVICE = torch.device("cuda", 0) if ON_CUDA else torch.device("cpu")
 if not ON_CUDA:
     os.environ["TRITON_INTERPRET"] = "1"
 # The workers are forked from a process that has imported these, so none of them may ask anything of a card on import.
-PRELOAD = ["infllm_plus.hf.patch", "transformers.models.llama.modeling_llama", "tests.tiny"]
+PRELOAD = ["infllm_plus.hf.patch", "transformers.models.llama.modeling_llama", "tests.support.tiny"]
 
 
 def all_checks():
     """Their names, and the module and function of each with its arguments."""
-    from tests.tiny import FAMILY_SETTINGS
+    from tests.support.tiny import FAMILY_SETTINGS
 
     checks = {f"ops: {name}": ("kernel_cases", "check_ops", "triton", name) for name in _names("kernel_cases")}
     if ON_CUDA:
@@ -51,11 +51,11 @@ def run_check(module, function, *arguments):
     with warnings.catch_warnings(), nullcontext() if ON_CUDA else _mended_interpreter():
         warnings.filterwarnings("error", message=".*backend")  # A fallback is a failure here.
         warnings.filterwarnings("ignore", category=RuntimeWarning)  # The interpreter computes masked lanes too.
-        getattr(importlib.import_module(f"tests.{module}"), function)(*arguments)
+        getattr(importlib.import_module(f"tests.support.{module}"), function)(*arguments)
 
 
 def _names(module):
-    return importlib.import_module(f"tests.{module}").CASES
+    return importlib.import_module(f"tests.support.{module}").CASES
 
 
 @contextmanager

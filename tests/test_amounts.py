@@ -10,7 +10,7 @@ import pytest
 from infllm_plus import plan_memory
 from infllm_plus.config.amounts import as_bytes, show_apart, show_at_least, show_bytes
 from infllm_plus.plan import budgets
-from tests.tiny import TINY, tiny_config
+from tests.support.tiny import TINY, tiny_config
 
 UNITS = ["B", "KiB", "MiB", "GiB", "TiB"]
 AMOUNT = rf"([\d,.]+ (?:{'|'.join(UNITS)}))"

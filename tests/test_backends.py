@@ -14,9 +14,9 @@ from infllm_plus.cli import main
 from infllm_plus.ops import backends, cards, choosing, flash, fused, reference
 from infllm_plus.ops.partial import Band, Scoring
 from infllm_plus.ops.trial import Trial
-from tests.pretend_card import pretend_card
-from tests.runs import assert_close, in_calls, patched
-from tests.tiny import TINY, random_ids, tiny_model
+from tests.support.pretend_card import pretend_card
+from tests.support.runs import assert_close, in_calls, patched
+from tests.support.tiny import TINY, random_ids, tiny_model
 
 CPU = torch.device("cpu")
 WHERE = CPU, torch.bfloat16, 16

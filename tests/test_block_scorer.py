@@ -22,9 +22,9 @@ from infllm_plus.config.scorers import VARIABLE, _run
 from infllm_plus.document import identity, storage
 from infllm_plus.facts import default_haystack
 from infllm_plus.methods import scorer as hook
-from tests.naive import NaiveModel
-from tests.runs import assert_close, feed, in_calls, naive_in_calls, patched
-from tests.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model
+from tests.support.naive import NaiveModel
+from tests.support.runs import assert_close, feed, in_calls, naive_in_calls, patched
+from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model
 
 SCORERS = """
 import torch

@@ -16,9 +16,9 @@ from infllm_plus.hf.patch import patch_of
 from infllm_plus.memory import spill
 from infllm_plus.plan import machine
 from infllm_plus.plan.usage import fit
-from tests.peaks import PeakMemory
-from tests.runs import assert_close, feed, in_calls, patched
-from tests.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
+from tests.support.peaks import PeakMemory
+from tests.support.runs import assert_close, feed, in_calls, patched
+from tests.support.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
 
 
 def answer(model, cache, tokens=900):

@@ -8,8 +8,8 @@ import torch
 from transformers import DynamicCache
 
 from infllm_plus import CacheError, InputError, MemoryCache, patch_model, unpatch_model
-from tests.runs import assert_close, feed, in_calls, patched
-from tests.tiny import TINY, TYPES, random_ids
+from tests.support.runs import assert_close, feed, in_calls, patched
+from tests.support.tiny import TINY, TYPES, random_ids
 
 
 def filled(model, tokens=150, **options):

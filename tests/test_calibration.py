@@ -9,9 +9,9 @@ from infllm_plus.facts import default_haystack
 from infllm_plus.hf.cache import open_cache
 from infllm_plus.hf.patch import patch_of
 from infllm_plus.hf.setups import describe_setup
-from tests.naive import NaiveModel
-from tests.runs import assert_close, feed, patched
-from tests.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
+from tests.support.naive import NaiveModel
+from tests.support.runs import assert_close, feed, patched
+from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
 
 SIZES = {"n_init": 4, "n_local": 192, "block_size": 16, "topk": 3, "exc_block_size": 160}
 

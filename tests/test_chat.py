@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from infllm_plus import Chat, Document, InputError, patch_model
-from tests.chats import REWRITING, forced, templated, turns
-from tests.documents import SIZES, TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
-from tests.tiny import TYPES, tiny_model
+from tests.support.chats import REWRITING, forced, templated, turns
+from tests.support.documents import SIZES, TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
+from tests.support.tiny import TYPES, tiny_model
 
 
 def logits(chat, message, tokens=3):

@@ -13,7 +13,7 @@ from infllm_plus.document.turn import Turn
 from infllm_plus.text import templates
 from infllm_plus.text.conv_types import CONV_TYPES
 from infllm_plus.text.prompt import PromptFormat
-from tests.chats import REWRITING, merging_tokenizer, random_text, templated, turns
+from tests.support.chats import REWRITING, merging_tokenizer, random_text, templated, turns
 
 SIZES = derive_sizes(Config(), 8192)
 EACH = "{% for m in messages %}<s>{{ m.role }} {{ m.content FILTER }}</s>{% endfor %}<s>assistant"

@@ -11,7 +11,7 @@ import pytest
 
 from benchmark.speed import children
 from benchmark.speed.workers import PRELOAD
-from tests.check_pool import run_checks
+from tests.support.check_pool import run_checks
 
 spoilt = []  # Stands for a CUDA context: once it has an error, all later work in the process fails.
 

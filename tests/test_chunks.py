@@ -10,9 +10,9 @@ from infllm_plus import MemoryCache, NotFiniteError, patch_model
 from infllm_plus.ops import backends
 from infllm_plus.ops.partial import Scoring
 from infllm_plus.ops.steps import Stair, Stairs
-from tests.pretend_card import pretend_card
-from tests.runs import assert_close, feed, in_calls, patched
-from tests.tiny import TINY, random_ids, tiny_model
+from tests.support.pretend_card import pretend_card
+from tests.support.runs import assert_close, feed, in_calls, patched
+from tests.support.tiny import TINY, random_ids, tiny_model
 
 
 def one_query_at_a_time(queries, keys, values, stairs, scale):

@@ -16,9 +16,9 @@ from infllm_plus.document import Answer
 from infllm_plus.document.passages import Extent, cut_passages
 from infllm_plus.facts import generate_facts
 from infllm_plus.files.reading import MAX_FILE_BYTES
-from tests.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
-from tests.documents import SIZES, TEXT
-from tests.test_files import pdf_of
+from tests.support.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
+from tests.support.documents import SIZES, TEXT
+from tests.support.pdfs import pdf_of
 
 # ruff: noqa: F811
 

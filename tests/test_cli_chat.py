@@ -10,10 +10,10 @@ import pytest
 
 from infllm_plus import Chat, Document, load_model
 from infllm_plus.cli import main
-from tests.chats import forced, turns
-from tests.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
-from tests.documents import SIZES, TEXT
-from tests.test_files import pdf_of
+from tests.support.chats import forced, turns
+from tests.support.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
+from tests.support.documents import SIZES, TEXT
+from tests.support.pdfs import pdf_of
 
 # ruff: noqa: F811
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from infllm_plus import BackendError
-from tests.runs import assert_close, in_calls, patched
-from tests.tiny import random_ids
+from tests.support.runs import assert_close, in_calls, patched
+from tests.support.tiny import random_ids
 
 CALLS = [90, *[1] * 20]
 RENEWING = {"renew_every": 6, "renew_queries": 2}

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from infllm_plus import ConfigError, MemoryCache, load_model, patch_model
 from infllm_plus.hf.cache import CACHE_ARGUMENT
-from tests.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
+from tests.support.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
 
 LEGACY = Path(__file__).parent / "data" / "legacy"
 SETTINGS = [

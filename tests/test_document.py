@@ -4,8 +4,8 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from infllm_plus import Chat, Document, InputError, UnsupportedModelError
-from tests.documents import TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
-from tests.tiny import TYPES
+from tests.support.documents import TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
+from tests.support.tiny import TYPES
 
 
 def generated(model, text, question, **options):

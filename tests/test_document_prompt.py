@@ -5,7 +5,7 @@ import random
 import pytest
 
 from infllm_plus.text.prompt import PromptFormat
-from tests.chats import merging_tokenizer, random_text
+from tests.support.chats import merging_tokenizer, random_text
 
 TEMPLATES = {
     "chatml": "<s>user\n{{ messages[0].content }}</s>\n<s>assistant{{ '\n' }}",

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from infllm_plus import CacheError, Document, InputError, UnsupportedModelError, patch_model
 from infllm_plus.document import identity, storage
-from tests.documents import SIZES, TEXT, TOKENIZER, assert_same_answers, patched_model, plain_model, read
-from tests.tiny import TYPES, tiny_tokenizer
+from tests.support.documents import SIZES, TEXT, TOKENIZER, assert_same_answers, patched_model, plain_model, read
+from tests.support.tiny import TYPES, tiny_tokenizer
 
 
 @pytest.fixture(scope="module")

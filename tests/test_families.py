@@ -9,9 +9,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from infllm_plus import InputError, UnsupportedModelError, patch_model
 from infllm_plus.hf.families import FAMILIES
 from infllm_plus.hf.patch import patch_of
-from tests.naive import NaiveModel
-from tests.runs import assert_close, in_calls, naive_in_calls, patched
-from tests.tiny import TINY, TYPES, random_ids, tiny_config, tiny_model
+from tests.support.naive import NaiveModel
+from tests.support.runs import assert_close, in_calls, naive_in_calls, patched
+from tests.support.tiny import TINY, TYPES, random_ids, tiny_config, tiny_model
 
 LONGROPE = {"short_factor": [1.0, 1.5] * 4, "long_factor": [2.0, 5.0] * 4, "original_max_position_embeddings": 48}
 SCALINGS = {

@@ -9,6 +9,7 @@ import pytest
 
 from infllm_plus import InputError, MissingDependencyError
 from infllm_plus.files import Source, pdf, read_files, read_text, reading
+from tests.support.pdfs import pdf_of
 
 WESTERN = "“Déjà vu,” said the café’s owner — again.\nA ação custa 5 €; die Größe ist gleich.\n"
 CHINESE = "今天天气很好，我们一起去公园散步。\n他说：“这本书的第三章最有意思，大家都应该看一看。”\n"
@@ -20,26 +21,6 @@ def written(tmp_path, data, name="file.txt"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(data)
     return path
-
-
-def pdf_of(pages, password=None):
-    pypdf = pytest.importorskip("pypdf")
-    from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
-
-    def dictionary(**entries):
-        return DictionaryObject({NameObject(f"/{key}"): value for key, value in entries.items()})
-
-    font = dictionary(Type=NameObject("/Font"), Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
-    writer = pypdf.PdfWriter()
-    for text in pages:
-        page, stream = writer.add_blank_page(600, 800), DecodedStreamObject()
-        stream.set_data(f"BT /F1 12 Tf 50 700 Td ({text}) Tj ET".encode())
-        page[NameObject("/Resources")] = dictionary(Font=dictionary(F1=font))
-        page.replace_contents(stream)
-    if password:
-        writer.encrypt(password)
-    writer.write(output := io.BytesIO())
-    return output.getvalue()
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])

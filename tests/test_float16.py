@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from infllm_plus import CacheError, MemoryCache, NotFiniteError, patch_model
 from infllm_plus.hf.cache import CACHE_ARGUMENT
-from tests.runs import feed, in_calls, patched
-from tests.tiny import TINY, TYPES, random_ids, tiny_model
+from tests.support.runs import feed, in_calls, patched
+from tests.support.tiny import TINY, TYPES, random_ids, tiny_model
 
 
 @pytest.fixture

@@ -4,9 +4,9 @@ import torch
 from omegaconf import OmegaConf
 
 from infllm_plus import MemoryCache, patch_model
-from tests.naive import NaiveModel
-from tests.runs import assert_close, feed
-from tests.tiny import TINY, random_ids, tiny_model
+from tests.support.naive import NaiveModel
+from tests.support.runs import assert_close, feed
+from tests.support.tiny import TINY, random_ids, tiny_model
 
 
 def test_a_prompt_s_last_token_selects_alone_after_the_rest_is_read_into_a_cache():

@@ -9,9 +9,9 @@ from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.methods.setup import Setup
 from infllm_plus.ops import fused
 from infllm_plus.ops.backends import Backend
-from tests.naive import NaiveModel
-from tests.runs import assert_close, feed, patched
-from tests.tiny import TINY, TYPES, random_ids, tiny_model, tiny_tokenizer
+from tests.support.naive import NaiveModel
+from tests.support.runs import assert_close, feed, patched
+from tests.support.tiny import TINY, TYPES, random_ids, tiny_model, tiny_tokenizer
 
 RENEWING = {"renew_every": 6, "renew_queries": 3}
 PROMPT = random_ids(150)

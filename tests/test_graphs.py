@@ -1,12 +1,12 @@
-"""When a CUDA graph may stand in for the decoder. tests/device_runs.py records and replays real ones."""
+"""When a CUDA graph may stand in for the decoder. tests/support/device_runs.py records and replays real ones."""
 
 import pytest
 import torch
 from torch import nn
 
 from infllm_plus.hf.graphs import fingerprint, obstacle
-from tests.runs import patched
-from tests.tiny import random_ids
+from tests.support.runs import patched
+from tests.support.tiny import random_ids
 
 
 class Doubling(nn.Module):

@@ -13,7 +13,7 @@ import pytest
 
 from infllm_plus import __version__
 from infllm_plus.config.sources import shipped_configs
-from tests.tiny import save_tiny_checkpoint
+from tests.support.tiny import save_tiny_checkpoint
 
 ROOT = Path(__file__).resolve().parents[1]
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--disable-pip-version-check"]

@@ -11,8 +11,8 @@ from infllm_plus import MemoryCache, patch_model
 from infllm_plus.hf.patch import patch_of
 from infllm_plus.ops import choosing
 from infllm_plus.ops.trial import Trial
-from tests.runs import feed, in_calls
-from tests.tiny import random_ids, tiny_model
+from tests.support.runs import feed, in_calls
+from tests.support.tiny import random_ids, tiny_model
 
 pytest.importorskip("triton", reason="Triton has wheels only for Linux")
 

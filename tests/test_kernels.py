@@ -22,6 +22,6 @@ def test_every_kernel_compiles_within_the_shared_memory_of_real_cards():
     # The interpreter replaces Triton's functions on import, so this needs a process of its own.
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kernel_builds"], env=environment, capture_output=True, text=True
+        [sys.executable, "-m", "tests.support.kernel_builds"], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr

@@ -6,8 +6,8 @@ import torch
 from infllm_plus import CacheError, Document, MemoryCache, patch_model
 from infllm_plus.methods.inf_llm_plus import SpanLayer
 from infllm_plus.ops.encoding import decode, encode
-from tests.runs import assert_close, feed, in_calls, patched
-from tests.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
+from tests.support.runs import assert_close, feed, in_calls, patched
+from tests.support.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
 
 CALLS = [150, *[1] * 20, 30]
 

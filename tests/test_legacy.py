@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Mp
 
 from infllm_plus import UnsupportedModelError, load_model, unpatch_model
 from infllm_plus.hf.loading import load_unpatched
-from tests.tiny import TINY, random_ids, tiny_tokenizer
+from tests.support.tiny import TINY, random_ids, tiny_tokenizer
 
 LEGACY = Path(__file__).parent / "data" / "legacy"
 FAMILIES = ["internlm2", "chatglm4", "baichuan-7b", "baichuan2-13b"]

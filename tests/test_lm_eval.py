@@ -12,8 +12,8 @@ from torch.nn.functional import cross_entropy
 
 from infllm_plus import ConfigError, InputError, load_model
 from infllm_plus.cli import main
-from tests.naive import NaiveModel
-from tests.tiny import TINY, save_tiny_checkpoint
+from tests.support.naive import NaiveModel
+from tests.support.tiny import TINY, save_tiny_checkpoint
 
 lm_eval = pytest.importorskip("lm_eval", reason="needs the lm-eval extra")
 

@@ -13,7 +13,7 @@ from infllm_plus import Config, ConfigError, UnsupportedModelError, load_model
 from infllm_plus.hf.loading import load_unpatched
 from infllm_plus.hf.loading.placement import choose_device_map, choose_dtype
 from infllm_plus.hf.patch import patch_of
-from tests.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_tokenizer
+from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_tokenizer
 
 
 @pytest.fixture

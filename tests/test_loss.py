@@ -5,9 +5,9 @@ import torch
 
 from infllm_plus import InputError, MemoryBudgetError, NotFiniteError, patch_model
 from infllm_plus.hf import loss
-from tests.peaks import PeakMemory
-from tests.runs import assert_close, patched
-from tests.tiny import TINY, random_ids, tiny_model
+from tests.support.peaks import PeakMemory
+from tests.support.runs import assert_close, patched
+from tests.support.tiny import TINY, random_ids, tiny_model
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "cohere", "mixtral", "mpt", "gpt_neox"])

@@ -16,8 +16,8 @@ from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.memory.slots import SlotTable
 from infllm_plus.memory.transfers import Host
-from tests.runs import feed, in_calls, patched
-from tests.tiny import random_ids
+from tests.support.runs import feed, in_calls, patched
+from tests.support.tiny import random_ids
 
 BLOCK_BYTES = 2 * 2 * 8 * 16 * 4  # Keys and values, KV heads, tokens, features, float32.
 

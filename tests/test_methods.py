@@ -14,9 +14,9 @@ from infllm_plus.memory import index
 from infllm_plus.methods import schedule, vote
 from infllm_plus.methods.selection import find_favourite, put_best_last
 from infllm_plus.methods.step import Choice
-from tests.naive import NaiveModel
-from tests.runs import assert_close, feed, in_calls, naive_in_calls, patched
-from tests.tiny import TINY, TYPES, random_ids, tiny_model
+from tests.support.naive import NaiveModel
+from tests.support.runs import assert_close, feed, in_calls, naive_in_calls, patched
+from tests.support.tiny import TINY, TYPES, random_ids, tiny_model
 
 GOLDEN = Path(__file__).parent / "data" / "golden"
 CASES = json.loads((GOLDEN / "cases.json").read_text())

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.naive import NaiveModel, four_bit_copy
+from tests.support.naive import NaiveModel, four_bit_copy
 
 DATA = Path(__file__).parent / "data"
 GOLDEN_CASES = json.loads((DATA / "golden/cases.json").read_text())

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from infllm_plus import ConfigError, InputError, UnsupportedModelError, patch_model, unpatch_model
 from infllm_plus.hf.patch import patch_of
-from tests.runs import assert_close, patched
-from tests.tiny import TINY, TYPES, random_ids, tiny_model
+from tests.support.runs import assert_close, patched
+from tests.support.tiny import TINY, TYPES, random_ids, tiny_model
 
 IDS = random_ids(120)
 

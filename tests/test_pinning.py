@@ -10,9 +10,9 @@ from infllm_plus import Document, MemoryCache, patch_model, plan_memory
 from infllm_plus.memory import relay, transfers
 from infllm_plus.memory.pinning import Pinner
 from infllm_plus.plan import card as planned
-from tests.pretend_card import pretend_card
-from tests.runs import assert_close, feed, in_calls
-from tests.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
+from tests.support.pretend_card import pretend_card
+from tests.support.runs import assert_close, feed, in_calls
+from tests.support.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
 
 SIZES = {**TINY, "n_local": 64, "exc_block_size": 32, "block_size": 4, "chunk_size": 64}
 IDS = random_ids(600)

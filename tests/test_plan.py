@@ -9,9 +9,9 @@ from infllm_plus import ConfigError, MemoryCache, load_model, patch_model, plan_
 from infllm_plus.cli import main
 from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.memory.slabs import slab_entries, slabs_bytes
-from tests.peaks import PeakMemory
-from tests.runs import feed, patched
-from tests.tiny import FAMILY_SETTINGS, TINY, TYPES, random_ids, save_tiny_checkpoint, tiny_config, tiny_model
+from tests.support.peaks import PeakMemory
+from tests.support.runs import feed, patched
+from tests.support.tiny import FAMILY_SETTINGS, TINY, TYPES, random_ids, save_tiny_checkpoint, tiny_config, tiny_model
 
 ON_THE_CPU = {"device_map": "cpu", "dtype": "float32"}
 

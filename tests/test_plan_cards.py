@@ -11,9 +11,9 @@ from infllm_plus.hf import admission
 from infllm_plus.hf.patch import patch_of
 from infllm_plus.plan import machine
 from infllm_plus.plan.card import split_bytes
-from tests.pretend_card import pretend_card
-from tests.runs import patched
-from tests.tiny import TINY, random_ids, tiny_config, tiny_model
+from tests.support.pretend_card import pretend_card
+from tests.support.runs import patched
+from tests.support.tiny import TINY, random_ids, tiny_config, tiny_model
 
 MIB, GIB = 2**20, 2**30
 

@@ -17,9 +17,9 @@ from infllm_plus.calibration import score_layers
 from infllm_plus.facts import default_haystack
 from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.ops.trial import Trial
-from tests.pretend_card import pretend_card
-from tests.runs import assert_close, feed, in_calls
-from tests.tiny import TINY, TYPES, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
+from tests.support.pretend_card import pretend_card
+from tests.support.runs import assert_close, feed, in_calls
+from tests.support.tiny import TINY, TYPES, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
 
 # A prompt of this length evicts more blocks than it selects, and its decoded tokens renew the selection.
 PROMPT = 84

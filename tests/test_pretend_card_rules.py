@@ -10,8 +10,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from infllm_plus.ops.choosing import choose_backend
-from tests.pretend_card import pretend_card
-from tests.runs import assert_close
+from tests.support.pretend_card import pretend_card
+from tests.support.runs import assert_close
 
 CUDA = torch.device("cuda", 0)
 both_grad_modes = pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.inference_mode])

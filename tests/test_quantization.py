@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from infllm_plus import ConfigError, MissingDependencyError, load_model
 from infllm_plus.hf.loading import load_unpatched
-from tests.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
+from tests.support.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
 
 GROUP = 32
 ZERO_POINT = 8

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from infllm_plus import CacheError, ConfigError, MemoryCache, load_config, patch_model
-from tests.naive import NaiveModel
-from tests.runs import assert_close, feed, in_calls, patched
-from tests.tiny import TINY, random_ids, tiny_model
+from tests.support.naive import NaiveModel
+from tests.support.runs import assert_close, feed, in_calls, patched
+from tests.support.tiny import TINY, random_ids, tiny_model
 
 SETTINGS = {"question_first": True, "n_init": 13, "topk": 5}
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from infllm_plus import load_config
 from infllm_plus.config.sources import shipped_configs
 from infllm_plus.facts import default_haystack
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.support.tiny import tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parents[1]
 # As many layers and positions as the shipped configs count on. Half the tokens end an answer, which keeps it short.

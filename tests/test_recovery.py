@@ -5,8 +5,8 @@ import torch
 
 from infllm_plus import CacheError, MemoryBudgetError, MemoryCache
 from infllm_plus.hf.cache import CACHE_ARGUMENT
-from tests.runs import assert_close, feed, in_calls, patched
-from tests.tiny import random_ids
+from tests.support.runs import assert_close, feed, in_calls, patched
+from tests.support.tiny import random_ids
 
 ERRORS = [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("DefaultCPUAllocator: can't allocate memory")]
 

@@ -1,4 +1,4 @@
-"""The relay's bookkeeping, with a stand-in for a CUDA stream. tests/device_runs.py has the real thing."""
+"""The relay's bookkeeping, with a stand-in for a CUDA stream. tests/support/device_runs.py has the real thing."""
 
 import random
 from types import SimpleNamespace

@@ -21,8 +21,8 @@ from infllm_plus import Chat, ConfigError, Document, InputError, MemoryCache, lo
 from infllm_plus.cli import main
 from infllm_plus.config import derive_sizes, parse_overrides
 from infllm_plus.document import identity, storage
-from tests.documents import assert_same_answers
-from tests.tiny import TINY, TYPES, tiny_tokenizer
+from tests.support.documents import assert_same_answers
+from tests.support.tiny import TINY, TYPES, tiny_tokenizer
 
 RELEASE = Path(__file__).parent / "data" / "release-0.1.0"
 INTERFACE = json.loads((RELEASE / "interface.json").read_text())

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from infllm_plus.document.generation import _stop_criterion
 from infllm_plus.text.reply import ReplyDecoder, ReplyStreamer
-from tests.tiny import tiny_tokenizer
+from tests.support.tiny import tiny_tokenizer
 
 STOP = "\nQuestion:"
 WORDS = {"mixed": ["a", " b", " ", "  ", "\n", "\nQuest", ".", "é", "曹", "🐋", "<|pad|>"], "chinese": ["曹", "操"]}

@@ -15,7 +15,7 @@ from benchmark import pred
 from benchmark.prediction.answering import Answerer, truncate
 from benchmark.prediction.shards import find_shard
 from infllm_plus import ConfigError, InputError
-from tests.tiny import TINY, save_tiny_checkpoint, tiny_tokenizer
+from tests.support.tiny import TINY, save_tiny_checkpoint, tiny_tokenizer
 
 ROOT = Path(__file__).parents[2]
 ROWS = 6

@@ -13,7 +13,7 @@ from benchmark.suites.tasks import GROUPS, TASKS
 from infllm_plus import ConfigError
 from infllm_plus.text.templates import chat_frame, encode_chat, stop_ids
 from infllm_plus.text.tokens import encode_text
-from tests.tiny import tiny_tokenizer
+from tests.support.tiny import tiny_tokenizer
 
 
 def infinitebench_fields(tmp_path, task, **row):

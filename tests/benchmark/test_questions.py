@@ -18,7 +18,7 @@ from benchmark.questions.tables import score_table
 from benchmark.questions.windows import fill_budget
 from infllm_plus import ConfigError, Document, InputError, MemoryCache, load_config, load_model, patch_model
 from infllm_plus.hf.cache import CACHE_ARGUMENT
-from tests.tiny import save_tiny_checkpoint, tiny_tokenizer
+from tests.support.tiny import save_tiny_checkpoint, tiny_tokenizer
 
 SIZES = {"n_init": 8, "n_local": 96, "block_size": 16, "topk": 6, "exc_block_size": 64}
 _random = random.Random(0)

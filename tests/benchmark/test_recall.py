@@ -19,7 +19,7 @@ from benchmark.recall.texts import INSTRUCTION, REMINDER, TextBuilder
 from infllm_plus import InputError, load_config, patch_model
 from infllm_plus.config import derive_sizes
 from infllm_plus.facts import default_haystack
-from tests.tiny import random_ids, tiny_model, tiny_tokenizer
+from tests.support.tiny import random_ids, tiny_model, tiny_tokenizer
 
 SIZES = {"n_init": 8, "n_local": 96, "block_size": 16, "topk": 4, "exc_block_size": 64}
 HAYSTACK = default_haystack()[:4000]

@@ -21,7 +21,7 @@ from benchmark.speed.runner import Runner
 from benchmark.speed.shapes import SHAPES
 from infllm_plus import InfLLMError, InputError, load_config
 from infllm_plus.hf.cache import CACHE_ARGUMENT
-from tests.tiny import save_tiny_checkpoint
+from tests.support.tiny import save_tiny_checkpoint
 
 WORKLOAD = Workload(length=300, new_tokens=2, repeats=1, haystack="", shape="tiny", threads=None, seed=0)
 

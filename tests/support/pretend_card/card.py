@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from tests.pretend_card.pinning import PinnedMemory
+from tests.support.pretend_card.pinning import PinnedMemory
 
 DEVICE = torch.device("cuda", 0)
-_PLUMBING = ("torch.", "tests.pretend_card.", "contextlib.")
+_PLUMBING = ("torch.", "tests.support.pretend_card.", "contextlib.")
 
 
 class Wait(NamedTuple):

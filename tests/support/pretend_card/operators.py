@@ -5,8 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tests.pretend_card.card import DEVICE
-from tests.pretend_card.kernels import KERNELS
+from tests.support.pretend_card.card import DEVICE
+from tests.support.pretend_card.kernels import KERNELS
 
 # The host needs a value from the card, as the result or to know the result's size.
 _WAITING = {

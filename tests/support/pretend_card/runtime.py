@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.pretend_card.card import DEVICE
-from tests.pretend_card.pinning import Status
+from tests.support.pretend_card.card import DEVICE
+from tests.support.pretend_card.pinning import Status
 
 _NAME = "Pretend card"
 _SHARED_BYTES = 99 << 10  # The least that a card with Triton gives a program.

@@ -4,7 +4,7 @@ import torch
 
 from infllm_plus import MemoryCache, patch_model
 from infllm_plus.hf.cache import CACHE_ARGUMENT
-from tests.tiny import TINY, tiny_model
+from tests.support.tiny import TINY, tiny_model
 
 
 def patched(kind="inf-llm-plus", family="llama", **settings):

@@ -5,7 +5,7 @@ import random
 import torch
 
 from infllm_plus import Document, patch_model
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.support.tiny import tiny_model, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 SIZES = {"n_init": 12, "n_local": 48, "block_size": 8, "topk": 4, "exc_block_size": 16, "chunk_size": 64}

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.documents import SIZES, TEXT
-from tests.tiny import save_tiny_checkpoint
+from tests.support.documents import SIZES, TEXT
+from tests.support.tiny import save_tiny_checkpoint
 
 
 @pytest.fixture(scope="module")

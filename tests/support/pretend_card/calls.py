@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext, _device_constructors
 
-from tests.pretend_card.card import DEVICE, is_card
+from tests.support.pretend_card.card import DEVICE, is_card
 
 _FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 _ANSWERS = {

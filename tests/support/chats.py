@@ -5,8 +5,8 @@ import random
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from tests.documents import TOKENIZER
-from tests.tiny import tiny_tokenizer
+from tests.support.documents import TOKENIZER
+from tests.support.tiny import tiny_tokenizer
 
 # Like Qwen3's, it drops the reasoning of earlier answers. Like Mistral's, it moves the system prompt to the last turn.
 REWRITING = (

@@ -1,4 +1,4 @@
-"""Runs a copy of a stock model with its attention handed to tests/naive.py, and its rotation held back.
+"""Runs a copy of a stock model with its attention handed to tests/support/naive.py, and its rotation held back.
 
 Rotation is the family's own rotary module and function. Length-dependent scalings (dynamic, longrope) are
 followed only while positions stay below their threshold.

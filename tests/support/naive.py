@@ -6,7 +6,7 @@ It shares nothing with the package but the reading of settings, so that it can j
 import torch
 
 from infllm_plus.config import derive_sizes, load_config
-from tests.naive_host import HostModel
+from tests.support.naive_host import HostModel
 
 
 def steps_cut_from_the_end(ids, size):

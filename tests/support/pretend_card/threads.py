@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from tests.pretend_card import calls, operators
+from tests.support.pretend_card import calls, operators
 
 # A thread may outlive the card under which it started. Its modes then do nothing, or serve the next card.
 _card = None

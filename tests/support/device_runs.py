@@ -13,8 +13,8 @@ from infllm_plus import MemoryCache, patch_model
 from infllm_plus.hf.cache import CACHE_ARGUMENT, state_of
 from infllm_plus.hf.patch import patch_of
 from tests.device_checks import DEVICE, ON_CUDA
-from tests.runs import assert_close, feed, in_calls
-from tests.tiny import TINY, random_ids, tiny_model
+from tests.support.runs import assert_close, feed, in_calls
+from tests.support.tiny import TINY, random_ids, tiny_model
 
 # The interpreter takes a second for every few tokens.
 SIZES = TINY if ON_CUDA else {**TINY, "n_local": 8, "topk": 1}

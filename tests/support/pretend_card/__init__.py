@@ -16,9 +16,9 @@ import pytest
 import torch
 
 from infllm_plus.rope import NO_ROTATION
-from tests.pretend_card.card import Card
-from tests.pretend_card.runtime import stand_ins
-from tests.pretend_card.threads import on_every_thread
+from tests.support.pretend_card.card import Card
+from tests.support.pretend_card.runtime import stand_ins
+from tests.support.pretend_card.threads import on_every_thread
 
 # These packages remember what they have learnt of the machine in functools caches.
 _REMEMBERING = ("infllm_plus.", "transformers.utils.", "transformers.integrations.", "torch.utils._triton")
