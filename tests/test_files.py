@@ -5,6 +5,7 @@ import random
 import sys
 from contextlib import suppress
 
+import chardet
 import pytest
 
 from infllm_plus import InputError, MissingDependencyError
@@ -23,39 +24,47 @@ def written(tmp_path, data, name="file.txt"):
     return path
 
 
+SAMPLES = [
+    *((text, encoding) for text in (WESTERN, CHINESE) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),
+    *((WESTERN, encoding) for encoding in ("utf-16-le", "utf-16-be", "cp1252")),
+    (CHINESE, "gb18030"),
+    (TYPOGRAPHIC, "cp1252"),
+    ("Привет, как дела? Это русский текст.", "cp1251"),
+    ("これは日本語の文章です。今日は天気がいいですね。", "shift_jis"),
+    ("안녕하세요. 오늘 날씨가 참 좋습니다. 우리는 학교에 갑니다.", "euc_kr"),
+    ("Była mała, a potem urosła.", "cp1250"),
+    ("\x1b[31mA coloured log\x1b[0m with ~{ab~} in it.\n", "utf-8"),
+]
+HARD_SAMPLES = [(TYPOGRAPHIC, "gb18030"), (TYPOGRAPHIC, "mac_roman"), (CHINESE, "utf-16-le")]
+NEEDS_CHARDET_7 = pytest.mark.skipif(chardet.__version__.startswith("6."), reason="lm-eval holds chardet below 7")
+
+
+@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [(text, encoding) for text in (WESTERN, CHINESE) for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32")]
-    + [(WESTERN, "utf-16-le"), (WESTERN, "utf-16-be"), (WESTERN, "cp1252"), (CHINESE, "gb18030")]
-    + [(TYPOGRAPHIC, "cp1252"), (TYPOGRAPHIC, "gb18030")],
+    ("text", "encoding"), SAMPLES + [pytest.param(*sample, marks=NEEDS_CHARDET_7) for sample in HARD_SAMPLES]
 )
 def test_usual_encodings_and_line_ends_read_alike(tmp_path, text, encoding, line_end):
     assert read_text(written(tmp_path, text.replace("\n", line_end).encode(encoding))) == text
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("Привет, как дела? Это русский текст.", "cp1251"),
-        ("これは日本語の文章です。今日は天気がいいですね。", "shift_jis"),
-        ("안녕하세요. 오늘 날씨가 참 좋습니다. 우리는 학교에 갑니다.", "euc_kr"),
-        ("Była mała, a potem urosła.", "cp1250"),
-        (TYPOGRAPHIC, "mac_roman"),
-        (CHINESE, "utf-16-le"),
-    ],
-)
-def test_other_encodings_are_refused_until_named(tmp_path, text, encoding):
-    path = written(tmp_path, text.encode(encoding))
-    with pytest.raises(InputError, match="--encoding"):
-        read_text(path)
-    assert read_text(path, encoding) == text
+@pytest.mark.filterwarnings("error")
+def test_a_named_encoding_needs_no_detector_and_nor_does_utf8(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "chardet", None)
+    for text, encoding in SAMPLES + HARD_SAMPLES:
+        assert read_text(written(tmp_path, text.encode(encoding)), None if encoding == "utf-8" else encoding) == text
 
 
-def test_damaged_utf8_is_not_read_as_another_encoding(tmp_path):
-    data = "Un café très serré.".encode()
-    with pytest.raises(InputError, match=f"not valid utf-8 at byte {len(data)}"):
-        read_text(written(tmp_path, data + b"\xe9"))
+def test_a_code_page_is_detected_from_the_whole_file_and_named(tmp_path):
+    text = "A plain line of English text.\n" * 10_000 + WESTERN
+    with pytest.warns(UserWarning, match="(?i)file.txt is not UTF-8.*windows-1252.*--encoding"):
+        assert read_text(written(tmp_path, text.encode("cp1252"))) == text
+
+
+@pytest.mark.parametrize("data", ["Un café très serré.".encode(), CHINESE.encode() * 50], ids=["French", "Chinese"])
+def test_damaged_utf8_is_not_read_as_another_encoding(tmp_path, data):
+    with pytest.raises(InputError, match=f"not valid utf-8 at byte {len(data):,}"):
+        read_text(written(tmp_path, data + b"\xe9 and on."))
 
 
 @pytest.mark.parametrize("encoding", [None, "latin-1"])
