@@ -7,7 +7,7 @@ import pytest
 from infllm_plus.config import Config, derive_sizes
 from infllm_plus.document import Answer, Passage
 from infllm_plus.document.passages import Extent, attended_tokens, cut_passages
-from infllm_plus.files import Source
+from infllm_plus.files import Source, read_files
 from infllm_plus.hf.cache import Selection
 
 SIZES = derive_sizes(Config(n_init=4, n_local=16, block_size=8, topk=2, exc_block_size=8), 128)
@@ -49,6 +49,48 @@ def test_passages_are_disjoint_ordered_and_cover_what_was_attended():
         score_at = {position: p.score for p in passages for position in range(p.start, p.end)}
         for extent in extents:
             assert all(score_at[at] >= extent.score for at in range(extent.start, extent.end) if not text[at].isspace())
+
+
+@pytest.fixture
+def two_files(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.py").write_text("".join(f"{name}{line} = 0\n" for line in range(1, 100)))
+    return read_files(tmp_path)
+
+
+def block(text, first, after, score):
+    return Extent(text.index(f"\n{first}") + 1, text.index(f"\n{after}") + 1, score, True)
+
+
+def cited(passages):
+    return [(passage.source[-4:], passage.score) for passage in passages]
+
+
+@pytest.mark.parametrize(("low", "high"), [(0.1, 0.9), (-3.0, -1.0), (-1.0, 0.0)])
+def test_each_side_of_a_files_edge_gets_the_score_of_its_own_blocks(two_files, low, high):
+    text, sources = two_files
+    run = [block(text, "a90 ", "a95 ", low), block(text, "a95 ", "b2 ", low - 1), block(text, "b2 ", "b7 ", high)]
+    assert cited(cut_passages(text, run, sources)) == [("b.py", high), ("a.py", low)]
+    assert cited(cut_passages(text, run[:1], sources)) == [("a.py", low)]
+
+
+@pytest.mark.parametrize(
+    ("first", "after", "files"), [("a97 ", "b2 ", "ab"), ("a99 ", "b4 ", "ba"), ("a99 ", "b1 ", "a")]
+)
+def test_a_block_across_an_edge_cites_first_the_file_with_more_of_its_text(two_files, first, after, files):
+    text, sources = two_files
+    passages = cut_passages(text, [block(text, first, after, -2.0)], sources)
+    assert cited(passages) == [(f"{name}.py", -2.0) for name in files]
+
+
+def test_lines_are_counted_within_each_file(two_files):
+    text, sources = two_files
+    passages = cut_passages(text, [block(text, "a60 ", "a61 ", 2.0), block(text, "b50 ", "b51 ", 1.0)], sources)
+    assert [(passage.text, passage.line) for passage in passages] == [("a60 = 0\n", 60), ("b50 = 0\n", 50)]
+    assert passages[1].place.endswith("from line 50")
+    assert [passage.line for passage in cut_passages(text, [Extent(0, len(text))], sources)] == [1, 1]
+    for source in (Source(0, "a.pdf", 1), Source(0, "a.html", has_lines=False)):
+        assert cut_passages(text, [Extent(0, 9)], [source])[0].line is None
 
 
 def test_votes_renewals_and_what_is_always_in_view_all_count():

@@ -38,8 +38,8 @@ class Answer:
 
     def _mark(self, passage: Passage) -> str:
         """The passage's place on a bar that stands for the whole document."""
-        best = self.passages[0].score
-        colour = f"rgba(230,110,0,{0.3 + 0.7 * passage.score / best:.2f})" if passage.selected and best > 0 else "#888"
+        rank = self.passages.index(passage)  # Scores have no fixed range.
+        colour = f"rgba(230,110,0,{0.3 + 0.7 / (1 + rank):.2f})" if passage.selected else "#888"
         left, width = passage.start / self.document_length, len(passage.text) / self.document_length
         return (
             f'<div title="{escape(passage.place)}" style="position:absolute;height:100%;min-width:2px;'

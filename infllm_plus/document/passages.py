@@ -2,10 +2,9 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 from infllm_plus.config import Sizes
@@ -14,8 +13,8 @@ from infllm_plus.hf.cache import Selection
 
 # A cut moves outwards by at most this many characters, to the best kind of boundary within reach.
 REACH = 240
-_BOUNDARIES = (
-    re.compile(r"""[.!?]["'”’)\]]*\s+|[。！？]["”’」』）]*\s*|\n\s*\n"""),
+_BOUNDARIES = (  # A line keeps its indentation.
+    re.compile(r"""[.!?]["'”’)\]]*(?:\s*\n|\s+)|[。！？]["”’」』）]*\s*|\n\s*\n"""),
     re.compile(r"\n"),
     re.compile(r"\s+|[，、；]"),
 )
@@ -27,6 +26,7 @@ class Passage:
 
     A passage that is not `selected` was in view anyway, as the document's opening and end are; its score is 0.
     `peak` is the document's character in the middle of the passage's best block.
+    `line` is that of `start` within its file, counted from 1. A PDF or a converted file has none.
     """
 
     start: int
@@ -37,12 +37,14 @@ class Passage:
     source: str | None = None
     page: int | None = None
     peak: int | None = None
+    line: int | None = None
 
     @property
     def place(self) -> str:
         """Where the passage lies, in words."""
         page = None if self.page is None else f"page {self.page}"
-        return ", ".join(filter(None, [self.source, page, f"characters {self.start:,} to {self.end:,}"]))
+        line = f"from line {self.line}" if self.source and self.line else None
+        return ", ".join(filter(None, [self.source, page, f"characters {self.start:,} to {self.end:,}", line]))
 
 
 class Extent(NamedTuple):
@@ -67,30 +69,51 @@ def attended_tokens(trace: Sequence[Selection], sizes: Sizes, question_start: in
 
 
 def cut_passages(text: str, extents: Sequence[Extent], sources: Sequence[Source] = ()) -> list[Passage]:
-    """Disjoint passages that cover the character `extents`, best first. None crosses a file or a page."""
-    extents = [extent for extent in extents if extent.start < extent.end]
-    widened = [
-        extent._replace(start=_cut_before(text, extent.start), end=_cut_after(text, extent.end)) for extent in extents
+    """Disjoint passages that cover the character `extents`, best first. None crosses a file or a page.
+
+    A block that straddles an edge gives its score to both sides. The side with more of its text comes first.
+    """
+    edges = [0, *(source.start for source in sources), len(text)]
+    by_source = defaultdict(list)
+    for extent in extents:
+        for index in range(bisect_right(edges, extent.start) - 1, bisect_left(edges, min(extent.end, len(text)))):
+            by_source[index].append(extent)
+    ranked = [
+        entry
+        for index, own in by_source.items()
+        for entry in _passages_of(text, edges[index], edges[index + 1], own, sources[index - 1] if index else None)
     ]
-    selected = _merge([extent for extent in widened if extent.selected])
-    in_view = [part for extent in _merge([e for e in widened if not e.selected]) for part in _outside(extent, selected)]
-    source_starts = [source.start for source in sources]
-    passages = []
-    for extent in selected + in_view:
-        first, last = bisect_right(source_starts, extent.start), bisect_left(source_starts, extent.end)
-        cuts = [extent.start, *source_starts[first:last], extent.end]
-        for index, (start, end) in enumerate(pairwise(cuts), first - 1):
-            if text[start:end].strip():
-                name, page = (sources[index].name, sources[index].page) if index >= 0 else (None, None)
-                peak = _peak(extents, start, end) if extent.selected else None
-                passages.append(Passage(start, end, text[start:end], extent.score, extent.selected, name, page, peak))
-    return sorted(passages, key=lambda passage: (not passage.selected, -passage.score, passage.start))
+    ranked.sort(key=lambda entry: (not entry[0].selected, -entry[0].score, -entry[1], entry[0].start))
+    return [passage for passage, _ in ranked]
 
 
-def _peak(blocks: Sequence[Extent], start: int, end: int) -> int | None:
-    inside = [block for block in blocks if block.selected and block.start < end and start < block.end]
-    best = max(inside, key=lambda block: block.score, default=None)
-    return None if best is None else (max(start, best.start) + min(end, best.end)) // 2
+def _passages_of(
+    text: str, first: int, last: int, extents: Sequence[Extent], source: Source | None
+) -> Iterator[tuple[Passage, float]]:
+    """The passages of one file or page, `text[first:last]`, each with the share that it holds of its best block."""
+    own, body = text[first:last], first if source is None else source.body_start(text)
+    shares: dict[Extent, float] = {}  # The keys count characters from `first`.
+    for extent in extents:
+        start, end = max(extent.start, first), min(extent.end, last)
+        # Neither blanks nor the line that names the file can hold what the block was selected for.
+        share = len(text[max(start, body) : end].strip()) / max(1, extent.end - extent.start)
+        is_whole = (start, end) == extent[:2]
+        if start < end and (share or is_whole or not extent.selected):
+            shares[extent._replace(start=start - first, end=end - first)] = 1.0 if is_whole else share
+    widened = [part._replace(start=_cut_before(own, part.start), end=_cut_after(own, part.end)) for part in shares]
+    selected = _merge([part for part in widened if part.selected])
+    in_view = [rest for part in _merge([p for p in widened if not p.selected]) for rest in _outside(part, selected)]
+    name, page = (None, None) if source is None else (source.name, source.page)
+    has_lines = page is None and (source is None or source.has_lines)
+    for start, end, score, is_selected in selected + in_view:
+        if not own[start:end].strip():
+            continue
+        blocks = (part for part in shares if is_selected and part.selected and part.start < end and start < part.end)
+        best = max(blocks, key=lambda block: (block.score, shares[block]), default=None)
+        peak = None if best is None else first + (max(start, best.start) + min(end, best.end)) // 2
+        line = text.count("\n", body, first + start) + 1 if has_lines else None
+        passage = Passage(first + start, first + end, own[start:end], score, is_selected, name, page, peak, line)
+        yield passage, 0.0 if best is None else shares[best]
 
 
 def _block_scores(trace: Sequence[Selection], sizes: Sizes, question_start: int) -> dict[tuple[int, int], float]:

@@ -41,7 +41,7 @@ class Turn:
         places = sorted(self._transcript.places.items(), key=lambda item: item[1].start)
         firsts, offsets = [place.start for _, place in places], []
         for number, place in places:
-            sources.append(Source(length, f"turn {number // 2 + 1}, {ROLES[number % 2]}"))
+            sources.append(Source(length, f"turn {number // 2 + 1}, {ROLES[number % 2]}", has_lines=False))
             offsets.append(length)
             parts.append(self._transcript.text[place.start : place.stop] + _SEPARATOR)
             length += len(parts[-1])

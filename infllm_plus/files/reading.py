@@ -25,11 +25,20 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Source:
-    """The text from character `start` up to the next source came from the file `name`, or from that page of it."""
+    """The text from character `start` up to the next source came from the file `name`, or from that page of it.
+
+    `has_lines` is false where the lines of the text are not those of the file, as after converting a web page.
+    """
 
     start: int
     name: str
     page: int | None = None
+    has_lines: bool = True
+
+    def body_start(self, text: str) -> int:
+        """The character of `text` after the heading, if any, that `read_files` gave the file."""
+        heading = _heading(self.name, is_first=not self.start)
+        return self.start + len(heading) * text.startswith(heading, self.start)
 
 
 def read_text(path: PathLike, encoding: str | None = None) -> str:
@@ -57,7 +66,7 @@ def read_files(paths: PathLike | Iterable[PathLike], encoding: str | None = None
             if not from_folder:
                 raise InputError(f"{_name(path)} is empty. Pass a file that holds text.")
             continue
-        heading = ("\n\n" if parts else "") + f"File: {_name(path)}\n\n" if len(files) > 1 else ""
+        heading = _heading(_name(path), is_first=not parts) if len(files) > 1 else ""
         for page, text in pages:
             sources.append(Source(length, _name(path), page))
             parts.append(heading + text)
@@ -96,6 +105,10 @@ def standard_input() -> BinaryIO:
     if sys.stdin is None:
         raise InputError("Standard input is closed. Pipe text to it, or name a file.")
     return sys.stdin.buffer
+
+
+def _heading(name: str, is_first: bool) -> str:
+    return ("" if is_first else "\n\n") + f"File: {name}\n\n"
 
 
 def _are_remains_of_a_save(names: list[str]) -> bool:
