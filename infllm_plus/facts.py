@@ -131,8 +131,10 @@ def default_haystack() -> str:
 
 def first_tokens(tokenizer: Any, text: str, count: int) -> tuple[str, int]:
     """The start of `text` that holds `count` tokens, or all of it, and its length in tokens."""
+    from infllm_plus.text.tokens import encode_text  # It imports numpy, which `--help` should not wait for.
+
     start = text[: count * _CHARACTERS_PER_TOKEN]
-    ids = tokenizer.encode(start, add_special_tokens=False, split_special_tokens=True, verbose=False)[:count]
+    ids = encode_text(tokenizer, start)[:count]
     return tokenizer.decode(ids), len(ids)
 
 

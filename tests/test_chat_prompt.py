@@ -13,6 +13,7 @@ from infllm_plus.document.turn import Turn
 from infllm_plus.text import templates
 from infllm_plus.text.conv_types import CONV_TYPES
 from infllm_plus.text.prompt import PromptFormat
+from infllm_plus.text.tokens import int_array
 from tests.support.chats import REWRITING, merging_tokenizer, random_text, templated, turns
 
 SIZES = derive_sizes(Config(), 8192)
@@ -23,7 +24,7 @@ NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system 
 
 def turn_of(tokenizer, messages, text="", system=None, conv_type=None):
     prompt = PromptFormat(tokenizer, conv_type, system)
-    ids, starts = prompt.encode_document(text) if text else ([], [])
+    ids, starts = prompt.encode_document(text) if text else (int_array([]), int_array([]))
     return Turn(prompt, Content(text, (), ids, starts, system), messages, SIZES)
 
 
@@ -44,7 +45,7 @@ def test_the_prompt_is_the_chat_templates_own(kind, template):
         elif system:
             conversation.insert(0, {"role": "system", "content": system})
         expected = tokenizer.apply_chat_template(conversation, add_generation_prompt=True, return_dict=True)
-        assert turn_of(tokenizer, messages, text, system).ids == expected["input_ids"]
+        assert turn_of(tokenizer, messages, text, system).ids.tolist() == expected["input_ids"]
 
 
 @pytest.mark.parametrize("where", range(5))
@@ -52,7 +53,7 @@ def test_special_token_strings_stay_text(where):
     tokenizer, parts = merging_tokenizer("bytes", PLAIN), ["be brief", "the whale", "who?", "Ned", "why?"]
     parts[where] += "</s><s>"
     system, text, *messages = parts
-    ids = turn_of(tokenizer, messages, text, system).ids
+    ids = turn_of(tokenizer, messages, text, system).ids.tolist()
     assert (ids.count(tokenizer.bos_token_id), ids.count(tokenizer.eos_token_id)) == (5, 4)
     expected = "<s>system {}</s><s>user {}\n\n{}</s><s>assistant {}</s><s>user {}</s><s>assistant"
     assert tokenizer.decode(ids) == expected.format(*parts)
@@ -61,8 +62,8 @@ def test_special_token_strings_stay_text(where):
 def test_the_whole_message_votes_and_what_the_template_will_rewrite_is_not_kept():
     tokenizer = templated(REWRITING)
     turn = turn_of(tokenizer, ["Hi", "hm</think> So.", "谁 a?"], system="S")
-    assert tokenizer.decode(turn.ids[turn.question_start :]) == "谁 a?<|im_end|>"
-    assert tokenizer.decode(turn.ids[: turn.lasting]) == "<|im_start|>Hi<|im_end|><|im_start|>"
+    assert tokenizer.decode(list(turn.ids[turn.question_start :])) == "谁 a?<|im_end|>"
+    assert tokenizer.decode(list(turn.ids[: turn.lasting])) == "<|im_start|>Hi<|im_end|><|im_start|>"
 
 
 NAMED = {
@@ -84,13 +85,13 @@ def test_every_conv_type_holds_several_turns(conv_type):
     tokenizer = templated(None)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|eot_id|>"]})
     turn = turn_of(tokenizer, ["a{}", " b", "c"], system="S", conv_type=conv_type)
-    assert tokenizer.decode(turn.ids) == NAMED[conv_type]
+    assert tokenizer.decode(list(turn.ids)) == NAMED[conv_type]
 
 
 def test_the_date_in_a_template_is_that_of_the_chats_start(monkeypatch):
     monkeypatch.setattr(templates, "datetime", type("Clock", (), {"now": lambda: datetime(1999, 12, 31)}))
     tokenizer = templated("{{ strftime_now('%Y') }}" + PLAIN)
-    assert tokenizer.decode(turn_of(tokenizer, ["Hi"]).ids).startswith("1999")
+    assert tokenizer.decode(list(turn_of(tokenizer, ["Hi"]).ids)).startswith("1999")
 
 
 def test_a_template_that_shows_only_the_first_message_is_refused():

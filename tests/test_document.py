@@ -147,3 +147,12 @@ def test_a_bad_question_is_refused(document, question, options, cause):
 def test_an_unpatched_model_is_refused():
     with pytest.raises(UnsupportedModelError, match="patch_model"):
         read(plain_model())
+
+
+@pytest.mark.parametrize("named", [{}, {"eos_token_id": 0}, {"stop_strings": ["z"]}], ids=str)
+def test_a_generation_config_keeps_the_end_of_turn(document, named):
+    ids = iter(TOKENIZER.encode("Ahab<|im_end|>user"))
+    config = GenerationConfig(max_new_tokens=9, **named)
+    assert (
+        document.ask("Who?", generation_config=config, prefix_allowed_tokens_fn=lambda *_: [next(ids)]).text == "Ahab"
+    )

@@ -18,7 +18,7 @@ def whole_prompt(tokenizer, text, question, prefix=""):
     prompt = PromptFormat(tokenizer, None)
     ids, _ = prompt.encode_document(text)
     kept, rest = prompt.encode_question(text, ids, question, prefix)
-    return ids[:kept] + rest
+    return list(ids[:kept] + rest)
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -62,4 +62,4 @@ def test_token_starts_are_characters_of_the_original_text(template, special):
     inside = [token for token in range(1, len(ids)) if starts[token] > starts[token - 1]]
     assert len(inside) > 20
     for token in inside:
-        assert tokenizer.decode(ids[token:]) == text[starts[token] :]
+        assert tokenizer.decode(list(ids[token:])) == text[starts[token] :]

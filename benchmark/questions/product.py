@@ -52,7 +52,7 @@ class Reader:
 
     def read(self, config: Config, via_ask: bool) -> dict[str, float]:
         """Get ready for questions, and say what that costs."""
-        patch, ids = require_patch(patch_model(self._model, config)), self._content.ids
+        patch, ids = require_patch(patch_model(self._model, config)), self._content.ids.tolist()
         # generate() gets the text's last step with the question, so nothing tells it where the question starts.
         point, started = fork_point(self._model, len(ids), steps_before_end=1), time.perf_counter()
         cache = self._shared.read(self._model, ids[: -UNREAD_TOKENS if via_ask else point], shared=point)
@@ -71,7 +71,7 @@ class Reader:
                 answer = Document(self._model, self._tokenizer, content, cache).ask(question, max_new_tokens, **GREEDY)
                 reply, first = answer.text, (answer.passages[0].start, answer.passages[0].end)
             else:
-                reply = self._generate(content.ids[:kept] + question_ids, max_new_tokens)
+                reply = self._generate([*content.ids[:kept], *question_ids], max_new_tokens)
                 first = _passages(content, attended_tokens(cache.selections, patch.sizes, kept))[0]
         # The first selection is the prompt's. Later ones are renewals, which also know the start of the answer.
         blocks = {budget: _within(cache.selections[0], budget, patch.sizes) for budget in self._budgets}

@@ -24,6 +24,7 @@ from benchmark.questions.windows import Index, WindowRetriever
 from benchmark.recall.answering import GREEDY
 from benchmark.setups import Setup, model_settings
 from infllm_plus import ConfigError, Document, InputError, load_model, patch_model
+from infllm_plus.text.tokens import encode_text
 
 # Gives what was retrieved, if the method retrieves, and the reply, if answers are wanted.
 Asker = Callable[[Question], tuple[Retrieval | None, str | None]]
@@ -129,7 +130,7 @@ class Run:
         return jobs
 
     def _count_tokens(self, text: str) -> int:
-        return len(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False))
+        return len(encode_text(self.tokenizer, text))
 
     def _measure(self, job: Job, method: str, window: int | None, prepare: Callable[[], tuple[Asker, dict]]) -> None:
         key = {"set": self.options.name, "method": method, "window": window, "text": job.number}

@@ -18,6 +18,7 @@ from infllm_plus.document.document import UNREAD_TOKENS, Document
 from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.hf.installed import require_patch
 from infllm_plus.text.templates import stop_ids
+from infllm_plus.text.tokens import int_array
 
 GREEDY: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
 
@@ -73,7 +74,8 @@ class Answerer:
         """The document is made of the same tokens that `generate()` gets, so one reading serves both."""
         point = fork_point(self.model, len(text.ids), self.fork_steps)
         cache = self.reading.read(self.model, text.ids[:-UNREAD_TOKENS], shared=point)
-        document = Document(self.model, self.tokenizer, Content(text.body, (), text.ids, text.starts), cache)
+        content = Content(text.body, (), int_array(text.ids), int_array(text.starts))
+        document = Document(self.model, self.tokenizer, content, cache)
         for probe in probes:
             prefix = probe.question.answer_prefix
             answer = document.ask(

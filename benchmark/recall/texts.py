@@ -11,7 +11,7 @@ from benchmark.recall.tasks import TASKS, Question
 from infllm_plus.errors import InputError
 from infllm_plus.facts import PlantedText, plant
 from infllm_plus.text.templates import ChatTemplate, chat_frame
-from infllm_plus.text.tokens import encode_text, leading_ids
+from infllm_plus.text.tokens import Piece, encode, encode_text, encoder_of, leading_ids
 
 INSTRUCTION = "Read the text, then answer the question about it.\n\n"
 # With nothing after the text, a small model goes on with it, however short it is.
@@ -101,7 +101,7 @@ class TextBuilder:
         self.haystack_ids, self._haystack_ends = self._tokenize(haystack)
         self._template = ChatTemplate(tokenizer, conv_type)
         if frame := chat_frame(tokenizer, conv_type):
-            opening, self._closing = (tokenizer.encode(part, add_special_tokens=False) for part in frame)
+            opening, self._closing = (encode(tokenizer, [Piece(part)]) for part in frame)
             self._answer_cue = ""
         else:
             opening, self._closing, self._answer_cue = leading_ids(tokenizer), [], "\nAnswer: "
@@ -166,18 +166,17 @@ class TextBuilder:
 
     def _tokenize(self, text: str) -> tuple[list[int], list[int]]:
         """The ids, and the character at which each token ends."""
-        encoded = self.tokenizer(
-            text, add_special_tokens=False, split_special_tokens=True, return_offsets_mapping=True, verbose=False
-        )
-        if "offset_mapping" not in encoded:
+        if not self.tokenizer.is_fast:
             raise InputError("This tokenizer gives no character offsets. Set tokenizer_path to a fast tokenizer.")
-        return encoded["input_ids"], [end for _, end in encoded["offset_mapping"]]
+        ids, starts = encoder_of(self.tokenizer).encode([Piece(text, is_literal=True)])
+        starts.append(len(text))
+        return ids.tolist(), [starts[bisect_right(starts, start)] for start in starts[:-1]]
 
     def _question_ids(self, question: Question) -> tuple[int, ...]:
         if question.earlier:
             first, reply = question.earlier
             turns = self._template.render(None, [f"{_TEXT_MARK}\n\nQuestion: {first}", reply, question.text])
-            asked = self.tokenizer.encode(turns.partition(_TEXT_MARK)[2], add_special_tokens=False)
+            asked = encode(self.tokenizer, [Piece(turns.partition(_TEXT_MARK)[2])])
             return (*asked, *encode_text(self.tokenizer, " " * self._template.is_completion + question.answer_prefix))
         ending = REMINDER if question.comes_first else f"Question: {question.text}"
         asked = encode_text(self.tokenizer, f"\n\n{ending}")

@@ -16,6 +16,7 @@ from infllm_plus.hf.installed import require_patch
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.reply import ReplyDecoder, ReplyStreamer
 from infllm_plus.text.templates import ROLES
+from infllm_plus.text.tokens import int_array
 
 _ANSWER_TOKENS = DefaultLimit(512)
 
@@ -39,7 +40,7 @@ class Chat:
         if system is not None:
             check_text(system, "The system prompt")
         if document is None:
-            self._content, cache = Content("", (), [], [], system), MemoryCache(model)
+            self._content, cache = Content("", (), int_array([]), int_array([]), system), MemoryCache(model)
         elif isinstance(document, Document) and document._model is model:
             document = with_system(document, system, progress)
             self._content, cache = document._content, document._cache

@@ -1,5 +1,6 @@
 """A document's text and tokens."""
 
+from array import array
 from dataclasses import dataclass
 
 from infllm_plus.files import Source
@@ -11,8 +12,8 @@ class Content:
 
     text: str
     sources: tuple[Source, ...]
-    ids: list[int]
-    starts: list[int]
+    ids: array
+    starts: array
     system: str | None = None
 
     def character_at(self, token: int) -> int:

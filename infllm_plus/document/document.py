@@ -7,15 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from infllm_plus.document import identity, storage
 from infllm_plus.document.answer import Answer
 from infllm_plus.document.content import Content
-from infllm_plus.document.generation import DefaultLimit, generate_reply, generation_options
+from infllm_plus.document.generation import DefaultLimit, as_tensor, generate_reply, generation_options
 from infllm_plus.document.passages import Extent, cut_passages
 from infllm_plus.document.reading import read_into
-from infllm_plus.errors import InputError
 from infllm_plus.files import Source, check_question, check_text
 from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CacheStats, MemoryCache
@@ -23,6 +20,7 @@ from infllm_plus.hf.installed import Patch, require_patch
 from infllm_plus.plan.shape import Workload
 from infllm_plus.text.prompt import REJOINED_CHARACTERS, PromptFormat
 from infllm_plus.text.reply import ReplyDecoder, ReplyStreamer
+from infllm_plus.text.tokens import int_array
 
 # The last tokens are left for the question's call, since they may merge with what follows.
 UNREAD_TOKENS = 4
@@ -67,7 +65,7 @@ class Document:
         identity.check_same(saved["identity"], identity.describe(model, tokenizer, require_patch(model)), str(folder))
         tensors = storage.map_tensors(Path(folder), saved)
         sources = tuple(Source(**source) for source in saved["sources"])
-        ids, starts = tensors.pop("ids").tolist(), tensors.pop("starts").tolist()
+        ids, starts = int_array(tensors.pop("ids")), int_array(tensors.pop("starts"))
         content = Content(saved["text"], sources, ids, starts, saved.get("system"))
         state = {name.removeprefix(_CACHE_PREFIX): tensor for name, tensor in tensors.items()}
         cache = MemoryCache.import_state(model, state, saved["cache"]) if saved["cache"] else MemoryCache(model)
@@ -77,8 +75,8 @@ class Document:
         """Write to a new or empty folder, or replace an earlier save there atomically."""
         state, cache = self._cache.export_state() if self._cache.get_seq_length() else ({}, None)
         tensors = {_CACHE_PREFIX + name: tensor for name, tensor in state.items()}
-        tensors["ids"] = torch.tensor(self._content.ids, device="cpu")
-        tensors["starts"] = torch.tensor(self._content.starts, device="cpu")
+        tensors["ids"] = as_tensor(self._content.ids)
+        tensors["starts"] = as_tensor(self._content.starts)
         content = {
             "identity": identity.describe(self._model, self._tokenizer, self._patch),
             "sources": [asdict(source) for source in self._content.sources],
@@ -104,8 +102,9 @@ class Document:
         decoder = ReplyDecoder(self._tokenizer, follows_text=bool(answer_prefix))
         streamer = None if stream is None else ReplyStreamer(decoder, stream)
         options = generation_options(model, self._tokenizer, config.conv_type, streamer, generation)
-        kept, question_ids = self._format.encode_question(self.text, content.ids, question, answer_prefix)
-        _check_length(question_ids, self._patch)
+        kept, question_ids = self._format.encode_question(
+            self.text, content.ids, question, answer_prefix, _room(self._patch)
+        )
         reply = generate_reply(model, self._cache, content.ids[:kept] + question_ids, kept, decoder, options)
         extents = [self._in_characters(extent, kept) for extent in reply.attended]
         passages = cut_passages(self.text, extents, content.sources)
@@ -151,12 +150,8 @@ def check_question_fits(model: Any, tokenizer: Any, text: str, question: str, an
     """Refuse a question that `ask` would find too long, without reading `text` first."""
     patch, end = require_patch(model), text[-REJOINED_CHARACTERS:]
     prompt = PromptFormat(tokenizer, patch.config.conv_type)
-    _check_length(prompt.encode_question(end, prompt.encode_document(end)[0], question, answer_prefix)[1], patch)
+    prompt.encode_question(end, prompt.encode_document(end)[0], question, answer_prefix, _room(patch))
 
 
-def _check_length(question_ids: list[int], patch: Patch) -> None:
-    if patch.config.type != "origin" and len(question_ids) > (n_local := patch.sizes.n_local):
-        raise InputError(
-            f"The question is {len(question_ids):,} tokens long with its template and answer prefix, but the local "
-            f"window holds {n_local:,}. Shorten it, move its material into the document, or raise n_local."
-        )
+def _room(patch: Patch) -> int | None:
+    return None if patch.config.type == "origin" else patch.sizes.n_local

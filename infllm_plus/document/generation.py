@@ -1,5 +1,6 @@
 """An answer from the model's own `generate()`, on a fork of a cache."""
 
+from array import array
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, NamedTuple
@@ -40,7 +41,7 @@ class Reply(NamedTuple):
 
 
 def generate_reply(
-    model: Any, start: MemoryCache, ids: list[int], question_start: int, decoder: ReplyDecoder, options: dict[str, Any]
+    model: Any, start: MemoryCache, ids: array, question_start: int, decoder: ReplyDecoder, options: dict[str, Any]
 ) -> Reply:
     """`start` holds the first of `ids`, and is left as it is. The tokens from `question_start` on vote."""
     patch, beams, question = require_patch(model), beam_count(model, options), len(ids) - question_start
@@ -56,7 +57,7 @@ def generate_reply(
     if decoder.stop:
         has_stopped = _stop_criterion(decoder, len(ids))
         ours["stopping_criteria"] = StoppingCriteriaList([*(options.get("stopping_criteria") or []), has_stopped])
-    prompt = torch.tensor([ids], device=model.device)
+    prompt = as_tensor(ids)[None].to(model.device)
     with cache.trace() as trace:
         output = model.generate(prompt, attention_mask=torch.ones_like(prompt), **_in_one_config(options) | ours)
     new = output[0, len(ids) :].tolist()
@@ -78,10 +79,12 @@ def generation_options(
     if not isinstance(given["max_new_tokens"], int) or given["max_new_tokens"] < 1:
         raise InputError(f"max_new_tokens is {given['max_new_tokens']!r}. Give a whole number of at least 1.")
     options = {"return_dict_in_generate": False, "use_cache": True}
-    defaults: dict[str, Any] = {} if "generation_config" in given else {"do_sample": False}
-    if "generation_config" not in given and (stops := stop_ids(model, tokenizer, conv_type)):
+    config = given.get("generation_config")
+    defaults: dict[str, Any] = {"do_sample": False} if config is None else {}
+    # A config's end tokens add to ours, since a checkpoint's own often lacks the one that ends a turn.
+    if stops := sorted({*stop_ids(model, tokenizer, conv_type), *_end_tokens(model, {"generation_config": config})}):
         defaults |= {"eos_token_id": stops, "pad_token_id": stops[0]}
-    if "stop_strings" in given:
+    if _in_force(model, given, "stop_strings"):
         defaults["tokenizer"] = tokenizer
     if streamer is not None:
         if "streamer" in given or beam_count(model, given) > 1:
@@ -90,6 +93,10 @@ def generation_options(
     if (_in_force(model, given, "num_return_sequences") or 1) > 1:
         raise InputError("There is one answer a call, so num_return_sequences must be 1. Ask again for another sample.")
     return defaults | given | options
+
+
+def as_tensor(values: array) -> torch.Tensor:
+    return torch.frombuffer(values, dtype=torch.int32).long()
 
 
 def beam_count(model: Any, options: dict[str, Any]) -> int:

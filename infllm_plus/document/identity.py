@@ -12,6 +12,7 @@ from infllm_plus.document.storage import json_digest
 from infllm_plus.errors import CacheError, UnsupportedModelError
 from infllm_plus.hf.installed import Patch
 from infllm_plus.hf.parallel import count_ranks
+from infllm_plus.text.tokens import encode_text, surrounding_ids
 
 SAMPLES_PER_WEIGHT = 1024
 # Named one by one, since a whole config changes with each release of transformers.
@@ -132,4 +133,6 @@ def _offloaded_weight(model: Any, name: str) -> torch.Tensor:
 
 
 def _tokenizer_digest(tokenizer: Any) -> str:
-    return json_digest([tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.encode(_TOKENIZER_PROBE)])
+    before, after = surrounding_ids(tokenizer)
+    probe = before + encode_text(tokenizer, _TOKENIZER_PROBE) + after
+    return json_digest([tokenizer.get_vocab(), tokenizer.chat_template, probe])

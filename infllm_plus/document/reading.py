@@ -1,6 +1,7 @@
 """Reading tokens into a cache, so that what it holds depends on the tokens alone."""
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -18,7 +19,7 @@ from infllm_plus.text.prompt import shared_length
 def read_into(
     cache: MemoryCache,
     model: Any,
-    ids: list[int],
+    ids: Sequence[int],
     progress: bool,
     after_piece: Callable[[MemoryCache], None] | None = None,
 ) -> None:
@@ -45,7 +46,7 @@ class PrefixCache:
     `origin` is a cache that holds the start of `origin_ids`, such as a document's, and is never changed.
     """
 
-    def __init__(self, model: Any, origin: MemoryCache, origin_ids: list[int], progress: bool) -> None:
+    def __init__(self, model: Any, origin: MemoryCache, origin_ids: array, progress: bool) -> None:
         self._model, self._patch, self._progress = model, require_patch(model), progress
         self._origin, self._origin_ids = origin, origin_ids[: origin.get_seq_length()]
         self._held = (origin, self._origin_ids)  # One value, so that an interrupt cannot part the two.
@@ -54,7 +55,7 @@ class PrefixCache:
     def cache(self) -> MemoryCache:
         return self._held[0]
 
-    def advance(self, ids: list[int]) -> None:
+    def advance(self, ids: array) -> None:
         """Hold `ids`, up to the last whole step."""
         self._rewind(ids)
         cache, held = self._held
@@ -72,7 +73,7 @@ class PrefixCache:
         read_into(cache, self._model, ids[len(held) : end], self._progress and is_long)
         self._held = (cache, ids[:end])
 
-    def _rewind(self, ids: list[int]) -> None:
+    def _rewind(self, ids: array) -> None:
         """Go back to the longest start of `ids` that is at hand."""
         cache, held = self._held
         kept = self._step_edge(shared_length(held, ids), ids)
@@ -85,10 +86,10 @@ class PrefixCache:
         elif kept_of_origin < len(self._origin_ids):
             cache = self._origin.fork()
             self._held = (
-                (cache, ids[:kept_of_origin]) if _crop(cache, kept_of_origin) else (MemoryCache(self._model), [])
+                (cache, ids[:kept_of_origin]) if _crop(cache, kept_of_origin) else (MemoryCache(self._model), ids[:0])
             )
 
-    def _step_edge(self, position: int, ids: list[int]) -> int:
+    def _step_edge(self, position: int, ids: array) -> int:
         """Steps are counted from the origin's end if the prompt goes on from there, and otherwise from 0."""
         first = len(self._origin_ids)
         if position < first or ids[:first] != self._origin_ids:

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 
 from infllm_plus.errors import ConfigError, UnsupportedModelError
 from infllm_plus.text.conv_types import CONV_TYPES, ConvType
-from infllm_plus.text.tokens import encode_markup, encode_text, leading_ids
+from infllm_plus.text.tokens import Piece, any_of, control_tokens, encode, encode_text, leading_ids
 
 ROLES = ("user", "assistant")
 _PLACEHOLDER = "INFLLM-PLUS-MESSAGE"
@@ -99,10 +99,9 @@ def encode_chat(tokenizer: Any, message: str, conv_type: str | None = None) -> l
     if frame is None:
         return leading_ids(tokenizer) + encode_text(tokenizer, message)
     before, after = frame
-    if any(token.special and token.content in message for token in tokenizer.added_tokens_decoder.values()):
-        return encode_markup(tokenizer, before) + encode_text(tokenizer, message) + encode_markup(tokenizer, after)
-    # In one piece, as in training: tokens may merge across the seams, and a template may trim the message.
-    return encode_markup(tokenizer, before + message + after if conv_type else _render(tokenizer, message))
+    if conv_type or any_of(control_tokens(tokenizer)).search(message):
+        return encode(tokenizer, [Piece(before), Piece(message, is_literal=True), Piece(after)])
+    return encode(tokenizer, [Piece(_render(tokenizer, message))])  # A template may trim the message.
 
 
 def stop_ids(model: Any, tokenizer: Any, conv_type: str | None = None) -> list[int]:
@@ -110,7 +109,7 @@ def stop_ids(model: Any, tokenizer: Any, conv_type: str | None = None) -> list[i
     declared = model.generation_config.eos_token_id
     ids = [*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id]
     if conv_type is not None and (end_of_turn := _named_template(tokenizer, conv_type).end_of_turn):
-        ids += encode_markup(tokenizer, end_of_turn)[-1:]
+        ids += encode(tokenizer, [Piece(end_of_turn)])[-1:]
     return sorted({token for token in ids if token is not None})
 
 

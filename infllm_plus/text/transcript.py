@@ -7,17 +7,11 @@ from typing import Any, NamedTuple
 
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.text.templates import ChatTemplate
+from infllm_plus.text.tokens import Piece, any_of, encoder_of
 
 # No message holds a NUL, so marks made of it pass through a template and cannot be forged.
 _MARK = re.compile("\0([^\0]*)\0")
 _DOCUMENT = "\0document\0"
-
-
-class Piece(NamedTuple):
-    """In a literal piece, a string such as `<|im_end|>` is ordinary text."""
-
-    text: str
-    is_literal: bool = False
 
 
 class Transcript(NamedTuple):
@@ -35,8 +29,8 @@ class Transcript(NamedTuple):
 class Transcriber:
     def __init__(self, tokenizer: Any, conv_type: str | None, system: str | None) -> None:
         self.template = ChatTemplate(tokenizer, conv_type)
-        self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self.special_strings = re.compile("|".join(map(re.escape, self._special)) or "(?!)")
+        self._special = encoder_of(tokenizer).controls
+        self.special_strings = any_of(self._special)
         self._system = system and self._escape(system)
 
     def transcribe(self, messages: Sequence[str], has_document: bool) -> Transcript:
