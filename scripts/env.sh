@@ -38,7 +38,7 @@ use_own_python() {
         stop "INFLLM_PLUS_PYTHON names no program: $INFLLM_PLUS_PYTHON. Give the path of a Python interpreter."
     [[ "$PYTHON" = /* ]] || PYTHON="$PWD/$PYTHON"
     local module
-    for module in torch transformers omegaconf; do
+    for module in torch transformers; do
         has_module "$module" || stop "$PYTHON lacks $module. Run: $PYTHON -m pip install -e '$ROOT${1:+[$1]}'"
     done
 }

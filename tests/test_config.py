@@ -18,6 +18,7 @@ from infllm_plus.errors import ConfigError
         {"topk": 4, "chunk_size": 64},
         {"model": {"topk": 4}, "chunk_size": 64},
         OmegaConf.create({"model": {"topk": 4}, "chunk_size": 64}),
+        OmegaConf.create({"model": {"topk": 4, "chunk_size": "${oc.select:absent,64}"}}),
         OmegaConf.create({"size": 64, "attention": {"topk": 4, "chunk_size": "${size}"}}).attention,
         Config(topk=4, chunk_size=64),
     ],
@@ -27,6 +28,13 @@ def test_every_source_gives_the_same_settings_and_is_left_alone(source):
     assert load_config(source) == Config(topk=4, chunk_size=64)
     assert load_config(source, topk=None, n_init=0) == Config(n_init=0, chunk_size=64)
     assert repr(source) == before
+
+
+def test_an_omegaconf_node_may_hold_lists_and_mappings():
+    settings = {"retrieval_layers": [1, -1], "calibrated_layers": {"mine": [2]}}
+    assert load_config(OmegaConf.create(settings)) == Config(
+        retrieval_layers=(1, -1), calibrated_layers=(("mine", (2,)),)
+    )
 
 
 def test_a_config_is_frozen_and_survives_json():

@@ -64,18 +64,32 @@ def test_no_break_spaces_from_a_web_page_are_spaces(tmp_path):
     assert load_config(path) == Config(topk=8, path="a\xa0b")
 
 
+def test_values_mean_what_they_do_on_a_command_line(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text(
+        "n_init: 064\npath: 2024-01-01\ntokenizer_path: ${.path}\nspill_dir: 'null'\nbase: ~\ntopk:\n"
+        "max_len: 9223372036854775807\nchunk_size: &size 0x100\nn_local: *size\ndevice_memory: .5\n"
+    )
+    names = {"path": "2024-01-01", "tokenizer_path": "2024-01-01", "spill_dir": "null"}
+    numbers = {"n_init": 64, "max_len": 2**63 - 1, "chunk_size": 256, "n_local": 256, "device_memory": 0.5}
+    assert load_config(path) == Config(**names, **numbers)
+
+
 BAD_FILES = [
-    (b"model:\n\ttopk: 8\n", "line 2 has a tab"),
+    (b"model:\n\ttopk: 8\n", r"tabs.*line 2, column 1"),
     (b"model:\n  topk: 8\n  topk: 9\n", "duplicate key 'topk' on lines 2 and 3"),
-    (b"topk: [8\nn_init: 4\n", "line 2 is not valid YAML"),
+    (b"topk: [8\nn_init: 4\n", "not valid YAML.*line 2"),
     (b"topk: 8\n---\ntopk: 9\n", "single document"),
     (b"topk:8\n", "a space after each colon"),
     (b"- topk\n", "key: value"),
-    (b"? [a]\n: 1\n", "not a name"),
+    (b"? [a]\n: 1\n", "unhashable key"),
     (b"# nothing\n", "holds no settings"),
-    (b"n_init: 064\n", "octal"),
-    (b"topk: !!int many\n", "not valid YAML"),
-    (b"topk: !!python/tuple [1]\n", "not valid YAML"),
+    (b"n_init: 1:30\n", "n_init must be a whole number"),
+    (b"topk: !!int many\n", "topk must be a whole number"),
+    (b"topk: !!python/object/apply:int [1]\n", "topk must be a whole number"),
+    (b"topk: \x07\n", "unacceptable character"),
+    (b"path: ???\n", "path has no value"),
+    (b"topk: ${n_init}\nn_init: ${topk}\n", "n_init has no value"),
     (b"path: ${oc.env:HOME}\n", "never reads the environment"),
     (b'path: "\\x24{oc.env:HOME}"\n', "never reads the environment"),
     (b"path: ${HOME}\n", "path has no value"),
@@ -84,7 +98,10 @@ BAD_FILES = [
     ("topk: 8\n".encode("utf-16-le"), "without a byte-order mark"),
     (b"#" * 70_000, "limit of 64 KiB"),
     (b"topk: " + b"[" * 30_000, "nested too deeply"),
-    (b"topk: &loop [*loop]\n", "expands to over"),
+    (b"topk:\n" + b"- " * 9000, "nested too deeply"),
+    (b"topk: &loop [*loop]\n", "recursive"),
+    (b"path: &a " + b"1," * 9000 + b"\nretrieval_layers: [" + b"*a," * 9 + b"]", "expands to over"),
+    (b"topk: 1\nretrieval_layers: ['${topk}', '${topk}']\n", "must be a list of whole numbers"),
     (ALIAS_CHAIN.encode(), "expands to over"),
 ]
 
@@ -93,7 +110,7 @@ BAD_FILES = [
 def test_a_bad_file_is_refused_by_name_and_cause(tmp_path, content, message):
     path = tmp_path / "mine.yaml"
     path.write_bytes(content)
-    with pytest.raises(ConfigError, match=f"mine.yaml.*{message}"):
+    with pytest.raises(ConfigError, match=f"(?s)mine.yaml.*{message}"):
         load_config(path)
 
 
@@ -126,9 +143,9 @@ def test_the_manual_gives_every_key_with_its_default_and_choices():
         assert all(f"`{choice}`" in meaning for literal in literals for choice in get_args(literal)), field.name
 
 
-def test_settings_load_without_torch_and_a_mapping_without_omegaconf():
+def test_settings_load_without_torch_or_omegaconf():
     use = (
-        "import sys; from infllm_plus import load_config; load_config({'topk': 1}); "
-        "print('omegaconf' in sys.modules, load_config('smollm2').n_local, 'torch' in sys.modules)"
+        "import sys; from infllm_plus import load_config; "
+        "print(load_config('smollm2').n_local, 'omegaconf' in sys.modules, 'torch' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", use], cwd=ROOT, text=True) == "False 1024 False\n"
+    assert subprocess.check_output([sys.executable, "-c", use], cwd=ROOT, text=True) == "1024 False False\n"

@@ -27,7 +27,7 @@ def load_config(source: ConfigSource = None, **overrides: Any) -> Config:
     """
     changes = _flatten(overrides)
     try:
-        return Config(**_flatten(_read(source)) | changes)
+        return Config(**_read(source) | changes)
     except ConfigError as error:
         if not isinstance(source, str | os.PathLike):
             raise
@@ -53,25 +53,26 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def _read(source: ConfigSource) -> Mapping[str, Any]:
+def _read(source: ConfigSource) -> dict[str, Any]:
     if source is None:
         return {}
     if isinstance(source, Config):
         return vars(source)  # asdict would copy a scorer, and the state that it keeps.
     if isinstance(source, str | os.PathLike):
-        from infllm_plus.config.yaml_file import read_yaml
+        from infllm_plus.config.yaml_file import read_yaml, resolve_references
 
-        return read_yaml(_locate(os.fspath(source)))
+        return resolve_references(_flatten(read_yaml(_locate(os.fspath(source)))))
     if not isinstance(source, Mapping):
         raise ConfigError(
             f"Cannot take settings from a {type(source).__name__}. "
             "Pass a YAML path, a shipped config's name, a mapping or a Config."
         )
-    if type(source).__module__.startswith("omegaconf."):
-        from infllm_plus.config.yaml_file import resolve_node
-
-        return resolve_node(source)
-    return source
+    try:
+        return _flatten(source)
+    except Exception as error:
+        if not hasattr(error, "full_key"):  # An OmegaConf node resolves each value as it is read.
+            raise
+        raise ConfigError(f"{error.full_key} has no value. Set it, or leave it out. OmegaConf says: {error}") from None
 
 
 def _locate(name: str) -> Path:

@@ -5,7 +5,9 @@ import os
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral, Real
+from contextlib import suppress
+from functools import partial
+from numbers import Real
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -23,117 +25,86 @@ _OTHER_SPELLINGS = {
     "bf16": "bfloat16",
 }
 _NAME_AND_LAYERS = re.compile(r"""["']?([^\s:,{}"']+)["']?\s*:\s*(\[[^][]*\])""")
-_DESCRIPTIONS: dict[Any, str] = {
-    bool: "true or false",
-    int: "a whole number, such as 64, 1e6 or 128k",
-    float: "a finite number, such as 0.5 or 1e6",
-    str: "text (put quotes around a name that looks like a number)",
-    tuple: "a list of whole numbers, such as [20, 21, -1]",
-    LayersByModel: "different model names, each with its layers, such as {my-model: [3, 10]}",
-    Callable: "a function",
-    Bytes: "a positive size with its unit, such as 24GiB or 500 MB",
-    Fraction: "a fraction above 0 and up to 1",
-}
 
 
 def convert(key: str, value: Any, annotation: Any) -> Any:
     """Return `value` as the first type of `annotation` that can hold it."""
-    options = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-    options = tuple(option for option in options if option is not NoneType)
-    for option in options:
-        try:
-            return _as_type(value, option)
-        except (ValueError, OverflowError):
-            continue
-    expected = ", or ".join(_describe(option) for option in options)
-    raise ConfigError(f"{key} must be {expected}; got {reprlib.repr(value)}. Correct it, or leave it out.")
+    kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    readers = [_reader(kind) for kind in kinds if kind is not NoneType]
+    for read, _ in readers:
+        with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            return read(value)
+    expected = ", or ".join(description for _, description in readers)
+    raise ConfigError(f"{key} must be {expected}; got {reprlib.repr(value):.80}. Correct it, or leave it out.")
 
 
-def _as_type(value: Any, kind: Any) -> Any:
+def _reader(kind: Any) -> tuple[Callable[[Any], Any], str]:
     if get_origin(kind) is Literal:
-        return _as_choice(value, get_args(kind))
-    if kind == LayersByModel:
-        return _as_layers_by_model(value)
-    if get_origin(kind) is tuple:
-        return _as_integers(value)
-    if get_origin(kind) is Callable:
-        return _as_function(value)
-    readers = {
-        bool: _as_bool,
-        int: _as_integer,
-        float: _as_float,
-        str: _as_text,
-        Bytes: as_bytes,
-        Fraction: as_fraction,
-    }
-    return readers[kind](value)
+        return partial(_as_choice, get_args(kind)), "one of " + ", ".join(get_args(kind))
+    return _READERS[kind]
 
 
-def _describe(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return "one of " + ", ".join(get_args(kind))
-    return _DESCRIPTIONS.get(kind) or _DESCRIPTIONS[get_origin(kind)]
-
-
-def _as_choice(value: Any, choices: tuple[str, ...]) -> str:
+def _as_choice(choices: tuple[str, ...], value: Any) -> str:
     name = str(value).strip().lower().removeprefix("torch.")  # A torch.dtype prints as "torch.float16".
-    for spelling in (name, name.replace("_", "-"), _OTHER_SPELLINGS.get(name)):
-        if spelling in choices:
-            return spelling
-    raise ValueError(value)
-
-
-def _as_bool(value: Any) -> bool:
-    word = str(value).strip().lower()
-    if word not in _BOOLEANS:
-        raise ValueError(value)
-    return _BOOLEANS[word]
+    name = _OTHER_SPELLINGS.get(name, name.replace("_", "-"))
+    _require(name in choices)
+    return name
 
 
 def _as_float(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real | str) or not math.isfinite(float(value)):
-        raise ValueError(value)
+    _require(isinstance(value, Real | str) and not isinstance(value, bool) and math.isfinite(float(value)))
     return float(value)
 
 
 def _as_integer(value: Any) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool):
-        return int(value)
-    if isinstance(value, str) and (multiplier := MULTIPLIERS.get(value.strip()[-1:].lower())):
-        number = _as_float(value.strip()[:-1]) * multiplier
-    else:
-        number = _as_float(value)
-    if not number.is_integer():
-        raise ValueError(value)
+    with suppress(ValueError):
+        return int(str(value), 0)  # A float would round a large one.
+    multiplier = MULTIPLIERS.get(str(value).strip()[-1:].lower())
+    number = _as_float(value.strip()[:-1]) * multiplier if isinstance(value, str) and multiplier else _as_float(value)
+    _require(number.is_integer())
     return int(number)
 
 
 def _as_integers(value: Any) -> tuple[int, ...]:
     if isinstance(value, str):
         value = re.findall(r"[^,\s]+", value.strip("[]() "))
-    items = value if isinstance(value, Sequence) else [value]
-    return tuple(_as_integer(item) for item in items)
+    return tuple(map(_as_integer, value if isinstance(value, Sequence) else [value]))
 
 
 def _as_layers_by_model(value: Any) -> LayersByModel:
     if isinstance(value, str) and not _NAME_AND_LAYERS.sub("", value).strip("{}, "):
         value = _NAME_AND_LAYERS.findall(value)
-    pairs = list(value.items()) if isinstance(value, Mapping) else value
-    if not isinstance(pairs, list | tuple) or not all(isinstance(pair, list | tuple) for pair in pairs):
-        raise ValueError(value)
+    pairs = list(value.items() if isinstance(value, Mapping) else value)
+    _require(not any(isinstance(pair, str) for pair in pairs))
     entries = tuple((_as_text(name), _as_integers(layers)) for name, layers in pairs)
-    if len({short_name(name).casefold() for name, layers in entries if layers}) < len(entries):
-        raise ValueError(value)
+    _require(len({short_name(name).casefold() for name, layers in entries if layers}) == len(entries))
     return entries
 
 
 def _as_function(value: Any) -> Any:
-    if not callable(value):
-        raise ValueError(value)
+    _require(callable(value))
     return value
 
 
 def _as_text(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not str(value).strip():
-        raise ValueError(value)
+    _require(isinstance(value, str | os.PathLike) and str(value).strip() != "")
     return os.fspath(value)
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError
+
+
+# For each annotation: the function that reads it, and what an error says that it must be.
+_READERS: dict[Any, tuple[Callable[[Any], Any], str]] = {
+    bool: (lambda value: _BOOLEANS[str(value).strip().lower()], "true or false"),
+    int: (_as_integer, "a whole number, such as 64, 1e6 or 128k"),
+    float: (_as_float, "a finite number, such as 0.5 or 1e6"),
+    str: (_as_text, "text"),
+    tuple[int, ...]: (_as_integers, "a list of whole numbers, such as [20, 21, -1]"),
+    LayersByModel: (_as_layers_by_model, "different model names, each with its layers, such as {my-model: [3, 10]}"),
+    Callable[..., Any]: (_as_function, "a function"),
+    Bytes: (as_bytes, "a positive size with its unit, such as 24GiB or 500 MB"),
+    Fraction: (as_fraction, "a fraction above 0 and up to 1"),
+}
