@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
@@ -34,12 +34,12 @@ class Setup:
 
     def patch_config(self, trained_window: int) -> Config:
         """A window-only type made from a retrieving config gets the retrieved tokens as more window: an equal span."""
-        config = load_config(self.config, type=self.method)
         if self.method not in WINDOW_TYPES or self.config.type not in RETRIEVING_TYPES:
-            return config
+            return load_config(self.config, type=self.method)
         sizes = derive_sizes(self.config, trained_window)
         n_local = sizes.n_local + sizes.topk * sizes.block_size
-        return replace(config, n_init=sizes.n_init, n_local=n_local, exc_block_size=sizes.exc_block_size)
+        equal = {"span": None, "n_init": sizes.n_init, "n_local": n_local, "exc_block_size": sizes.exc_block_size}
+        return load_config(self.config, type=self.method, **equal)
 
 
 def add_common_options(parser: argparse.ArgumentParser, output: str, lengths: str) -> None:

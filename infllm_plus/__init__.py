@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from infllm_plus.hf.cache import MemoryCache
     from infllm_plus.hf.loading import load_model, plan_memory
     from infllm_plus.hf.patch import patch_model, unpatch_model
+    from infllm_plus.hf.settings import settings_of
 
 __version__ = "0.1.0"
 
@@ -42,6 +43,7 @@ __all__ = [
     "load_model",
     "patch_model",
     "plan_memory",
+    "settings_of",
     "unpatch_model",
 ]
 
@@ -53,6 +55,7 @@ _LAZY_MODULES = {
     "load_model": "infllm_plus.hf.loading",
     "patch_model": "infllm_plus.hf.patch",
     "plan_memory": "infllm_plus.hf.loading",
+    "settings_of": "infllm_plus.hf.settings",
     "unpatch_model": "infllm_plus.hf.patch",
 }
 

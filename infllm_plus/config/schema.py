@@ -73,6 +73,7 @@ class Config:
     best_last: bool = False
     question_first: bool = False
     renew_early: bool = False
+    span: int | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):

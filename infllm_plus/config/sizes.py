@@ -1,4 +1,4 @@
-"""The sizes in force: those that the user set, and the rest derived from the model's trained window."""
+"""The sizes in force: those that the user set, and the rest derived from `span` or the model's trained window."""
 
 from dataclasses import dataclass
 
@@ -50,13 +50,15 @@ class Sizes:
 
 
 def derive_sizes(config: Config, trained_window: int) -> Sizes:
-    """Fill in the unset sizes so that the span fits `trained_window`. Nothing here depends on the machine."""
-    budget = min(trained_window, LARGEST_DERIVED_SPAN)
+    """Fill in the unset sizes to fit `config.span`, or else `trained_window`. Nothing depends on the machine."""
+    budget = config.span or min(trained_window, LARGEST_DERIVED_SPAN)
+    # A longer span goes to the window and the selection: larger blocks and steps would make selecting coarser.
+    scale = min(budget, LARGEST_DERIVED_SPAN)
     retrieves = config.type in RETRIEVING_TYPES
 
-    n_init = _set_or(config.n_init, max(1, budget // 64))
-    block_size = _set_or(config.block_size, max(2, budget // 128, config.repr_topk or 0))
-    step = _set_or(config.exc_block_size, max(2, budget // 32))
+    n_init = _set_or(config.n_init, max(1, scale // 64))
+    block_size = _set_or(config.block_size, max(2, scale // 128, config.repr_topk or 0))
+    step = _set_or(config.exc_block_size, max(2, scale // 32))
     room = budget - n_init - block_size - step
     if not retrieves:
         n_local = room
@@ -77,12 +79,32 @@ def derive_sizes(config: Config, trained_window: int) -> Sizes:
         max_cached_block=_set_or(config.max_cached_block, 2 * topk),
         chunk_size=_set_or(config.chunk_size, DEFAULT_CHUNK_SIZE),
     )
+    if config.span and config.type != "origin":
+        _check_span(config, config.span, sizes)
     if sizes.topk > sizes.max_cached_block:
         raise ConfigError(
             f"topk is {sizes.topk} blocks for this model, but max_cached_block holds only {sizes.max_cached_block}. "
             "Raise max_cached_block, or set a lower topk."
         )
     return sizes
+
+
+def is_span_fixed(config: Config) -> bool:
+    """Whether the sizes that would follow `span` are all set."""
+    return config.n_local is not None and (config.topk is not None or config.type not in RETRIEVING_TYPES)
+
+
+def _check_span(config: Config, span: int, sizes: Sizes) -> None:
+    falls_short = is_span_fixed(config) and sizes.span + sizes.block_size <= span
+    if sizes.span <= span and not falls_short:
+        return
+    keys = ("n_init", "n_local", "block_size", "topk", "exc_block_size", "repr_topk")
+    if given := [f"{key}={getattr(config, key)}" for key in keys if getattr(config, key) is not None]:
+        raise ConfigError(
+            f"span is {span:,} tokens, but with {', '.join(given)} it would be {sizes.span:,}. "
+            "Leave out span, or leave out those sizes (key=null unsets one), so that they follow from it."
+        )
+    raise ConfigError(f"span is {span} tokens, which cannot hold a block and a step. Raise it, as in span=4k.")
 
 
 def _set_or(value: int | None, derived: int) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from infllm_plus.config.schema import Config
+from infllm_plus.config.sizes import derive_sizes
 from infllm_plus.config.values import convert
 from infllm_plus.errors import ConfigError
 
@@ -27,7 +28,10 @@ def load_config(source: ConfigSource = None, **overrides: Any) -> Config:
     """
     changes = _flatten(overrides)
     try:
-        return Config(**_read(source) | changes)
+        config = Config(**_read(source) | changes)
+        if config.span:
+            derive_sizes(config, config.span)  # Refuses a contradiction now, before any model is opened.
+        return config
     except ConfigError as error:
         if not isinstance(source, str | os.PathLike):
             raise

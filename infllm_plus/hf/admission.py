@@ -10,6 +10,7 @@ from infllm_plus.config.amounts import show_bytes
 from infllm_plus.errors import MemoryBudgetError
 from infllm_plus.hf.installed import Patch, decoder_of
 from infllm_plus.hf.placement import placement_of
+from infllm_plus.hf.settings import tell_span_once
 from infllm_plus.hf.shapes import loaded_shape
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.setup import Setup
@@ -31,6 +32,7 @@ def admit(patch: Patch, setup: Setup, work: Workload, rows: Collection[Row] = ()
     if (chunk := try_to_admit(patch, setup, work, rows)) is None:
         plan = current_plan(patch, setup, work, rows)
         raise MemoryBudgetError(f"The new tokens were not read. {' '.join(plan.problems)}\n{plan}")
+    tell_span_once(patch, work.tokens)
     return chunk
 
 

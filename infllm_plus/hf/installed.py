@@ -30,6 +30,7 @@ class Patch:
     model_identity: object  # Caches remember it. It survives patching again; a copy of the model gets its own.
     model: PreTrainedModel = field(repr=False)
     shapes: dict[str, Shape] = field(default_factory=dict)  # By placement, since the model may be moved.
+    has_told_span: bool = False
     replays: Replays = field(default_factory=Replays, repr=False)
     compiled_decoder: Callable[..., Any] | None = field(default=None, repr=False)
     _placed_slopes: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)

@@ -19,6 +19,7 @@ from infllm_plus.hf.passes import Pass, passes
 from infllm_plus.hf.placement import input_device, placement_of
 from infllm_plus.hf.recovery import can_take_back, is_out_of_memory, take_back
 from infllm_plus.hf.seam import stock_arguments
+from infllm_plus.hf.settings import tell_span_once
 from infllm_plus.hf.state import Admitted, BatchState
 from infllm_plus.methods.schedule import chunks
 from infllm_plus.plan.shape import Workload
@@ -67,6 +68,7 @@ class Run:
         ahead = _TOKENS_ADMITTED_AHEAD if self._is_decoding else 0
         if ahead and (chunk := try_to_admit(self._patch, state.setup, self._workload(ahead), state.rows)):
             state.admitted = Admitted(end + ahead, self._rows, chunk)
+            tell_span_once(self._patch, self._workload().tokens)
         else:
             state.admitted = Admitted(end, self._rows, admit(self._patch, state.setup, self._workload(), state.rows))
 

@@ -75,6 +75,6 @@ def _warn_of_long_span(config: Config, sizes: Sizes, trained: int) -> None:
     if span * config.distance_scale > trained:
         warnings.warn(
             f"These settings span {span} tokens, and the model was trained to attend to {trained}. "
-            "Expect worse answers: lower n_local (tokens) or topk (blocks).",
+            f"Expect worse answers: lower {'span' if config.span else 'n_local (tokens) or topk (blocks)'}.",
             stacklevel=5,
         )
