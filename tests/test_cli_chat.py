@@ -7,6 +7,7 @@ import signal
 import sys
 
 import pytest
+from prompt_toolkit.input import create_pipe_input
 
 from infllm_plus import Chat, Document, load_model
 from infllm_plus.cli import main
@@ -17,6 +18,8 @@ from tests.support.pdfs import pdf_of
 
 # ruff: noqa: F811
 
+CTRL_C, CTRL_D = "\x03", "\x04"
+
 
 class Terminal(io.BytesIO):
     def isatty(self):
@@ -24,7 +27,14 @@ class Terminal(io.BytesIO):
 
 
 @pytest.fixture
-def chat(model_options, monkeypatch, capsys):
+def keyboard(monkeypatch):
+    with create_pipe_input() as keys:
+        monkeypatch.setattr("prompt_toolkit.input.create_input", lambda **options: keys)
+        yield keys
+
+
+@pytest.fixture
+def chat(model_options, keyboard, monkeypatch, capsys):
     """Runs the command on piped bytes, or on a list of typed lines and keys."""
 
     def run(entries, *arguments, status=0, options=model_options):
@@ -34,14 +44,8 @@ def chat(model_options, monkeypatch, capsys):
             os.close(writing)
             stream = os.fdopen(reading, "rb")
         else:
-            stream, keys = Terminal(), iter([*entries, EOFError()])
-
-            def typed(prompt):
-                if isinstance(key := next(keys), BaseException):
-                    raise key
-                return key
-
-            monkeypatch.setattr("builtins.input", typed)
+            stream = Terminal()
+            keyboard.send_bytes("\r".join([*entries, CTRL_D]).encode(errors="surrogateescape"))
         with io.TextIOWrapper(stream) as stdin:
             monkeypatch.setattr(sys, "stdin", stdin)
             assert main(["chat", "--max-new-tokens", "6", *arguments, *options]) == status
@@ -102,9 +106,19 @@ def test_commands_change_the_conversation(chat, prompts):
 
 
 def test_ctrl_c_stops_an_answer_and_keeps_the_conversation(chat, prompts):
-    output = chat(["a", "stop", KeyboardInterrupt(), "stop early", "/edit stop early", "b"])
+    output = chat(["a", "stop", f"half{CTRL_C}", "stop early", "/edit stop early", "b"])
     assert texts(prompts[-1]) == ["a", "ok\x1b", "stop", "o", "b"]
     assert output.out == "ok\\x1b\nook\\x1b\n" and output.err.count("not part of the conversation") == 2
+
+
+def test_pasted_lines_are_one_message_and_a_line_can_be_edited(chat, prompts):
+    output = chat(["\x1b[200~one\r\n/reset\x1b[201~", "typo\x7f\x7fre"])
+    assert texts(prompts[-1])[::2] == ["one\n/reset", "tyre"]
+    assert ">" not in output.out
+
+
+def test_a_piped_document_needs_a_terminal_for_the_messages(chat):
+    assert "no terminal" in chat(b"A book.", "-", status=1).err
 
 
 MISTAKES = {

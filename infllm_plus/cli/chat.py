@@ -5,12 +5,12 @@ import sys
 import traceback
 
 from infllm_plus.cli.conversation import Conversation
-from infllm_plus.cli.keyboard import Entry, attach_terminal, interrupts_only_when, next_entry, piped_lines, typed_lines
+from infllm_plus.cli.keyboard import Entry, interrupts_only_when, next_entry, piped_lines, typed_lines
 from infllm_plus.cli.opening import add_document_options, open_document
 from infllm_plus.cli.options import add_output_options, check_output_options
 from infllm_plus.cli.printing import print_note
 from infllm_plus.cli.sampling import add_sampling_options, sampling_from, seed_sampling
-from infllm_plus.errors import InfLLMError
+from infllm_plus.errors import InfLLMError, InputError
 from infllm_plus.files.reading import STANDARD_INPUT, standard_input
 
 SUMMARY = "Hold a conversation of any length, about files if you name some."
@@ -26,9 +26,12 @@ def run(arguments: argparse.Namespace) -> None:
     options = sampling_from(arguments)
     check_output_options(arguments)
     is_typed = standard_input().isatty() or STANDARD_INPUT in arguments.files
-    with attach_terminal(needed=is_typed and not standard_input().isatty()) as switch_to_terminal:
-        model, tokenizer, document = open_document(arguments.files, arguments)
-        switch_to_terminal()
+    if is_typed and not any(stream.isatty() for stream in (standard_input(), sys.stdout, sys.stderr)):
+        raise InputError(
+            "Standard input holds the document, and there is no terminal to type messages at. "
+            "Name the document as a file and pipe the messages, or use `infllm-plus ask`."
+        )
+    model, tokenizer, document = open_document(arguments.files, arguments)
 
     from infllm_plus import Chat
 

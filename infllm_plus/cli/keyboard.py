@@ -1,7 +1,6 @@
 """The entries of a chat, typed at a terminal or piped in."""
 
 import codecs
-import os
 import re
 import signal
 import sys
@@ -54,23 +53,21 @@ def _parse(line: str) -> Entry:
 
 
 def typed_lines() -> LineReader:
-    with suppress(ImportError):  # Windows has none, and edits lines by itself.
-        import readline
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.input import create_input
+    from prompt_toolkit.output import create_output
 
-        if "libedit" not in (readline.__doc__ or ""):
-            readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines are then one message.
+    # Standard input may have held the document, and the prompt is no part of answers that go to a file.
+    keys, screen = (
+        create_input(always_prefer_tty=True),
+        create_output(sys.stdout if sys.stdout.isatty() else sys.stderr),
+    )
+    session: PromptSession[str] = PromptSession(input=keys, output=screen)
 
     def read_line(prompt: str) -> str | None:
-        if not sys.stdout.isatty():  # The prompt is no part of the answers.
-            print(prompt, end="", file=sys.stderr, flush=True)
-            prompt = ""
-        try:
-            return input(prompt).replace("\r", "\n")
-        except EOFError:
-            print(file=sys.stderr)
-            return None
-        except UnicodeDecodeError as error:
-            raise InputError(f"That line is not valid {error.encoding}. Check the terminal's encoding.") from None
+        with suppress(EOFError):
+            return session.prompt(prompt)
+        return None
 
     return read_line
 
@@ -111,27 +108,3 @@ def interrupts_only_when(is_wanted: Callable[[], bool]) -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, earlier)
-
-
-@contextmanager
-def attach_terminal(needed: bool) -> Iterator[Callable[[], object]]:
-    """When standard input holds the document, the terminal takes its place once that is read."""
-    if not needed:
-        yield lambda: None
-        return
-    try:
-        terminal = os.open("CONIN$" if os.name == "nt" else "/dev/tty", os.O_RDWR)
-    except OSError:
-        raise InputError(
-            "Standard input holds the document, and there is no terminal to type messages at. "
-            "Name the document as a file and pipe the messages, or use `infllm-plus ask`."
-        ) from None
-
-    def switch() -> None:
-        os.dup2(terminal, 0)
-        sys.stdin = open(0, closefd=False)  # noqa: SIM115
-
-    try:
-        yield switch
-    finally:
-        os.close(terminal)
