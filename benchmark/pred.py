@@ -25,7 +25,9 @@ _FIXED_OPTIONS = ("protocol", "seed", "max_prompt_tokens", "max_new_tokens", "go
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_intermixed_args(argv)
-    config = load_config(args.config_path, **parse_overrides(args.overrides))
+    if len(set(args.config_path)) > 1:
+        raise ConfigError("A results folder holds one config. Run once for each --config_path, as the scripts do.")
+    config = load_config(args.config_path[0], **parse_overrides(args.overrides))
     if args.bm25 and config.max_len is None and config.type != "origin":
         raise ConfigError("--bm25 cuts each prompt to max_len, which is not set. Add max_len=N.")
     if args.bm25:
@@ -53,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmark.pred", description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("--config_path", required=True, help="a YAML file, or the name of a shipped config")
+    add("--config_path", required=True, action="append", help="a YAML file, or the name of a shipped config")
     add("--output_dir_path", required=True, type=Path)
     add("--datasets", required=True, help=f"tasks or groups ({', '.join(GROUPS)}), separated by commas")
     add("--data_dir", type=Path, help="a local data folder (default: download into benchmark/data)")

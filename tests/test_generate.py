@@ -145,12 +145,21 @@ def test_drafted_decoding_from_a_text_that_was_read_before(drafter):
     assert cache.get_seq_length() == 161
 
 
-def test_options_in_the_models_own_generation_config_are_checked_too():
+@pytest.mark.parametrize("kind", ["static", "offloaded", "quantized", "paged"])
+def test_a_checkpoints_choice_of_cache_gives_way_to_the_patch(kind):
     model = patched()
-    model.generation_config.cache_implementation = "static"
-    with pytest.raises(InputError, match="static"):
+    model.generation_config.cache_implementation = kind
+    assert torch.equal(greedy(model), greedy(patched()))
+    with pytest.raises(InputError, match=kind):
+        greedy(model, cache_implementation=kind)
+
+
+def test_an_option_that_the_checkpoint_sets_is_refused_with_its_place():
+    model = patched()
+    model.generation_config.token_healing = True
+    with pytest.raises(InputError, match="token_healing.*generation_config.json"):
         greedy(model)
-    assert torch.equal(greedy(model, cache_implementation=None), greedy(patched()))
+    assert torch.equal(greedy(model, token_healing=False), greedy(patched()))
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -145,6 +145,18 @@ def test_a_vote_that_does_not_fit_is_named(tmp_path, capsys):
     assert "must fit n_local (4,096)" in capsys.readouterr().err
 
 
+def test_the_model_is_named_by_position_or_by_option_but_not_both(tmp_path, capsys):
+    tiny_config().save_pretrained(tmp_path)
+    command, outputs = ["plan", "--tokens", "1k", "--device-memory", "1GiB", "--host-memory", "1GiB"], []
+    for model in ([str(tmp_path)], ["--model", str(tmp_path)], ["--config", "qwen2", "--model", str(tmp_path)]):
+        assert main([*command, *model]) == 0
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1] != outputs[2]
+    with pytest.raises(SystemExit, match="2"):
+        main([*command, "other", "--model", str(tmp_path)])
+    assert "not allowed with" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("key", ["num_hidden_layers", "num_attention_heads", "vocab_size"])
 def test_a_config_with_a_size_of_zero_is_refused(tmp_path, capsys, key):
     (tmp_path / "config.json").write_text(json.dumps(tiny_config().to_dict() | {key: 0}))

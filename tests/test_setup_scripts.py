@@ -52,6 +52,46 @@ def installs(checkout, extras="", **variables):
     return [call for call in calls.splitlines() if "pip install" in call]
 
 
+def suite_runs(checkout, arguments, **variables):
+    """The exit status, and each call of a benchmark module without the words that all have."""
+    process, calls = run(checkout, f"scripts/longbench.sh {arguments}", **variables)
+    calls = calls.replace(f"{checkout}/", "").replace(" --datasets longbench ", " ").replace("--output_dir_path ", "")
+    return process.returncode, [call.partition(".")[2] for call in calls.splitlines() if "-m benchmark." in call]
+
+
+@pytest.mark.parametrize(("output", "parent"), [("", "results/longbench"), ("--output_dir_path=out", "out")])
+def test_every_config_is_run_and_scored_in_a_folder_of_its_own(checkout, output, parent):
+    status, calls = suite_runs(checkout, f"--config_path 'my dir/a.yaml' --limit 2 --config_path=b {output} topk=8")
+    assert status == 0 and calls == [
+        f"pred {parent}/a --config_path my dir/a.yaml --limit 2 topk=8",
+        f"eval --dir_path {parent}/a",
+        f"pred {parent}/b --config_path b --limit 2 topk=8",
+        f"eval --dir_path {parent}/b",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "folder"),
+    [
+        ("", "results/longbench/trial"),
+        ("--limit 2", "results/longbench/smollm2"),
+        ("--config_path a --output_dir_path out", "out"),
+    ],
+)
+def test_one_config_keeps_its_released_folder(checkout, arguments, folder):
+    assert suite_runs(checkout, arguments)[1][1:] == [f"eval --dir_path {folder}"]
+
+
+def test_a_failed_config_sets_the_status_and_the_next_still_runs(checkout):
+    status, calls = suite_runs(checkout, "--config_path a --config_path b", FAIL="--config_path a")
+    assert status == 1 and [call.split()[0] for call in calls] == ["pred", "pred", "eval"]
+
+
+@pytest.mark.parametrize("arguments", ["--config_path x/a.yaml --config_path y/a.yaml", "--limit 2 --config_path"])
+def test_configs_without_a_name_of_their_own_are_refused_before_any_runs(checkout, arguments):
+    assert suite_runs(checkout, arguments) == (1, [])
+
+
 def test_it_installs_again_only_when_something_changed(checkout):
     counts = [len(installs(checkout, extras)) for extras in ("", "", "dev", "", "dev", "pdf")]
     assert counts == [1, 0, 1, 0, 0, 1]

@@ -12,7 +12,9 @@ JSON_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face name or a folder")
+    model = parser.add_mutually_exclusive_group()
+    model.add_argument("name", nargs="?", metavar="MODEL", help="a Hugging Face name or a folder")
+    model.add_argument("--model", help="the same, as the other commands take it")
     parser.add_argument("--tokens", required=True, metavar="N", help="the length of the context, such as 128k or 1M")
     parser.add_argument("--device-memory", metavar="SIZE", help="of each card, such as 24GiB (default: what is free)")
     parser.add_argument("--host-memory", metavar="SIZE", help="for the stored blocks (default: what is free)")
@@ -23,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    arguments.model = arguments.model or arguments.name
     if not arguments.model and not arguments.config:
         raise InputError("No model is named. Give its name or folder, or a --config that has a path.")
     config = config_from(arguments)

@@ -14,7 +14,7 @@ from infllm_plus.hf.overrides import Overrides, Replacement
 from infllm_plus.hf.seam import CACHE_ARGUMENT
 from infllm_plus.hf.state import Generation
 
-# These only name the ordinary growing cache, and come as defaults with some checkpoints.
+# These only name the ordinary growing cache.
 _ORDINARY_CACHES = (None, "dynamic", "dynamic_full", "hybrid")
 _CANNOT_HONOUR = {
     "token_healing": "it changes the prompt after its end has been noted",
@@ -61,17 +61,22 @@ class _Generate(Replacement):
         return output
 
     def _check_options(self, kwargs: dict[str, Any]) -> None:
+        own = self.module.generation_config
+
         def option(name: str) -> Any:
-            configs = (kwargs.get("generation_config"), self.module.generation_config)
+            configs = (kwargs.get("generation_config"), own)
             return kwargs.get(name, next(filter(None, (getattr(config, name, None) for config in configs)), None))
 
-        if (kind := option("cache_implementation")) not in _ORDINARY_CACHES:
+        # The checkpoint's choice of cache was made for its stock attention, so only a caller's is refused.
+        kind = option("cache_implementation")
+        if kind not in _ORDINARY_CACHES and ("cache_implementation" in kwargs or kind != own.cache_implementation):
             raise InputError(
                 f"A patched model keeps its own cache, and cannot use cache_implementation={kind!r}. Set it to None."
             )
         for name, reason in _CANNOT_HONOUR.items():
             if option(name):
-                raise InputError(f"A patched model cannot honour {name}: {reason}. Leave it out.")
+                where = "Remove it from the model's generation_config.json" if getattr(own, name) else "Leave it out"
+                raise InputError(f"A patched model cannot honour {name}: {reason}. {where}.")
 
     def _check_question(self, question_tokens: int | None, new_tokens: int) -> None:
         most = min(self._patch.sizes.n_local, new_tokens)

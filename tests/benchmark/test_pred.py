@@ -287,6 +287,11 @@ def test_unknown_and_absent_tasks(inputs, tmp_path, datasets, message):
         pred.main(arguments(inputs, tmp_path, datasets=datasets))
 
 
+def test_a_second_config_is_refused_and_does_not_replace_the_first(inputs, tmp_path):
+    with pytest.raises(ConfigError, match="once for each --config_path"):
+        pred.main(arguments(inputs, tmp_path, "--config_path", "smollm2"))
+
+
 def test_predictions_of_another_program_are_left_alone(inputs, tmp_path):
     write_rows(tmp_path / "hotpotqa.jsonl", [{"pred": "x", "answers": ["x"]}])
     with pytest.raises(InputError, match="no run.json"):

@@ -29,10 +29,10 @@ def shaped(model_type, *sizes, vocabulary, window, **more):
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
 MODELS = {
-    "A": shaped("qwen2", 80, 8192, 24576, 64, 64, vocabulary=152064, window=32768, quantization_config=AWQ),
-    "B": shaped("internlm2", 32, 4096, 14336, 32, 8, vocabulary=92544, window=262144, bias=False),
-    "C": shaped("llama", 80, 8192, 28672, 64, 8, vocabulary=128256, window=8192),
-    "D": {
+    "qwen-72b": shaped("qwen2", 80, 8192, 24576, 64, 64, vocabulary=152064, window=32768, quantization_config=AWQ),
+    "internlm-1m": shaped("internlm2", 32, 4096, 14336, 32, 8, vocabulary=92544, window=262144, bias=False),
+    "llama-70b": shaped("llama", 80, 8192, 28672, 64, 8, vocabulary=128256, window=8192),
+    "glm4": {
         "model_type": "chatglm",
         "torch_dtype": "bfloat16",
         "num_layers": 40,
@@ -48,7 +48,7 @@ MODELS = {
         "layernorm_epsilon": 1e-7,
     },
 }
-A_CONFIG = {
+AUTHORS_QWEN_CONFIG = {
     "model": {
         "type": "inf-llm",
         "block_size": 128,
@@ -66,20 +66,25 @@ A_CONFIG = {
     "chunk_size": 2048,
     "conv_type": "qwen",
 }
-CONFIGS = {"A": A_CONFIG, "B": "internlm2.5-7b-1m", "C": "llama3-70b-tp4", "D": "glm4-9b"}
+CONFIGS = {
+    "qwen-72b": AUTHORS_QWEN_CONFIG,
+    "internlm-1m": "internlm2.5-7b-1m",
+    "llama-70b": "llama3-70b-tp4",
+    "glm4": "glm4-9b",
+}
 
 
 @pytest.fixture
 def config_of(tmp_path):
-    def write(report, **overrides):
-        (tmp_path / "config.json").write_text(json.dumps(MODELS[report]))
-        return load_config(CONFIGS[report], path=tmp_path, **overrides)
+    def write(name, **overrides):
+        (tmp_path / "config.json").write_text(json.dumps(MODELS[name]))
+        return load_config(CONFIGS[name], path=tmp_path, **overrides)
 
     return write
 
 
-def test_a_fits_80_gb_unchanged_and_its_host_memory_is_planned(config_of):
-    config = config_of("A")
+def test_qwen_72b_fits_80_gb_unchanged_and_its_host_memory_is_planned(config_of):
+    config = config_of("qwen-72b")
     plan = plan_memory(None, config, tokens="128k", device_memory="80 GB", host_memory="384GiB")
     assert plan.fits
     assert replace(plan.config, device_memory=None, host_memory=None) == config
@@ -91,9 +96,9 @@ def test_a_fits_80_gb_unchanged_and_its_host_memory_is_planned(config_of):
     assert "spill_dir" in str(short)
 
 
-def test_b_holds_a_million_tokens_on_one_card_and_reserves_nothing(config_of):
+def test_internlm_1m_holds_a_million_tokens_on_one_card_and_reserves_nothing(config_of):
     long, short = (
-        plan_memory(None, config_of("B"), tokens=tokens, device_memory="80 GB", host_memory="140GiB")
+        plan_memory(None, config_of("internlm-1m"), tokens=tokens, device_memory="80 GB", host_memory="140GiB")
         for tokens in ("1M", 100)
     )
     assert long.fits
@@ -103,22 +108,22 @@ def test_b_holds_a_million_tokens_on_one_card_and_reserves_nothing(config_of):
 
 
 @pytest.mark.parametrize("tensor_parallel", [4, 1])
-def test_c_fits_four_cards_past_its_trained_length(config_of, tensor_parallel):
-    config = config_of("C", tensor_parallel=tensor_parallel)
+def test_llama_70b_fits_four_cards_past_its_trained_length(config_of, tensor_parallel):
+    config = config_of("llama-70b", tensor_parallel=tensor_parallel)
     plan = plan_memory(None, config, tokens="128k", device_memory="80 GB", host_memory="64GiB", n_devices=4)
     assert plan.fits
     assert plan.items["weights"] == pytest.approx(70.6e9 * 2 / 4, rel=0.05)
     assert plan.host_bytes == pytest.approx(40 * GIB, rel=0.05)
 
 
-def test_d_holds_its_whole_context_in_24_gb(config_of):
-    plan = plan_memory(None, config_of("D"), tokens=131_072, device_memory="24 GB", host_memory="8GiB")
+def test_glm4_holds_its_whole_context_in_24_gb(config_of):
+    plan = plan_memory(None, config_of("glm4"), tokens=131_072, device_memory="24 GB", host_memory="8GiB")
     assert plan.fits
     assert plan.items["weights"] == pytest.approx(17.6 * GIB, rel=0.01)
 
 
-def test_d_at_three_tenths_is_told_before_loading_that_the_weights_alone_exceed_it(config_of, monkeypatch):
-    config = config_of("D", device_memory=0.3, dtype="bfloat16")
+def test_glm4_at_three_tenths_is_told_before_loading_that_the_weights_alone_exceed_it(config_of, monkeypatch):
+    config = config_of("glm4", device_memory=0.3, dtype="bfloat16")
     plan = plan_memory(None, config, tokens=131_072, device_memory="24 GB", host_memory="8GiB")
     assert (plan.fits, plan.longest_context, plan.device_budget) == (False, 0, 7_200_000_000)
     monkeypatch.setattr(machine, "device_memory", lambda device: machine.Memory(24 * 10**9, 24 * 10**9))
@@ -126,19 +131,19 @@ def test_d_at_three_tenths_is_told_before_loading_that_the_weights_alone_exceed_
         load_model(config)  # The folder has no weights and no tokenizer.
 
 
-@pytest.mark.parametrize("report", MODELS)
-def test_one_layer_of_real_width_allocates_what_is_planned(config_of, report, monkeypatch):
+@pytest.mark.parametrize("name", MODELS)
+def test_one_layer_of_real_width_allocates_what_is_planned(config_of, name, monkeypatch):
     """Only the products are left out."""
     backend = REFERENCE._replace(
         attend=lambda queries, *_: nothing_seen(queries),
         received_mass=lambda queries, keys, *_: torch.zeros(len(queries), keys.shape[1]),
     )
     monkeypatch.setattr(Setup, "backend", lambda *_: backend)
-    config = config_of(report, tensor_parallel=1, pin_memory=False)
+    config = config_of(name, tensor_parallel=1, pin_memory=False)
     hf_config = read_hf_config(config)
     hf_config.num_hidden_layers, hf_config.layer_types = 1, ["full_attention"]
     row, call = Row(describe_setup(hf_config, config)), Call(0, 0, Tally())
-    step, tokens = row.setup.sizes.exc_block_size, 5120 if report == "A" else 9216
+    step, tokens = row.setup.sizes.exc_block_size, 5120 if name == "qwen-72b" else 9216
     heads = (hf_config.num_attention_heads, *[hf_config.num_key_value_heads] * 2)
     states = [torch.zeros(count, step, 128, dtype=torch.bfloat16) for count in heads]
     for start in range(0, tokens, step):
@@ -151,12 +156,12 @@ def test_one_layer_of_real_width_allocates_what_is_planned(config_of, report, mo
     )
 
 
-def test_d_is_told_figures_that_hold_a_full_window(config_of, monkeypatch):
+def test_glm4_is_told_figures_that_hold_a_full_window(config_of, monkeypatch):
     monkeypatch.setattr(machine, "device_memory", lambda device: machine.Memory(24 * 10**9, 24 * 10**9))
     settings = {"dtype": "bfloat16", "device_map": "cpu", "host_memory": "8GiB"}
     with pytest.raises(MemoryBudgetError) as refusal:
-        load_model(config_of("D", device_memory=0.3, **settings))
+        load_model(config_of("glm4", device_memory=0.3, **settings))
     for pattern, quantization in (("Allow (.*) of device", None), ("the device needs (.*GiB)", "4bit")):
         budget = re.search(pattern, str(refusal.value))[1]
-        config = config_of("D", device_memory=budget, quantization=quantization, **settings)
+        config = config_of("glm4", device_memory=budget, quantization=quantization, **settings)
         assert plan_memory(None, config, tokens="15k").fits
