@@ -11,10 +11,11 @@ import pytest
 from infllm_plus import Document, __version__, load_model
 from infllm_plus.cli import main
 from infllm_plus.cli.printing import print_passages
-from infllm_plus.cli.terminal import printable
 from infllm_plus.document import Answer
 from infllm_plus.document.passages import Extent, cut_passages
 from infllm_plus.facts import generate_facts
+from infllm_plus.files import Source
+from infllm_plus.files.escaping import printable
 from infllm_plus.files.reading import MAX_FILE_BYTES
 from tests.support.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
 from tests.support.documents import SIZES, TEXT
@@ -109,6 +110,29 @@ def test_a_save_without_its_manifest_is_named(tmp_path, model_options, capsys):
     (tmp_path / "saved" / "infllm-document.json").unlink()
     assert main(["ask", "saved/", "-q", "Who?"]) == 1
     assert "incomplete saved document" in capsys.readouterr().err
+
+
+def test_the_options_for_folders_reach_the_reader(tmp_path, model_options, capsys):
+    (code := tmp_path / "code").mkdir()
+    for name, text in {".gitignore": "*.html", "a.html": "<b>A</b>", "b.html": "B", "c.txt": "C"}.items():
+        (code / name).write_text(text)
+    options = ["--no-ignore", "--raw", "--include", "*.html", "--exclude", "b.*", "-q", "Who?", "--json"]
+    assert main(["ask", "code", *options, "--max-new-tokens", "1", *model_options]) == 0
+    output = capsys.readouterr()
+    assert [(p["text"], p["line"]) for p in json.loads(output.out)["passages"]] == [("<b>A</b>", 1)]
+    assert "b.html: it matches --exclude" in output.err and "c.txt: it matches no --include" in output.err
+
+
+@pytest.mark.parametrize("name", ["a\n.py", "standard input"])
+def test_code_is_printed_in_whole_lines_with_their_indentation(capsys, name):
+    text = "".join(f'def f{n}():\n    """Returns."""\n    return  {n}\n\n' for n in range(200))
+    at = text.index("return  100")
+    extents = [Extent(at - 900, at + 900, 1.0, True), Extent(at, at + 5, 2.0, True)]
+    print_passages(Answer("Who?", "", cut_passages(text, extents, [Source(0, name)]), len(text)), 1)
+    place, first, *lines, last = capsys.readouterr().out.strip().split("\n")
+    assert place.startswith("[1] " + name.replace("\n", "\\x0a")) and first.strip() == last.strip() == "[...]"
+    shown = "\n".join(line[4:] for line in lines)
+    assert f"\n{shown}\n" in text and "\n    return  100\n" in shown and len(shown) <= 600
 
 
 def test_control_characters_do_not_reach_the_terminal():

@@ -168,6 +168,7 @@ def test_a_lone_path_is_not_taken_for_a_list_of_letters(tmp_path, monkeypatch):
     assert read_files("book") == ("A text.", [Source(0, "book")])
 
 
+@pytest.mark.filterwarnings("ignore:.*which letters")
 def test_a_pdf_is_read_despite_stray_bytes_and_warns_of_pages_without_text(tmp_path):
     with pytest.warns(UserWarning, match="1 of its 2 pages, the first being page 2"):
         assert read_text(written(tmp_path, b"\xef\xbb\xbf\r\n" + pdf_of([r"a\000b", ""]))).strip() == "a\ufffdb"

@@ -12,7 +12,7 @@ from benchmark.speed import workers
 from tests import device_checks
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu_check.sh"
-NOT_NEEDED = ["accelerate", "chardet", "matplotlib", "omegaconf", "psutil", "pytest", "scipy", "xxhash"]
+NOT_NEEDED = ["accelerate", "chardet", "matplotlib", "omegaconf", "pathspec", "psutil", "pytest", "scipy", "xxhash"]
 needs_timeout = pytest.mark.skipif(sys.platform != "linux", reason="the script needs GNU timeout")
 
 

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from infllm_plus.cli.opening import add_document_options, open_document
+from infllm_plus.cli.opening import NEWER_OPTIONS, add_document_options, open_document
 from infllm_plus.cli.options import add_output_options, check_output_options
 from infllm_plus.cli.printing import print_ending, print_json, print_passages, print_piece
 from infllm_plus.cli.sampling import add_sampling_options, sampling_from, seed_sampling
@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_output_options(parser, passages=3)
     add_sampling_options(parser, max_new_tokens=256)
     keep_abbreviations(parser, "--seed")
+    keep_abbreviations(parser, *NEWER_OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> None:

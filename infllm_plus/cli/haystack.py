@@ -5,6 +5,7 @@ import argparse
 from infllm_plus.cli.options import add_encoding_option, positive_integer
 from infllm_plus.facts import default_haystack
 from infllm_plus.files import check_text, read_text
+from infllm_plus.files.escaping import printable_name
 
 _DEFAULT_NAME = "Python's language reference"
 
@@ -22,6 +23,6 @@ def add_haystack_options(parser: argparse.ArgumentParser, tokens: str, facts: in
 def haystack_from(arguments: argparse.Namespace) -> tuple[str, str]:
     """The text, and its name."""
     text = default_haystack() if arguments.file is None else read_text(arguments.file, arguments.encoding)
-    name = arguments.file or _DEFAULT_NAME
+    name = printable_name(arguments.file or _DEFAULT_NAME)
     check_text(text, name)
     return text, name

@@ -9,18 +9,28 @@ from typing import TYPE_CHECKING, Any
 
 from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from
 from infllm_plus.errors import InputError
-from infllm_plus.files.reading import check_text, is_saved_document, read_files
+from infllm_plus.files import check_text, read_files
+from infllm_plus.files.escaping import printable_name
+from infllm_plus.files.folders import is_saved_document
 
 if TYPE_CHECKING:
     from infllm_plus.document import Document
 
 
+NEWER_OPTIONS = ("--raw", "--include", "--exclude", "--no-ignore")
+
+
 def add_document_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "files", nargs="*", metavar="FILE", help="text files, PDFs, folders, or one saved document; - is standard input"
+        "files", nargs="*", metavar="FILE", help="files, folders, or one saved document; - is standard input"
     )
     add_model_options(parser)
     add_encoding_option(parser)
+    parser.add_argument("--raw", action="store_true", help="keep the source of HTML, notebooks and RTF")
+    for option, meaning in {"--include": "read only the files", "--exclude": "leave out the files"}.items():
+        explanation = f"in a folder, {meaning} that match; may be repeated"
+        parser.add_argument(option, action="append", default=[], metavar="GLOB", help=explanation)
+    parser.add_argument("--no-ignore", dest="ignore", action="store_false", help="also read what .gitignore lists")
     parser.add_argument("--system", metavar="TEXT", help="a system prompt; a saved document keeps its own")
     parser.add_argument("--save", metavar="DIR", type=Path, help="keep the read document, to pass later as FILE")
 
@@ -35,9 +45,12 @@ def open_document(
         raise InputError("--save keeps a document, and there is none. Name a file too.")
     saved = next(filter(is_saved_document, paths), None)
     if saved and len(paths) > 1:
-        raise InputError(f"{saved} is a saved document, which cannot be joined with others. Pass it alone.")
+        raise InputError(
+            f"{printable_name(saved)} is a saved document, which cannot be joined with others. Pass it alone."
+        )
     config = None if saved else config_from(arguments)
-    text, sources = read_files(paths, arguments.encoding) if paths and not saved else ("", [])
+    choices = {key: getattr(arguments, key) for key in ("encoding", "raw", "include", "exclude", "ignore")}
+    text, sources = read_files(paths, **choices) if paths and not saved else ("", [])
 
     # Only now, so that a bad file or setting is refused without the wait for torch.
     from infllm_plus import Document, load_model
@@ -63,5 +76,5 @@ def open_document(
         document = Document.read(model, tokenizer, text, sources=sources, system=arguments.system)
     if arguments.save is not None:
         document.save(arguments.save)
-        print(f"Saved in {arguments.save}", file=sys.stderr)
+        print(f"Saved in {printable_name(arguments.save)}", file=sys.stderr)
     return model, tokenizer, document

@@ -1,18 +1,22 @@
 """Answers, passages and memory figures, as the commands print them."""
 
 import json
+import re
 import sys
 from dataclasses import asdict
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
-from infllm_plus.cli.terminal import excerpt, printable
+from infllm_plus.cli.terminal import excerpt, excerpt_lines
+from infllm_plus.files.escaping import printable
 
 if TYPE_CHECKING:
-    from infllm_plus.document import Answer
+    from infllm_plus.document import Answer, Passage
     from infllm_plus.hf.cache import CacheStats
 
 JSON_VERSION = 1
 EXCERPT_CHARACTERS = 600
+_PROSE_SUFFIXES = ("", ".txt", ".md", ".rst", ".tex")
 
 
 def print_piece(text: str) -> None:
@@ -38,7 +42,8 @@ def print_json(answer: "Answer") -> None:
 def print_passages(answer: "Answer", count: int) -> None:
     for rank, passage in enumerate(answer.passages[:count], start=1):
         around = 0 if passage.peak is None else passage.peak - passage.start
-        print(f"\n[{rank}] {printable(passage.place)}\n{excerpt(passage.text, EXCERPT_CHARACTERS, '    ', around)}")
+        show = excerpt_lines if _is_code(passage) else excerpt
+        print(f"\n[{rank}] {passage.place}\n{show(passage.text, EXCERPT_CHARACTERS, '    ', around)}")
 
 
 def print_memory(stats: "CacheStats") -> None:
@@ -47,3 +52,9 @@ def print_memory(stats: "CacheStats") -> None:
     if stats.disk_bytes:
         print(f"Disk:          {stats.disk_bytes:,} bytes.")
     print(f"Of these, the index takes {stats.index_bytes:,} bytes.")
+
+
+def _is_code(passage: "Passage") -> bool:
+    """By the file's ending, or by an indented line, as in a pipe or a notebook. Only prose is safe to wrap anew."""
+    is_listing = passage.line is not None and PurePath(passage.source or "").suffix.lower() not in _PROSE_SUFFIXES
+    return is_listing or (passage.page is None and re.search(r"\n[ \t]+\S", passage.text) is not None)

@@ -1,15 +1,10 @@
 """Text on its way to a terminal."""
 
-import re
 import textwrap
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from infllm_plus.files.escaping import printable
+
 WIDTH = 100
-
-
-def printable(text: str) -> str:
-    """Control characters from a document or a model are shown, not obeyed."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def excerpt(text: str, characters: int, indent: str = "", around: int = 0) -> str:
@@ -18,3 +13,15 @@ def excerpt(text: str, characters: int, indent: str = "", around: int = 0) -> st
     first = max(0, min(centre - characters // 2, len(flat) - characters))
     shown = "[...] " * (first > 0) + flat[first : first + characters] + " [...]" * (first + characters < len(flat))
     return textwrap.fill(printable(shown), WIDTH, initial_indent=indent, subsequent_indent=indent)
+
+
+def excerpt_lines(text: str, characters: int, indent: str = "", around: int = 0) -> str:
+    """As `excerpt`, but with the lines and their indentation kept. A line is cut only if it is too long alone."""
+    first = max(0, min(around - characters // 2, len(text) - characters))
+    last = first + characters
+    if first:
+        first = text.find("\n", first - 1, around) + 1 or first
+    if last < len(text):
+        last = text.rfind("\n", around, last) + 1 or last
+    before, after = "[...]\n" * bool(text[:first].strip()), "\n[...]" * bool(text[last:].strip())
+    return textwrap.indent(printable(before + text[first:last].rstrip().lstrip("\n") + after), indent)

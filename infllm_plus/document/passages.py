@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from infllm_plus.config import Sizes
 from infllm_plus.files import Source
+from infllm_plus.files.escaping import printable_name
 from infllm_plus.hf.cache import Selection
 
 # A cut moves outwards by at most this many characters, to the best kind of boundary within reach.
@@ -44,7 +45,9 @@ class Passage:
         """Where the passage lies, in words."""
         page = None if self.page is None else f"page {self.page}"
         line = f"from line {self.line}" if self.source and self.line else None
-        return ", ".join(filter(None, [self.source, page, f"characters {self.start:,} to {self.end:,}", line]))
+        return ", ".join(
+            filter(None, [printable_name(self.source or ""), page, f"characters {self.start:,} to {self.end:,}", line])
+        )
 
 
 class Extent(NamedTuple):

@@ -20,8 +20,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from infllm_plus.errors import CacheError, InputError
-from infllm_plus.files.reading import SAVED_FILE, is_saved_document
-from infllm_plus.files.reading import SAVED_MANIFEST as MANIFEST
+from infllm_plus.files.folders import SAVED_FILE, is_saved_document
+from infllm_plus.files.folders import SAVED_MANIFEST as MANIFEST
 
 FORMAT_VERSION = 1
 _BUFFER_BYTES = 1 << 22

@@ -4,21 +4,24 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
-from infllm_plus.errors import InputError
-from infllm_plus.files import pdf
+from infllm_plus.errors import InputError, MissingDependencyError
+from infllm_plus.files import folders, markup, pdf
 from infllm_plus.files.encodings import BinaryFileError, decode, is_utf8
+from infllm_plus.files.escaping import printable_name
 
 MAX_FILE_BYTES = 256 << 20
 MAX_CHARACTERS = 64_000_000
 MAX_FILES = 10_000
 STANDARD_INPUT = "-"
-SAVED_MANIFEST = "infllm-document.json"
-SAVED_FILE = re.compile(r"infllm-[0-9a-f]{32}\.(safetensors|tmp)")
+_LISTED_FILES = 5
+_ENCODED_DATA = re.compile(r"(;base64,|Content-Transfer-Encoding: base64\n(.+\n){0,9}\n)[A-Za-z0-9+/\n]{1000}")
+_SKIP_REASONS: dict[type, str] = {BinaryFileError: "is a binary file", pdf.NoTextLayerError: "has no text layer"}
 
 PathLike = str | os.PathLike[str]
 
@@ -41,41 +44,61 @@ class Source:
         return self.start + len(heading) * text.startswith(heading, self.start)
 
 
-def read_text(path: PathLike, encoding: str | None = None) -> str:
-    """The text of one file: plain text in any usual encoding, or a PDF. `-` is standard input."""
-    return "".join(text for _, text in _read_pages(path, encoding))
+def read_text(path: PathLike, encoding: str | None = None, *, raw: bool = False) -> str:
+    """The text of one file; `-` is standard input. `raw` keeps the source of a web page, a notebook or RTF."""
+    return "".join(text for text, _ in _read_parts(path, encoding, raw))
 
 
-def read_files(paths: PathLike | Iterable[PathLike], encoding: str | None = None) -> tuple[str, list[Source]]:
-    """Several files and folders as one text. With more than one file, each is headed by its name."""
+def read_files(
+    paths: PathLike | Iterable[PathLike],
+    encoding: str | None = None,
+    *,
+    raw: bool = False,
+    include: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
+    ignore: bool = True,
+) -> tuple[str, list[Source]]:
+    """Several files and folders as one text. With more than one file, each is headed by its name.
+
+    `include` and `exclude` are patterns as in .gitignore, and `ignore=False` disregards that file. The three choose
+    among a folder's files; a file that is named is always read. Warnings say what was skipped.
+    """
     paths = [paths] if isinstance(paths, str | os.PathLike) else paths
-    files = [entry for path in paths for entry in _expand(path)]
-    parts: list[str] = []
+    include, exclude = ([patterns] if isinstance(patterns, str) else patterns for patterns in (include, exclude))
+    skipped: dict[str, list[PathLike]] = defaultdict(list)
+    files = [entry for path in paths for entry in _expand(path, include, exclude, ignore, skipped)]
+    texts: list[str] = []
     sources: list[Source] = []
-    length = 0
+    length, converted = 0, []
     for path, from_folder in files:
         try:
-            pages = _read_pages(path, encoding, among_others=len(files) > 1)
-        except (BinaryFileError, pdf.NoTextLayerError) as error:
+            parts = _read_parts(path, encoding, raw, among_others=len(files) > 1)
+        except (InputError, MissingDependencyError) as error:
             if not from_folder:
                 raise
-            reason = "it is a binary file" if isinstance(error, BinaryFileError) else "it has no text layer"
-            warnings.warn(f"Skipped {path}: {reason}.", stacklevel=2)
+            skipped[_SKIP_REASONS.get(type(error), f"cannot be read. {error}".removesuffix("."))].append(path)
             continue
-        if not any(text.strip() for _, text in pages):
+        if not any(text.strip() for text, _ in parts):
             if not from_folder:
-                raise InputError(f"{_name(path)} is empty. Pass a file that holds text.")
+                raise InputError(f"{_shown(path)} is empty. Pass a file that holds text.")
             continue
-        heading = _heading(_name(path), is_first=not parts) if len(files) > 1 else ""
-        for page, text in pages:
-            sources.append(Source(length, _name(path), page))
-            parts.append(heading + text)
-            length += len(parts[-1])
+        if from_folder and not parts[0][1].has_lines and markup.kind_of(_name(path)) not in markup.ARCHIVES:
+            converted.append(path)
+        heading = _heading(_name(path), is_first=not texts) if len(files) > 1 else ""
+        for text, source in parts:
+            sources.append(replace(source, start=length))
+            texts.append(heading + text)
+            length += len(texts[-1])
             heading = ""
         _check_length(length, "The text of these files")
-    if not parts:
-        raise InputError("There is no text file to read. Pass a file, or a folder that holds some.")
-    return "".join(parts), sources
+    notes = [f"Skipped {_listed(some)}: {'each' if some[1:] else 'it'} {why}." for why, some in skipped.items()]
+    if not texts:
+        raise InputError(" ".join(["There is no text file to read. Pass a file, or a folder that holds some.", *notes]))
+    if converted:  # In a folder of code, the markup may be what matters.
+        notes.append(f"Read only the text of {_listed(converted)}. Pass --raw to keep markup and scripts.")
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return "".join(texts), sources
 
 
 def check_text(text: object, name: str, may_be_blank: bool = False) -> None:
@@ -97,10 +120,6 @@ def check_question(question: object, answer_prefix: object) -> None:
     check_text(answer_prefix, "The answer prefix", may_be_blank=True)
 
 
-def is_saved_document(path: PathLike) -> bool:
-    return os.path.isfile(Path(path, SAVED_MANIFEST))
-
-
 def standard_input() -> BinaryIO:
     if sys.stdin is None:
         raise InputError("Standard input is closed. Pipe text to it, or name a file.")
@@ -108,11 +127,12 @@ def standard_input() -> BinaryIO:
 
 
 def _heading(name: str, is_first: bool) -> str:
-    return ("" if is_first else "\n\n") + f"File: {name}\n\n"
+    return ("" if is_first else "\n\n") + f"File: {printable_name(name)}\n\n"
 
 
-def _are_remains_of_a_save(names: list[str]) -> bool:
-    return bool(names) and all(map(SAVED_FILE.fullmatch, names))
+def _listed(paths: Sequence[PathLike]) -> str:
+    more = len(paths) - _LISTED_FILES
+    return ", ".join(map(_shown, paths[:_LISTED_FILES])) + f" and {more:,} more" * (more > 0)
 
 
 def _check_length(characters: int, name: str) -> None:
@@ -120,59 +140,63 @@ def _check_length(characters: int, name: str) -> None:
         raise InputError(f"{name} is longer than the limit of {MAX_CHARACTERS:,} characters. Split it into parts.")
 
 
-def _expand(path: PathLike) -> Iterator[tuple[PathLike, bool]]:
-    """Each file under `path` in order of name, hidden ones left out, and whether it was found in a folder."""
+def _expand(
+    path: PathLike, include: Sequence[str], exclude: Sequence[str], ignore: bool, skipped: dict[str, list[PathLike]]
+) -> Iterator[tuple[PathLike, bool]]:
+    """Each file to read, and whether it was found in a folder. The others are added to `skipped`, by reason."""
     if path == STANDARD_INPUT or not os.path.isdir(path):
         yield path, False
         return
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f"Cannot list {error.filename}: {error.strerror}. Check its permissions.")
-
     count = 0
-    for folder, subfolders, names in os.walk(path, onerror=refuse):
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name != "__pycache__")
-        if folder == os.fspath(path) and _are_remains_of_a_save([*names, *subfolders]):
+    for file, why_not in folders.walk(Path(path), include, exclude, ignore):
+        if why_not:
+            skipped[why_not].append(file)
+        elif (count := count + 1) > MAX_FILES:
             raise InputError(
-                f"{path} is an incomplete saved document: it has no {SAVED_MANIFEST}. "
-                "Restore that from a copy, or read the document again."
+                f"{_shown(path)} holds more than the limit of {MAX_FILES:,} files. Pass a subfolder, or --include."
             )
-        if is_saved_document(folder):  # It holds a second copy of some text.
-            warnings.warn(f"Skipped {folder}: it is a saved document.", stacklevel=2)
-            continue
-        for link in filter(os.path.islink, (Path(folder, name) for name in subfolders)):
-            warnings.warn(f"Skipped {link}: it is a link to a folder. Name it too, to have it read.", stacklevel=2)
-        for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            if not os.path.isfile(file):
-                warnings.warn(f"Skipped {file}: it is a broken link, or no readable file.", stacklevel=2)
-            elif (count := count + 1) > MAX_FILES:
-                raise InputError(f"{path} holds more than the limit of {MAX_FILES:,} files. Pass a subfolder.")
-            else:
-                yield file, True
+        else:
+            yield file, True
 
 
-def _read_pages(path: PathLike, encoding: str | None, among_others: bool = False) -> list[tuple[int | None, str]]:
-    data, name = read_bytes(path), _name(path)
+def _read_parts(
+    path: PathLike, encoding: str | None, raw: bool, among_others: bool = False
+) -> list[tuple[str, Source]]:
+    """The text of a file, or of each of its pages. Every source starts at 0."""
+    data, name, shown = read_bytes(path), _name(path), _shown(path)
     if pdf.is_pdf(data):
-        pages: list[tuple[int | None, str]] = []
-        length = 0
-        for page, text in enumerate(pdf.read_pages(data, name), start=1):
-            pages.append((page, text + "\n\n"))
-            _check_length(length := length + len(text), name)
+        pages, length = [], 0
+        for page, text in enumerate(pdf.read_pages(data, shown), start=1):
+            pages.append((text + "\n\n", Source(0, name, page)))
+            _check_length(length := length + len(text), shown)
         return pages
-    if among_others and is_utf8(data):
-        encoding = None  # it was named for the files that are not UTF-8, and would garble this one
-    return [(None, decode(data, name, encoding))]
+    kind, text = markup.kind_of(name), ""
+    if kind not in markup.ARCHIVES:
+        # Among others, the encoding was named for the files that are not UTF-8, and would garble one that is.
+        text = decode(data, shown, None if among_others and is_utf8(data) else encoding)
+        kind = None if raw or not text.strip() else markup.kind_of(name, text)
+    if kind:
+        try:
+            if not (converted := markup.to_text(text.encode() or data, kind, shown)).strip():
+                raise InputError(f"{shown} holds no text, only pictures or scripts. Export its text, or pass --raw.")
+            return [(converted, Source(0, name, has_lines=False))]
+        except MissingDependencyError as error:
+            if kind in markup.ARCHIVES:
+                raise
+            warnings.warn(f"{error}. Its source is read instead, as with --raw.", stacklevel=3)
+    elif not raw and _ENCODED_DATA.search(text):
+        warnings.warn(f"{shown} holds base64 data, such as a picture, which the model reads as text.", stacklevel=3)
+    return [(text, Source(0, name))]
 
 
 def read_bytes(path: PathLike) -> bytes:
     if path == STANDARD_INPUT:
-        return _read_within_limit(standard_input(), _name(path))
+        return _read_within_limit(standard_input(), _shown(path))
     try:
         with open(path, "rb") as file:
-            return _read_within_limit(file, _name(path), known_size=os.fstat(file.fileno()).st_size)
+            return _read_within_limit(file, _shown(path), known_size=os.fstat(file.fileno()).st_size)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        raise InputError(f"Cannot read {_shown(path)}: {error.strerror}. Check the path.") from None
 
 
 def _read_within_limit(stream: BinaryIO, name: str, known_size: int = 0) -> bytes:
@@ -183,3 +207,7 @@ def _read_within_limit(stream: BinaryIO, name: str, known_size: int = 0) -> byte
 
 def _name(path: PathLike) -> str:
     return "standard input" if path == STANDARD_INPUT else os.fsencode(path).decode(errors="replace")
+
+
+def _shown(path: PathLike) -> str:
+    return printable_name(_name(path))

@@ -23,3 +23,26 @@ def pdf_of(pages, password=None):
         writer.encrypt(password)
     writer.write(output := io.BytesIO())
     return output.getvalue()
+
+
+def written_pdf(path, contents, extra="null", page_entries="", catalog_entries="", font="/Type1/BaseFont/Helvetica"):
+    """One page for each content stream, which may be malformed. `extra` is object 3."""
+    resources = f"/Resources<</Font<</F<</Type/Font/Subtype{font}>>>>/XObject<</X 3 0 R>>>>"
+    kids = " ".join(f"{5 + 2 * n} 0 R" for n in range(len(contents)))
+    objects = [f"<</Type/Catalog/Pages 2 0 R{catalog_entries}>>", f"<</Type/Pages/Kids[{kids}]/Count {len(contents)}>>"]
+    objects.append(extra)
+    for content in contents:
+        objects.append(stream(content))
+        objects.append(f"<</Type/Page/Parent 2 0 R{resources}/Contents {len(objects)} 0 R{page_entries}>>")
+    body, table = "%PDF-1.4\n", "0000000000 65535 f \n"
+    for number, text in enumerate(objects, 1):
+        table += f"{len(body):010} 00000 n \n"
+        body += f"{number} 0 obj\n{text}\nendobj\n"
+    size = len(objects) + 1
+    ending = f"xref\n0 {size}\n{table}trailer<</Size {size}/Root 1 0 R>>\nstartxref\n{len(body)}\n%%EOF"
+    path.write_bytes((body + ending).encode())
+    return path
+
+
+def stream(content, entries=""):
+    return f"<</Length {len(content)}{entries}>>\nstream\n{content}\nendstream"

@@ -1,0 +1,136 @@
+import io
+import json
+import sys
+import zipfile
+
+import pytest
+
+from infllm_plus import InputError, MissingDependencyError
+from infllm_plus.files import Source, markup, read_files, read_text
+
+pypandoc = pytest.importorskip("pypandoc")
+pytestmark = pytest.mark.filterwarnings("error")
+
+PICTURE = "iVBORw0KGgoAAAANSUhEUg" * 100
+PAGE = f"""<!DOCTYPE html><html><head><title>Menu</title><style>p {{ color: red }}</style></head><body>
+<main><script>var x = 1</script><p>The caf&eacute; <img alt="a cup" src="data:image/png;base64,{PICTURE}"></p>
+<table><tr><th>Drink</th><th>Price</th></tr><tr><td>Tea</td><td>2</td></tr></table>
+<ol start="3"><li>Pay</ol><pre>if x:\n    pass</pre></main>
+<iframe src="other.txt"></iframe><footer>Closed on Mondays</footer></body></html>"""
+PAGE_TEXT = (
+    "Menu\n\nThe café a cup\n\nDrink | Price\nTea | 2\n\n3.  Pay\n\n    if x:\n        pass\n\nClosed on Mondays\n"
+)
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def written(name, text, encoding="utf-8"):
+    with open(name, "w", encoding=encoding) as file:
+        file.write(text)
+    return name
+
+
+def converted(kind):
+    source = "---\ntitle: Menu\n---\nThe café, snake_case, 中文.[^1]\n\n[^1]: A footnote."
+    pypandoc.convert_text(source, kind, "markdown", ["--standalone"], outputfile=f"menu.{kind}")
+    return f"menu.{kind}"
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("a.html", "utf-8"), ("A.HTM", "utf-16"), ("saved", "utf-8-sig")])
+def test_a_page_gives_all_its_text_and_nothing_else(name, encoding):
+    written("other.txt", "Another file, which the page must not pull in.")
+    assert read_files(written(name, PAGE, encoding)) == (PAGE_TEXT, [Source(0, name, has_lines=False)])
+    assert read_files(name, raw=True) == (PAGE, [Source(0, name)])
+
+
+def test_a_piped_page_and_one_saved_as_a_single_file(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(PAGE.encode())))
+    assert read_text("-") == PAGE_TEXT
+    part = "Content-Type: text/html\nContent-Transfer-Encoding: quoted-printable\n\n<p>The caf=C3=\n=A9</p>"
+    message = f'Content-Type: multipart/related; boundary="b"\n\n--b\n{part}\n--b--\n'
+    assert read_text(written("a.mhtml", message)) == "The café\n"
+
+
+def test_a_notebook_gives_its_cells_and_one_form_of_each_output():
+    forms = [
+        {"text/plain": "a table", "text/html": "<b>a table</b>"},
+        {"text/plain": "<IPython.core.display.HTML object>", "text/html": "<script>x</script><b>Shown</b>"},
+        {"text/plain": "<IPython.core.display.Markdown object>", "text/markdown": "Marked"},
+        {"image/png": PICTURE},
+    ]
+    outputs = [{"output_type": "display_data", "metadata": {}, "data": data} for data in forms]
+    outputs.append({"output_type": "stream", "name": "stdout", "text": "Printed"})
+    outputs.append({"output_type": "error", "ename": "E", "evalue": "", "traceback": ["\x1b[0;31mKeyError\x1b[0m"]})
+    cells = [
+        {"cell_type": "markdown", "metadata": {}, "source": "The café.\n\n<div>Boxed</div>"},
+        {"cell_type": "raw", "metadata": {}, "source": "Raw"},
+        {"cell_type": "code", "metadata": {}, "source": "if x:\n\tshow()", "execution_count": 1, "outputs": outputs},
+    ]
+    notebook = {"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 4}
+    text = read_text(written("a.ipynb", json.dumps(notebook)))
+    assert " ".join(text.split()) == "The café. Boxed Raw if x: show() a table Shown Marked Printed KeyError"
+    assert "    if x:\n    \tshow()" in text
+
+
+@pytest.mark.parametrize("kind", markup.ARCHIVES)
+def test_a_book_or_a_letter_keeps_its_title_and_footnotes(kind):
+    text = read_text(converted(kind))
+    assert text.startswith("Menu") and "The café, snake_case, 中文." in text and "A footnote." in text
+
+
+def test_rtf_is_read_in_the_code_page_of_each_font():
+    fonts = r"{\fonttbl{\f0\fcharset0 Arial;}{\f1\fcharset204 Arial;}{\f2\fcharset134 SimSun;}}"
+    source = r"{\rtf1\ansi\ansicpg1252" + fonts + r"\f0 caf\'e9 \f1 \'e4\'e0 \f2 \'d6\'d0 \u-10179?\u-8704?}"
+    assert read_text(written("a.rtf", source)) == "café да 中 😀"
+
+
+def test_parts_that_are_not_read_are_warned_of():
+    with zipfile.ZipFile(converted("docx"), "a") as archive:
+        archive.writestr("word/header1.xml", "<w:hdr xmlns:w='w'><w:t>Draft</w:t></w:hdr>")
+    for name in ("menu.docx", written("a.rtf", r"{\rtf1 Text{\footnote Below}}")):
+        with pytest.warns(UserWarning, match=f"{name} has page headers.*not read"):
+            read_text(name)
+
+
+def test_a_picture_inside_plain_text_is_warned_of():
+    with pytest.warns(UserWarning, match="a.md holds base64"):
+        read_text(written("a.md", f"![](data:image/png;base64,{PICTURE})"))
+
+
+def test_without_the_extra_the_source_is_read_with_a_warning(monkeypatch):
+    converted("docx")
+    monkeypatch.setitem(sys.modules, "pypandoc", None)
+    with pytest.warns(UserWarning, match="pip install pypandoc-binary"):
+        assert read_text(written("a.html", PAGE)) == PAGE
+    with pytest.raises(MissingDependencyError, match="menu.docx.*pip install pypandoc-binary"):
+        read_text("menu.docx")
+
+
+@pytest.mark.parametrize("name", ["a.ipynb", "a.docx", "a.epub", "a.mhtml"])
+def test_a_damaged_file_is_named(name):
+    with pytest.raises(InputError, match=f"{name} could not be read as"):
+        read_text(written(name, '{"cells": ['))
+
+
+def test_a_page_that_only_a_script_fills_is_not_dropped_in_silence():
+    written("notes.txt", "A note.")
+    with pytest.raises(InputError, match="app.html holds no text.*--raw"):
+        read_text(written("app.html", "<script>show()</script>"))
+    written("page.html", PAGE)
+    with pytest.warns(UserWarning) as caught:
+        read_files(".")
+    assert [str(warning.message)[:28] for warning in caught] == [
+        "Skipped app.html: it cannot ",
+        "Read only the text of page.h",
+    ]
+
+
+def test_markup_past_the_limit_is_refused_but_pictures_do_not_count(monkeypatch):
+    monkeypatch.setattr(markup, "MAX_MARKUP_BYTES", 1000)
+    assert read_text(written("a.html", PAGE)) == PAGE_TEXT
+    for name in (written("b.html", PAGE * 3), converted("docx")):
+        with pytest.raises(InputError, match="limit"):
+            read_text(name)
