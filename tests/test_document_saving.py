@@ -2,11 +2,13 @@ import errno
 import json
 import os
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from transformers import AutoModelForCausalLM
 
-from infllm_plus import CacheError, Document, InputError, UnsupportedModelError, patch_model
+from infllm_plus import CacheError, Chat, Document, InputError, UnsupportedModelError, patch_model
 from infllm_plus.document import identity, storage
 from tests.support.documents import SIZES, TEXT, TOKENIZER, assert_same_answers, patched_model, plain_model, read
 from tests.support.tiny import TYPES, tiny_tokenizer
@@ -71,6 +73,63 @@ def test_damage_is_refused_by_name(saved, pattern, fault):
     path.write_bytes(data if fault == "altered" else path.read_bytes()[:-50])
     with pytest.raises(CacheError, match=f"{path.name}.*{fault}"):
         Document.load(saved, patched_model(), TOKENIZER)
+
+
+@pytest.mark.parametrize("fault", ["truncated", "altered"])
+def test_a_file_changed_in_place_is_noticed_before_it_is_used(saved, tmp_path, fault):
+    model, path = patched_model(), next(saved.glob("*.safetensors"))
+    document, whole, times = Document.load(saved, model, TOKENIZER), path.read_bytes(), path.stat()
+    chat, before = Chat(model, TOKENIZER, document), document.ask("Who?", 3).text
+    path.write_bytes(whole[:100] if fault == "truncated" else whole[:-100] + bytes(range(100)))
+    os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))  # As `cp -p` does.
+    for use in (lambda: document.ask("Who?"), lambda: chat.send("Who?"), lambda: document.save(tmp_path / "copy")):
+        with pytest.raises(CacheError, match=f"{path.name}.*{fault}"):
+            use()
+    path.write_bytes(whole)
+    assert document.ask("Who?", 3).text == before
+
+
+def test_an_unchanged_file_is_not_read_again_and_may_be_deleted(saved, monkeypatch):
+    document = Document.load(saved, patched_model(), TOKENIZER)
+    with monkeypatch.context() as patched:
+        patched.delattr(storage, "_file_digest")
+        before = document.ask("Who?", 3).text
+    shutil.rmtree(saved)
+    assert document.ask("Who?", 3).text == before
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows cannot lock a folder")
+@pytest.mark.parametrize(("first", "step"), [("load", "load_file"), ("save", "save_file")])
+def test_a_save_waits_for_whoever_uses_the_folder(saved, monkeypatch, first, step):
+    model, entered, released, real = patched_model(), threading.Event(), threading.Event(), getattr(storage, step)
+    one, other = read(model, "One text."), read(model, "Another text.")
+
+    def pause_once(*arguments):
+        if not entered.is_set():
+            entered.set()
+            released.wait()
+        return real(*arguments)
+
+    monkeypatch.setattr(storage, step, pause_once)
+    with ThreadPoolExecutor() as pool:
+        early = pool.submit(Document.load, saved, model, TOKENIZER) if first == "load" else pool.submit(one.save, saved)
+        entered.wait(60)
+        late = pool.submit(other.save, saved)
+        wait([late], timeout=0.5)  # Without a lock, it removes the files of the first meanwhile.
+        released.set()
+    assert late.result() is None and getattr(early.result(), "text", TEXT) == TEXT
+    assert Document.load(saved, model, TOKENIZER).text == "Another text." and len(contents(saved)) == 2
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES])
+def test_only_a_full_disk_is_told_to_free_space(saved, monkeypatch, code):
+    def fail(*arguments):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "replace", fail)
+    with pytest.raises(CacheError) as raised:
+        read(patched_model(), "A text.").save(saved)
+    assert ("Free some space" in str(raised.value)) == (code == errno.ENOSPC)
 
 
 def test_missing_files_are_refused(saved):

@@ -68,6 +68,7 @@ class Chat:
         generation["max_new_tokens"] = max_new_tokens
         options = generation_options(self._model, self._tokenizer, self._patch.config.conv_type, streamer, generation)
         turn = Turn(self._format, self._content, [*_texts_of(self.messages), message], self._patch.sizes)
+        self._content.check_file()
         self._prefix.advance(turn.ids[: turn.lasting])
         try:
             reply = generate_reply(self._model, self._prefix.cache, turn.ids, turn.question_start, decoder, options)

@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass
 
+from infllm_plus.document.storage import TensorFile
 from infllm_plus.files import Source
 
 
@@ -15,6 +16,12 @@ class Content:
     ids: array
     starts: array
     system: str | None = None
+    file: TensorFile | None = None  # Of a loaded document, whose blocks lie in it.
+
+    def check_file(self) -> None:
+        """To be called before anything reads the document's blocks."""
+        if self.file is not None:
+            self.file.check()
 
     def character_at(self, token: int) -> int:
         return self.starts[token] if token < len(self.starts) else len(self.text)

@@ -61,18 +61,21 @@ class Document:
     @classmethod
     def load(cls, folder: str | os.PathLike[str], model: Any, tokenizer: Any) -> "Document":
         """Map a saved document into memory. It must have been read by the same model, tokenizer and sizes."""
-        saved = storage.read_manifest(Path(folder))
-        identity.check_same(saved["identity"], identity.describe(model, tokenizer, require_patch(model)), str(folder))
-        tensors = storage.map_tensors(Path(folder), saved)
+        current = identity.describe(model, tokenizer, require_patch(model))
+        with storage.locked(Path(folder)):
+            saved = storage.read_manifest(Path(folder))
+            identity.check_same(saved["identity"], current, str(folder))
+            tensors = (file := storage.TensorFile(Path(folder), saved)).map()
         sources = tuple(Source(**source) for source in saved["sources"])
         ids, starts = int_array(tensors.pop("ids")), int_array(tensors.pop("starts"))
-        content = Content(saved["text"], sources, ids, starts, saved.get("system"))
+        content = Content(saved["text"], sources, ids, starts, saved.get("system"), file=file)
         state = {name.removeprefix(_CACHE_PREFIX): tensor for name, tensor in tensors.items()}
         cache = MemoryCache.import_state(model, state, saved["cache"]) if saved["cache"] else MemoryCache(model)
         return cls(model, tokenizer, content, cache)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write to a new or empty folder, or replace an earlier save there atomically."""
+        self._content.check_file()
         state, cache = self._cache.export_state() if self._cache.get_seq_length() else ({}, None)
         tensors = {_CACHE_PREFIX + name: tensor for name, tensor in state.items()}
         tensors["ids"] = as_tensor(self._content.ids)
@@ -97,6 +100,7 @@ class Document:
     ) -> Answer:
         """Answer one question. `stream` gets each new piece of text; other keywords go to `generate()`."""
         check_question(question, answer_prefix)
+        self._content.check_file()
         model, content, config = self._model, self._content, self._patch.config
         generation["max_new_tokens"] = max_new_tokens
         decoder = ReplyDecoder(self._tokenizer, follows_text=bool(answer_prefix))

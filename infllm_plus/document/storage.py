@@ -1,18 +1,22 @@
 """A saved document on disk: a JSON manifest, and the safetensors file that it names.
 
 A save writes new files beside the old ones and then renames its manifest into place. That rename is the only step
-that changes what a reader sees, so a save that fails anywhere leaves the previous one whole.
+that changes what a reader sees, so a save that fails anywhere leaves the previous one whole. It then
+removes the old files, so savers and loaders take turns under a lock on the folder.
 """
 
+import errno
 import json
 import os
 import shutil
 import tempfile
+import threading
 import uuid
-from collections.abc import Iterable
-from contextlib import suppress
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import xxhash
@@ -20,11 +24,70 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from infllm_plus.errors import CacheError, InputError
+from infllm_plus.files.escaping import printable_name
 from infllm_plus.files.folders import SAVED_FILE, is_saved_document
 from infllm_plus.files.folders import SAVED_MANIFEST as MANIFEST
 
 FORMAT_VERSION = 1
 _BUFFER_BYTES = 1 << 22
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class TensorFile:
+    """The file behind a loaded document, which is mapped, not copied: whatever is written into it shows there at once.
+
+    It is held open, so it may be deleted, or replaced by a new save.
+    """
+
+    def __init__(self, folder: Path, content: dict[str, Any]) -> None:
+        self._expected = content["tensors"]
+        self.path = folder / Path(self._expected["file"]).name
+        try:
+            self._file = self.path.open("rb", buffering=0)
+        except OSError as error:
+            raise _damaged(self.path, f"is missing or cannot be read ({error.strerror})") from None
+        weakref.finalize(self, self._file.close)
+        self._verified: tuple[int, ...] | None = None
+        self._turn = threading.Lock()
+
+    def check(self) -> None:
+        """Compare with the manifest. The bytes are read only if the file's size or times have changed since."""
+        try:
+            with self._turn:
+                status = os.fstat(self._file.fileno())
+                if (stamp := (status.st_size, status.st_mtime_ns, status.st_ctime_ns)) == self._verified:
+                    return
+                if (size := status.st_size) != (expected := self._expected["bytes"]):
+                    fault = "is truncated" if size < expected else "was altered"
+                    raise _damaged(self.path, f"{fault}: it has {size:,} bytes, not {expected:,}")
+                if _file_digest(self._file) != self._expected["xxh3_128"]:
+                    raise _damaged(self.path, "was altered: its checksum is wrong")
+                self._verified = stamp
+        except OSError as error:
+            raise _damaged(self.path, f"cannot be read ({error.strerror})") from None
+
+    def map(self) -> dict[str, torch.Tensor]:
+        self.check()
+        try:
+            return load_file(self.path)
+        except (OSError, SafetensorError) as error:  # A program that takes no lock got in between.
+            raise _damaged(self.path, f"changed while it was loaded ({error})") from None
+
+
+@contextmanager
+def locked(folder: Path, to_write: bool = False) -> Iterator[None]:
+    """Wait for any saver, and as a saver for any loader too. The system lifts the lock of a process that is killed.
+
+    The lock is on the folder itself, so it leaves no file and works on a read-only disk.
+    """
+    with ExitStack() as stack:
+        with suppress(ImportError, OSError):  # Windows and some network file systems have no such lock.
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX if to_write else fcntl.LOCK_SH)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A forked child may hold the descriptor too.
+        yield
 
 
 def check_destination(folder: Path) -> None:
@@ -53,7 +116,14 @@ def check_writable(folder: Path) -> None:
 
 def save(folder: Path, tensors: dict[str, torch.Tensor], content: dict[str, Any]) -> None:
     """`tensors` are contiguous and on the CPU, so they are written from where they lie."""
-    check_destination(folder)
+    with suppress(OSError):  # The steps below meet the same fault, and name it.
+        folder.mkdir(parents=True)
+    with locked(folder, to_write=True):
+        check_destination(folder)
+        _replace(folder, tensors, content)
+
+
+def _replace(folder: Path, tensors: dict[str, torch.Tensor], content: dict[str, Any]) -> None:
     stem = f"infllm-{uuid.uuid4().hex}"
     data, drafts = folder / f"{stem}.safetensors", folder / f"{stem}.tmp"
     try:
@@ -63,10 +133,9 @@ def save(folder: Path, tensors: dict[str, torch.Tensor], content: dict[str, Any]
         os.replace(drafts / data.name, data)
         os.replace(drafts / MANIFEST, folder / MANIFEST)
     except (OSError, SafetensorError) as error:
-        raise CacheError(
-            f"Could not save in {folder} ({error}). Any earlier save there is intact. "
-            "Free some space, or name another folder."
-        ) from error
+        is_full = any(os.strerror(code) in str(error) for code in _FULL)
+        remedy = "Free some space, or name another folder." if is_full else "Name another folder."
+        raise CacheError(f"Could not save in {folder} ({error}). Any earlier save there is intact. {remedy}") from error
     finally:
         # While the new manifest is still a draft, nothing refers to the new tensors.
         _remove([drafts, data] if os.path.exists(drafts / MANIFEST) else [drafts])
@@ -98,21 +167,6 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest["content"]
 
 
-def map_tensors(folder: Path, content: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """Check the tensor file against the manifest's `content`, and map it into memory."""
-    expected = content["tensors"]
-    path = folder / Path(expected["file"]).name
-    try:
-        if (size := path.stat().st_size) != expected["bytes"]:
-            fault = "is truncated" if size < expected["bytes"] else "was altered"
-            raise _damaged(path, f"{fault}: it has {size:,} bytes, not {expected['bytes']:,}")
-        if _file_digest(path) != expected["xxh3_128"]:
-            raise _damaged(path, "was altered: its checksum is wrong")
-    except OSError as error:
-        raise _damaged(path, f"is missing or cannot be read ({error.strerror})") from None
-    return load_file(path)
-
-
 def json_digest(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
@@ -125,7 +179,8 @@ def _starts_as_a_manifest(path: Path) -> bool:
 def _write_both(data: Path, tensors: dict[str, torch.Tensor], content: dict[str, Any]) -> None:
     """Write the tensors to `data` and their manifest beside it, through to the disk."""
     save_file(tensors, data)
-    entry = {"file": data.name, "bytes": data.stat().st_size, "xxh3_128": _file_digest(data)}
+    with data.open("rb") as file:
+        entry = {"file": data.name, "bytes": data.stat().st_size, "xxh3_128": _file_digest(file)}
     content = {"tensors": entry, **content}
     manifest = {"format_version": FORMAT_VERSION, "xxh3_128": json_digest(content), "content": content}
     (data.parent / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="ascii")
@@ -135,11 +190,11 @@ def _write_both(data: Path, tensors: dict[str, torch.Tensor], content: dict[str,
         _flush(path, os.O_RDWR)
 
 
-def _file_digest(path: Path) -> str:
+def _file_digest(file: BinaryIO) -> str:
     digest = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while piece := file.read(_BUFFER_BYTES):
-            digest.update(piece)
+    file.seek(0)
+    while piece := file.read(_BUFFER_BYTES):
+        digest.update(piece)
     return digest.hexdigest()
 
 
@@ -161,4 +216,6 @@ def _remove(paths: Iterable[Path]) -> None:
 
 
 def _damaged(path: Path, fault: str) -> CacheError:
-    return CacheError(f"The saved document's file {path} {fault}. Restore it from a copy, or read the document again.")
+    return CacheError(
+        f"The saved document's file {printable_name(path)} {fault}. Restore it from a copy, or read the document again."
+    )
