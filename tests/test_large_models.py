@@ -3,11 +3,13 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from infllm_plus import MemoryBudgetError, load_config, load_model, plan_memory
+from infllm_plus.cli import main
 from infllm_plus.hf.loading import read_hf_config
 from infllm_plus.hf.setups import describe_setup
 from infllm_plus.memory.allocation import Tally
@@ -105,6 +107,13 @@ def test_internlm_1m_holds_a_million_tokens_on_one_card_and_reserves_nothing(con
     assert long.host_bytes == pytest.approx(128 * GIB, rel=0.02)
     assert short.host_bytes == 0
     assert short.cache_bytes < 0.03 * GIB
+
+
+def test_the_manual_shows_the_plan_that_internlm_1m_gets(config_of, capsys):
+    manual = (Path(__file__).parents[1] / "docs/memory.md").read_text(encoding="utf-8")
+    arguments, shown = re.search(r"(?s)\$ infllm-plus plan (.*?)\n(.*?)```", manual).groups()
+    main(["plan", str(config_of("internlm-1m").path), *arguments.split()])
+    assert capsys.readouterr().out == shown
 
 
 @pytest.mark.parametrize("tensor_parallel", [4, 1])
