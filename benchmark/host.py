@@ -31,7 +31,7 @@ class _Counter(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def added_operations(layers: int = 2, chunks: int = 2) -> float:
+def added_operations(layers: int = 8, chunks: int = 2) -> float:
     """The tensor operations, views included, that a layer adds to the stock model's for a chunk, under `torch`."""
     model, ids = _narrow_model(layers, torch.bfloat16), torch.ones(1, _CHUNK, dtype=torch.long)
     with torch.no_grad(), _Counter() as stock:

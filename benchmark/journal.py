@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any, ClassVar
 
-from benchmark.json_files import encode_row, field, read_rows, replacing
 from benchmark.provenance import resumed_config
 from infllm_plus.errors import InputError
+from infllm_plus.files.json_files import encode_row, field, read_rows, replacing
 
 Record = dict[str, Any]
 

@@ -34,6 +34,14 @@ def describe_environment() -> dict[str, Any]:
     }
 
 
+def describe_heads(model: Any) -> dict[str, Any]:
+    """For each result, since a model's retrieval heads are found only when it first needs them."""
+    from infllm_plus.hf.installed import patch_of  # Slow to import.
+
+    heads = (patch := patch_of(model)) and patch.setup.retriever.head_names
+    return {"retrieval_heads": list(heads)} if heads else {}
+
+
 def describe_config(config: Config) -> dict[str, Any]:
     """With a digest of the scorer's file, so that a run cannot resume under edited code."""
     name = config.block_scorer

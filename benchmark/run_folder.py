@@ -7,9 +7,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from benchmark.json_files import Row, encode_row, field, read_json, read_rows, replacing, write_json
 from benchmark.provenance import resumed_config
 from infllm_plus.errors import ConfigError, InputError
+from infllm_plus.files.json_files import Row, encode_row, field, read_json, read_rows, replacing, write_json
 
 FORMAT_VERSION = 1
 RECORD_NAME = "run.json"

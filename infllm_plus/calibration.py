@@ -1,71 +1,160 @@
-"""Finding the few layers whose votes point at a planted fact."""
+"""Judging layers and heads by questions whose evidence is known: planted facts, or a user's own question set."""
 
 from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from infllm_plus.config import Sizes
 from infllm_plus.document.reading import read_into
 from infllm_plus.errors import InputError
 from infllm_plus.facts import generate_facts, plant
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, open_cache
-from infllm_plus.hf.installed import decoder_of, require_patch
+from infllm_plus.hf.heads import calibrate
+from infllm_plus.hf.installed import Patch, decoder_of, require_patch
 from infllm_plus.hf.patch import patch_model
+from infllm_plus.question_sets.texts import Question, Text
+from infllm_plus.retrieval.heads import Head, Queries, best_heads
+from infllm_plus.retrieval.retriever import Retriever
+from infllm_plus.retrieval.scorer import ask_scorer
+from infllm_plus.retrieval.scoring import score_blocks
 from infllm_plus.text.prompt import PromptFormat
+
+__all__ = ["score_layers"]
 
 # The facts lie in this part of the text, so that all are evicted by its end.
 _DEPTHS = (0.05, 0.6)
+_CANDIDATES_FOR_A_HEAD = 3
+_FEWEST_QUESTIONS = 20
+
+
+class Refined(NamedTuple):
+    """Both scores are mean reciprocal ranks on the half of the questions that took no part in the search."""
+
+    calibrated: list[str]
+    calibrated_score: float
+    refined: list[str]
+    refined_score: float
 
 
 @torch.no_grad()
 def score_layers(model: Any, tokenizer: Any, haystack: str, facts: int = 16, seed: int = 0) -> dict[int, float]:
-    """For each layer that could vote, the mean reciprocal rank of a fact's block when that layer votes alone."""
-    patch = require_patch(model)
-    if patch.config.type != "inf-llm-plus" or not patch.sizes.topk:
-        raise InputError("Only inf-llm-plus with a topk above 0 has layers that vote. Calibrate with such a config.")
-    candidates = tuple(layer.number for layer in patch.setup.layers if layer.retrieves)
-    patch_model(model, replace(patch.config, retrieval_layers=candidates))
+    """For each layer that could retrieve, the mean reciprocal rank of a fact's block when that layer selects alone."""
+    drawn = generate_facts(facts, seed)
+    depths = torch.linspace(*_DEPTHS, facts, device="cpu").tolist()
+    planted = plant(haystack, [fact.statement for fact in drawn], depths=depths)
+    questions = [Question(0, fact.question, [], [span]) for fact, span in zip(drawn, planted.spans, strict=True)]
+    candidates = tuple(layer.number for layer in require_patch(model).setup.layers if layer.retrieves)
+    with _patched_afresh(model, retrieval_layers=candidates) as patch:
+        retriever = patch.setup.retriever
+        alone = {number: replace(retriever, ropes={number: retriever.ropes[number]}) for number in candidates}
+        if retriever.needs_calibration:
+            trials, make_head = calibrate(patch, patch.setup, patch.sizes.chunk_size, progress=True)
+            for number, own in alone.items():
+                own.heads = tuple(map(make_head, best_heads([trial for trial in trials if trial.layer == number])))
+            retriever.heads = tuple(head for own in alone.values() for head in own.heads or ())
+        rankers = _ask(model, tokenizer, Text(planted.text, questions), [fact.answer_prefix for fact in drawn])
+        if len(rankers) < facts:
+            raise InputError(
+                f"The text is too short to calibrate a span of {patch.sizes.span:,} tokens. "
+                "Use one of at least three spans, with --tokens or --file."
+            )
+        return {number: fmean(rank(own) for rank in rankers) for number, own in alone.items()}
+
+
+@torch.no_grad()
+def refine_heads(model: Any, tokenizer: Any, text: Text) -> Refined:
+    """Start from the calibrated heads, and add or drop one at a time while that ranks the evidence higher."""
+    with _patched_afresh(model, block_scorer=None) as patch:
+        retriever = patch.setup.retriever
+        trials, make_head = calibrate(patch, patch.setup, patch.sizes.chunk_size, progress=True)
+        calibrated = frozenset(map(make_head, best_heads(trials)))
+        retriever.heads = _in_order(calibrated | set(map(make_head, best_heads(trials, _CANDIDATES_FOR_A_HEAD))))
+        rankers = _ask(model, tokenizer, text, [""] * len(text.questions))
+        if len(rankers) < _FEWEST_QUESTIONS:
+            raise InputError(
+                f"Only {len(rankers)} questions have evidence that must be selected, and refining needs "
+                f"{_FEWEST_QUESTIONS}. Give more questions, or a longer text with --tokens."
+            )
+
+        @cache
+        def score(heads: frozenset[Head], half: int = 0) -> float:
+            return fmean(rank(replace(retriever, heads=_in_order(heads))) for rank in rankers[half::2])
+
+        best = calibrated
+        for _ in tqdm(retriever.heads, "Refining", leave=False):
+            better = max([best, *filter(None, (best ^ {head} for head in retriever.heads))], key=score)
+            if better == best:
+                break
+            best = better
+        before, after = ([head.name for head in _in_order(heads)] for heads in (calibrated, best))
+        return Refined(before, score(calibrated, half=1), after, score(best, half=1))
+
+
+def require_selection(patch: Patch) -> None:
+    if not patch.setup.retriever.ropes:
+        raise InputError("Only inf-llm-plus with a topk above 0 selects by heads. Calibrate with such a config.")
+
+
+@contextmanager
+def _patched_afresh(model: Any, **settings: Any) -> Iterator[Patch]:
+    """The heads that are tried inside never reach the user's own patch."""
+    require_selection(patch := require_patch(model))
     try:
-        return _score(model, tokenizer, haystack, facts, seed)
+        yield require_patch(patch_model(model, replace(patch.config, retrieval_heads=None, **settings)))
     finally:
         patch_model(model, patch.config)
 
 
-def _score(model: Any, tokenizer: Any, haystack: str, count: int, seed: int) -> dict[int, float]:
+def _ask(model: Any, tokenizer: Any, text: Text, prefixes: Sequence[str]) -> list[Callable[[Retriever], float]]:
+    """Read the text and run each question once. What comes back gives a question's reciprocal rank under any heads.
+
+    Questions whose evidence is in view anyway are left out.
+    """
     patch = require_patch(model)
-    facts, prompts = generate_facts(count, seed), PromptFormat(tokenizer, patch.config.conv_type)
-    depths = torch.linspace(*_DEPTHS, count, device="cpu").tolist()
-    planted = plant(haystack, [fact.statement for fact in facts], depths=depths)
-    ids, starts = prompts.encode_document(planted.text)
-    questions = [prompts.encode_question(planted.text, ids, fact.question, fact.answer_prefix) for fact in facts]
-    read = min(kept for kept, _ in questions)
-    wanted = [_blocks_of(patch.sizes, *(bisect_right(starts, edge) - 1 for edge in span)) for span in planted.spans]
-    evicted = patch.sizes.evicted_blocks(read - patch.sizes.exc_block_size)
-    if evicted <= max(patch.sizes.topk, *(blocks.stop for blocks in wanted)) or not all(wanted):
-        raise InputError(
-            f"A text of {read:,} tokens is too short to calibrate a span of {patch.sizes.span:,}. "
-            "Use one of at least three spans, with --tokens or --file."
-        )
-
-    cache = MemoryCache(model)
+    sizes, prompts = patch.sizes, PromptFormat(tokenizer, patch.config.conv_type)
+    ids, starts = prompts.encode_document(text.body)
+    asked = [
+        prompts.encode_question(text.body, ids, question.text, prefix)
+        for question, prefix in zip(text.questions, prefixes, strict=True)
+    ]
+    read = min((kept for kept, _ in asked), default=0)
+    if (evicted := sizes.evicted_blocks(read)) <= sizes.topk:
+        return []
+    cache, state = open_cache(MemoryCache(model), patch, decoder_of(model))
     read_into(cache, model, ids[:read], progress=True)
-    reciprocal_ranks: dict[int, list[float]] = {}
-    for (kept, question), blocks in zip(tqdm(questions, "Asking"), wanted, strict=True):
-        fork, state = open_cache(cache.fork(), patch, decoder_of(model))
-        votes: dict[int, Tensor] = {}
-        state.report_layer_votes = votes.__setitem__
-        model(torch.tensor([ids[read:kept] + question], device=model.device), **{CACHE_ARGUMENT: fork})
-        for layer, own in votes.items():
-            rank = int((own >= own[blocks.start : blocks.stop].max()).sum())
-            reciprocal_ranks.setdefault(layer, []).append(1 / rank)
-    return {layer: fmean(values) for layer, values in reciprocal_ranks.items()}
+    layers = dict(enumerate(state.rows[0].layers))
+
+    def block_at(character: int) -> int:
+        return (bisect_right(starts, character) - 1 - sizes.n_init) // sizes.block_size
+
+    def ranker(queries: Mapping[int, Queries], evidence: list[slice]) -> Callable[[Retriever], float]:
+        def reciprocal_rank(retriever: Retriever) -> float:
+            if retriever.config.block_scorer is None:
+                scores: Tensor = score_blocks(retriever, queries, layers, read).blocks[:evicted]
+            else:
+                scores = ask_scorer(retriever, queries, layers, evicted)
+            return fmean(1 / int((scores >= scores[blocks].max()).sum()) for blocks in evidence)
+
+        return reciprocal_rank
+
+    rankers = []
+    for question, (kept, question_ids) in zip(tqdm(text.questions, "Asking"), asked, strict=True):
+        evidence = [slice(block_at(start), block_at(end - 1) + 1) for start, end in question.evidence]
+        if all(blocks.start >= 0 and blocks.stop <= evicted for blocks in evidence):
+            fork, forked = open_cache(cache.fork(), patch, decoder_of(model))
+            forked.report_queries = (queries := {}).update
+            prompt = torch.tensor([[*ids[read:kept], *question_ids]], device=model.device)
+            model(prompt, logits_to_keep=1, **{CACHE_ARGUMENT: fork})
+            rankers.append(ranker(queries, evidence))
+    return rankers
 
 
-def _blocks_of(sizes: Sizes, first_token: int, last_token: int) -> range:
-    first, last = ((token - sizes.n_init) // sizes.block_size for token in (first_token, last_token))
-    return range(max(0, first), last + 1)
+def _in_order(heads: frozenset[Head]) -> tuple[Head, ...]:
+    return tuple(sorted(heads, key=lambda head: (head.layer, head.number)))

@@ -21,6 +21,7 @@ class Rope:
     magnitude: float = 1.0
     interleaved: bool = False
     _placed: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)
+    _means: dict[tuple[int, torch.device], Table] = field(default_factory=dict, repr=False)
 
     @cached_property
     def width(self) -> int:
@@ -48,6 +49,13 @@ class Rope:
         """For queries that meet unrotated keys: it carries the magnitude that the keys would have had."""
         cos, sin = self.table(distance, 1, device)
         return cos * self.magnitude, sin * self.magnitude
+
+    def mean_table_against_unrotated(self, distances: int, device: torch.device) -> Table:
+        """The mean of those tables for all distances below `distances`."""
+        if (distances, device) not in self._means:
+            cos, sin = (part.mean(0, keepdim=True) * self.magnitude for part in self.table(0, distances, device))
+            self._means[distances, device] = cos, sin
+        return self._means[distances, device]
 
     def rotate(self, states: Tensor, table: Table) -> Tensor:
         """Rotate `states` [heads, tokens, features] in float32, and return them in their own dtype."""

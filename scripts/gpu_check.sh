@@ -61,7 +61,7 @@ else
     job=(--shape llama-3-8b --new_tokens 256 --turn_tokens 256 --dtypes bfloat16 --decode_seconds 5
         n_init=128 n_local=4096 block_size=64 topk=56 exc_block_size=256 chunk_size=2048 cuda_graphs=true)
     short=("Speed at 128K tokens" 128k --lengths 128k --timeout 100)
-    long=("Speed at 1M tokens" 1m --lengths 1m "retrieval_layers=[16,17]")
+    long=("Speed at 1M tokens" 1m --lengths 1m)
 fi
 
 failed="" group="" timings=""

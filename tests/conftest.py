@@ -11,6 +11,13 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def calibrations_apart_from_the_users(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = os.environ.get("INFLLM_PLUS_TEST_DATA")

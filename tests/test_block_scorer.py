@@ -21,7 +21,7 @@ from infllm_plus import (
 from infllm_plus.config.scorers import VARIABLE, _run
 from infllm_plus.document import identity, storage
 from infllm_plus.facts import default_haystack
-from infllm_plus.methods import scorer as hook
+from infllm_plus.retrieval import scorer as hook
 from tests.support.naive import NaiveModel
 from tests.support.runs import assert_close, feed, in_calls, naive_in_calls, patched
 from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model
@@ -38,13 +38,29 @@ BLOCK_SCORERS = {"earliest": earliest}
 
 
 class NaiveMeanKey(NaiveModel):
-    def _vote(self, start, end, fading=False):
+    """A scorer's blocks come with their neighbours, are never repositioned, and keep their best score in a renewal."""
+
+    def _mean_key(self, start, end):
         total = 0
-        for layer in self.voting_layers:
+        for layer in self.host.layers:
             queries = layer.rotate(layer.queries[:, start:end], self.sizes.n_local - 1)
             logits = queries @ layer.rotate(layer.keys, 0).mT * layer.scaling
             total = total + torch.stack([logits[..., b].mean(-1) for b in self._evicted()], -1).softmax(-1).sum(0)
         return total.amax(0)
+
+    def _ask_votes(self, start, end, fading):
+        return self._mean_key(start, end)
+
+    def _renewed_votes(self, first_voter):
+        votes, asked = self._mean_key(first_voter, self.seen), self.prompt_votes
+        return torch.cat([votes[: len(asked)].maximum(asked), votes[len(asked) :]])
+
+    def _favourite(self, fading):
+        return None
+
+    def _best_blocks(self, votes):
+        runs = [(best, best - 1, best + 1) for best in super()._best_blocks(votes)]
+        return list(dict.fromkeys(block for run in runs for block in run if 0 <= block < len(votes)))
 
 
 def mean_key(queries, keys, layer):
@@ -66,7 +82,7 @@ def settings(tmp_path_factory):
 
 @pytest.mark.parametrize("family", ["llama", "granite"])
 def test_a_scorer_gives_the_votes_and_logits_of_its_definition(family):
-    options = {"retrieval_layers": (0, 1), "renew_every": 4, "renew_queries": 2}
+    options = {"retrieval_layers": (0, 1), "renew_every": 4, "renew_queries": 2, "renew_early": False}
     ids, calls = random_ids(170), [160] + [1] * 10
     naive = NaiveMeanKey(tiny_model(family), **TINY, **options)
     cache = MemoryCache(model := patched(family=family, block_scorer=mean_key, **options))

@@ -73,8 +73,7 @@ def test_an_index_on_the_host_and_blocks_on_disk_give_the_same_output(kind, tmp_
     assert torch.equal(answer(tight, cache), answer(free, MemoryCache(free)))
     stats = cache.stats()
     assert stats.device_bytes - window > 0
-    selections = sum(held.tensor.nbytes for held in cache._state.rows[0].history.held())
-    assert stats.host_bytes - selections <= 100 * 1024 < stats.disk_bytes
+    assert stats.host_bytes <= 100 * 1024 < stats.disk_bytes
     assert stats.host_bytes + stats.disk_bytes > plan_memory(free, tokens=940).host_bytes + 8000
     assert sum(vars(stats)[tier] for tier in ("device_bytes", "host_bytes", "disk_bytes")) == pytest.approx(
         plan.cache_bytes + plan.host_bytes + plan.disk_bytes, rel=0.05
@@ -121,7 +120,7 @@ def test_device_bytes_stay_under_the_budget_for_a_million_tokens():
     shape = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     sizes = {"n_init": 0, "n_local": 256, "block_size": 256, "topk": 1, "exc_block_size": 256, "chunk_size": 4096}
     model = tiny_model(**shape, num_hidden_layers=1, max_position_embeddings=2048)
-    budget, ids = 28 * 2**20, random_ids(2**16)
+    budget, ids = 14 * 2**20, random_ids(2**16)
     cache = MemoryCache(patch_model(model, sizes, device_memory=budget))
     for _ in range(16):
         feed(model, cache, ids, logits_to_keep=1)
@@ -129,6 +128,16 @@ def test_device_bytes_stay_under_the_budget_for_a_million_tokens():
     stats = cache.stats()
     assert stats.tokens == 2**20
     assert stats.device_bytes < stats.index_bytes / 2
+
+
+def test_a_selection_among_80k_tokens_fits_8_mib():
+    shape = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "max_position_embeddings": 2048}
+    sizes = {"n_init": 4, "n_local": 128, "block_size": 8, "topk": 3, "exc_block_size": 128}
+    model, ids = patch_model(tiny_model(**shape), sizes, device_memory="8MiB"), random_ids(80_000)
+    feed(model, cache := MemoryCache(model), ids[:, :-128], logits_to_keep=1, read_only=True)
+    with PeakMemory(model) as memory, cache.trace() as trace:
+        feed(model, cache, ids[:, -128:], logits_to_keep=1)
+    assert trace and memory.peak + cache.stats().device_bytes <= 8 * 2**20
 
 
 def test_a_prompt_that_cannot_fit_is_refused_unread_and_the_cache_goes_on():

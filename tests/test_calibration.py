@@ -2,33 +2,19 @@ import pytest
 import torch
 import yaml
 
-from infllm_plus import ConfigError, InputError, MemoryCache, load_config, patch_model
+from infllm_plus import ConfigError, InputError, load_config, patch_model
 from infllm_plus.calibration import score_layers
 from infllm_plus.cli import main
 from infllm_plus.facts import default_haystack
-from infllm_plus.hf.cache import open_cache
 from infllm_plus.hf.patch import patch_of
 from infllm_plus.hf.setups import describe_setup
-from tests.support.naive import NaiveModel
-from tests.support.runs import assert_close, feed, patched
-from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
+from tests.support.tiny import TINY, save_tiny_checkpoint, tiny_model, tiny_tokenizer
 
 SIZES = {"n_init": 4, "n_local": 192, "block_size": 16, "topk": 3, "exc_block_size": 160}
 
 
 def byte_model():
     return patch_model(tiny_model(vocab_size=259, max_position_embeddings=512), SIZES, retrieval_layers=[1])
-
-
-def test_each_layers_votes_are_those_that_it_would_cast_alone():
-    model, ids, votes = patched(retrieval_layers=[0, 1]), random_ids(200), {}
-    cache, state = open_cache(MemoryCache(model), patch_of(model), model.model)
-    state.report_layer_votes = votes.__setitem__
-    feed(model, cache, ids)
-    for layer in (0, 1):
-        naive = NaiveModel(tiny_model(), **TINY, retrieval_layers=(layer,))
-        naive.call(ids)
-        assert_close(votes[layer], naive.votes[0].float())
 
 
 def test_a_blind_layer_ranks_last_and_the_settings_come_back():
@@ -59,18 +45,17 @@ def voters(name, **settings):
     model = tiny_model(num_hidden_layers=4)
     model.config.name_or_path = name
     patch = patch_of(patch_model(model, TINY, calibrated_layers={"Tiny-A": [0, -2], "me/deep": [9]}, **settings))
-    assert [layer.votes for layer in describe_setup(model.config, patch.config).layers] == [
-        layer.votes for layer in patch.setup.layers
-    ]
-    return [layer.number for layer in patch.setup.layers if layer.votes]
+    planned = describe_setup(model.config, patch.config).retriever.layers
+    assert planned == patch.setup.retriever.layers
+    return planned
 
 
-def test_calibrated_layers_vote_only_in_the_model_that_they_name():
+def test_calibrated_layers_confine_the_heads_only_in_the_model_that_they_name():
     assert voters("someone/tiny-a") == voters("/models/Tiny-A/") == [0, 2]
-    assert voters("someone/Tiny-A-tuned") == voters("") == voters("Tiny-A/other") == [2, 3]
+    assert voters("someone/Tiny-A-tuned") == voters("") == voters("Tiny-A/other") == [0, 1, 2]
     assert voters("Tiny-A", retrieval_layers=[1]) == [1]
     with pytest.warns(UserWarning, match=r"calibrated_layers gives \[9\]"):
-        assert voters("deep") == [2, 3]
+        assert voters("deep") == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,7 @@ def test_reading_waits_for_the_card_once_in_sixteen_chunks(kind):
 
     with pretend_card() as card:
         model, ids = patch_model(tiny_model().cuda(), TINY, type=kind, chunk_size=16), random_ids(16 * 33).cuda()
-        waits(1)  # The first call tries the backend.
+        waits(33)  # The first call tries the backend, and finds the retrieval heads.
         assert waits(1) == waits(15) == waits(33) - 2
 
 

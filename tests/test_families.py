@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from infllm_plus import InputError, UnsupportedModelError, patch_model
 from infllm_plus.hf.families import FAMILIES
 from infllm_plus.hf.patch import patch_of
-from tests.support.naive import NaiveModel
+from tests.support.naive import NaiveModel, calibrated_heads
 from tests.support.runs import assert_close, in_calls, naive_in_calls, patched
 from tests.support.tiny import TINY, TYPES, random_ids, tiny_config, tiny_model
 
@@ -53,7 +53,7 @@ def mpt_as_naive(model, **settings):
         ours.mlp.dense_h_to_4h.weight.copy_(theirs.ffn.up_proj.weight)
         ours.mlp.dense_4h_to_h.weight.copy_(theirs.ffn.down_proj.weight)
     slopes = -model.transformer.build_mpt_alibi_tensor(6, 2)[:, 0, 0]
-    return NaiveModel(twin, alibi_slopes=slopes, **settings)
+    return NaiveModel(twin, alibi_slopes=slopes, heads=calibrated_heads(model, settings), **settings)
 
 
 def naive_for(family, kind):

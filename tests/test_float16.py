@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from infllm_plus import CacheError, MemoryCache, NotFiniteError, patch_model
 from infllm_plus.hf.cache import CACHE_ARGUMENT
-from tests.support.runs import feed, in_calls, patched
+from tests.support.runs import calibrated, feed, in_calls, patched
 from tests.support.tiny import TINY, TYPES, random_ids, tiny_model
 
 
@@ -48,7 +48,7 @@ def overflowing(module, at_call=0):
 
 @pytest.mark.parametrize("kind", ["inf-llm-plus", "inf-llm", "stream-llm"])
 def test_a_nan_in_a_prompt_is_traced_to_its_first_layer(kind):
-    model = patch_model(tiny_model(num_hidden_layers=4).half(), TINY, type=kind)
+    model = calibrated(patch_model(tiny_model(num_hidden_layers=4).half(), TINY, type=kind))
     layers = model.model.layers
     places = {
         "the embeddings": model.model.embed_tokens,
@@ -66,7 +66,7 @@ def test_a_nan_in_a_prompt_is_traced_to_its_first_layer(kind):
 @pytest.mark.parametrize("kind", ["inf-llm-plus", "origin"])
 @pytest.mark.parametrize("do_sample", [False, True])
 def test_a_nan_in_decoding_is_traced_too(kind, do_sample):
-    model = patch_model(tiny_model(num_hidden_layers=4), TINY, type=kind)
+    model = calibrated(patch_model(tiny_model(num_hidden_layers=4), TINY, type=kind))
     cache = MemoryCache(model)
     with overflowing(model.model.layers[1].mlp, at_call=6), pytest.raises(NotFiniteError, match="first in layer 1\\."):
         model.generate(random_ids(100), max_new_tokens=12, do_sample=do_sample, **{CACHE_ARGUMENT: cache})

@@ -132,7 +132,7 @@ def test_a_lone_new_token_after_reading_still_votes():
     feed(model, cache, PROMPT[:, :-1], read_only=True)
     with cache.trace() as trace:
         greedy(model, tokens=8, **{CACHE_ARGUMENT: cache})
-    assert [entry.position for entry in trace] == [149, 156]
+    assert [entry.position for entry in trace] == [149, 152, 154]
 
 
 @pytest.mark.parametrize("drafter", ["lookup", "model"])

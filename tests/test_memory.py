@@ -53,8 +53,8 @@ def test_branching_at_every_turn_wastes_room_only_in_the_first_slab():
     assert cache.stats().host_bytes == 2 * BLOCK_BYTES * ((240 - 36) // 8 + 7)
 
 
-def test_only_the_voting_layers_have_an_index():
-    one, two = (stats_after(patched(retrieval_layers=layers), 400).index_bytes for layers in ([0], [0, -1]))
+def test_only_the_layers_of_retrieval_heads_have_an_index():
+    one, two = (stats_after(patched(retrieval_heads=heads), 400).index_bytes for heads in (["0.0"], ["0.0", "1.0"]))
     assert two == 2 * one > 0
 
 

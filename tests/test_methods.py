@@ -10,10 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from infllm_plus import MemoryCache, patch_model
-from infllm_plus.memory import index
-from infllm_plus.methods import schedule, vote
-from infllm_plus.methods.selection import find_favourite, put_best_last
-from infllm_plus.methods.step import Choice
+from infllm_plus.retrieval import index, scoring, selector
+from infllm_plus.retrieval.selection import Choice, find_top_block, put_best_last
 from tests.support.naive import NaiveModel
 from tests.support.runs import assert_close, feed, in_calls, naive_in_calls, patched
 from tests.support.tiny import TINY, TYPES, random_ids, tiny_model
@@ -69,8 +67,7 @@ def random_settings(rng):
 def test_any_sizes_and_calls_match_the_naive_implementation(seed):
     rng = random.Random(seed)
     settings = {"type": TYPES[seed % 4] if seed % 8 < 4 else TYPES[seed % 2], **random_settings(rng)}
-    if seed >= 40:
-        settings |= {"type": "inf-llm-plus", "renew_early": True}
+    settings |= {"type": "inf-llm-plus"} if seed >= 40 else {"renew_early": False, "best_last": False}
     naive = NaiveModel(tiny_model(), **settings)
     model = patch_model(
         tiny_model(),
@@ -118,8 +115,8 @@ def test_settings_for_speed_do_not_change_the_output(kind, settings):
 @pytest.mark.parametrize(
     ("changes", "renewals"),
     [
-        ({}, [206, 212, 218, 224]),
-        ({"best_last": True, "topk": 8}, [206, 212, 218, 224]),
+        ({"renew_early": False, "best_last": False}, [206, 212, 218, 224]),
+        ({"renew_early": False, "best_last": True, "topk": 8}, [206, 212, 218, 224]),
         ({"renew_early": True, "best_last": True}, [202, 204, 208, 214, 220, 226]),
         ({"renew_early": True, "renew_every": 32, "renew_queries": 8}, [202, 204, 208, 216]),
         ({"renew_early": True, "renew_every": 0}, []),
@@ -140,13 +137,13 @@ def test_votes_and_renewals_select_what_the_naive_implementation_selects(changes
 
 @pytest.mark.parametrize("seed", [*range(10), 16, 27, 31, 34])  # In the last four, a run goes on in the window.
 def test_a_lifted_passage_stands_where_the_naive_implementation_puts_it(seed, monkeypatch):
-    rng, lifts, place = random.Random(seed), [], schedule.put_best_last
+    rng, lifts, place = random.Random(seed), [], selector.put_best_last
 
     def watched(*arguments):
-        lifts.append((choice := place(*arguments)).lift)
+        lifts.append((choice := place(*arguments)).reposition)
         return choice
 
-    monkeypatch.setattr(schedule, "put_best_last", watched)
+    monkeypatch.setattr(selector, "put_best_last", watched)
     settings = {**random_settings(rng), "topk": rng.randint(2, 7), "best_last": True}
     naive, model = NaiveModel(tiny_model(), **settings), patched(chunk_size=rng.randint(1, 50), **settings)
     cache = MemoryCache(model)
@@ -190,28 +187,26 @@ def test_the_best_run_of_blocks_goes_last_and_each_run_keeps_its_order():
 def test_the_favourite_takes_its_run_to_the_question(agreement, evicted, blocks, lift):
     choice = Choice((1, 2, 3, 7, 9, 10), (0.0, 9.0, 0.1, 2.0, 1.0, 0.5))
     agreement = torch.tensor([agreement.get(block, 0) for block in range(24)])
-    placed = put_best_last(choice, find_favourite(agreement, choice.blocks, evicted, 500))
-    assert (placed.blocks, placed.lift) == (blocks, lift)
+    placed = put_best_last(choice, find_top_block(agreement, choice.blocks, evicted, 500))
+    assert (placed.blocks, placed.reposition) == (blocks, lift)
 
 
-@pytest.mark.parametrize(("question_tokens", "favourite"), [(None, 9), (8, 0)])
+@pytest.mark.parametrize(("question_tokens", "favourite"), [(None, 10), (8, 0)])
 def test_an_instruction_that_overflows_the_initial_tokens_is_not_taken_for_the_answer(
     monkeypatch, question_tokens, favourite
 ):
-    count = vote._support
-
     def drawn_to_the_opening(*arguments):
-        support = count(*arguments).zero_()
-        support[0], support[10] = 5, 1
-        return support
+        scores = scoring.score_blocks(*arguments)
+        scores.blocks.zero_()[[0, 10]] = torch.tensor([5.0, 1.0])
+        return scores
 
-    monkeypatch.setattr(vote, "_support", drawn_to_the_opening)
+    monkeypatch.setattr(selector, "score_blocks", drawn_to_the_opening)
     model = patched(topk=6, best_last=True)
     cache = MemoryCache(model)
     model.generate(random_ids(200), cache=cache, max_new_tokens=1, question_tokens=question_tokens)
-    term = cache._state.rows[0].history.current
-    assert {0, 10} <= set(term.choice.blocks)
-    assert term.favourite.block == favourite  # Neighbours share a block's agreement, and the first of them wins.
+    state = cache._state.rows[0].selector.state
+    assert {0, 10} <= set(state.choice.blocks)
+    assert state.top_block.block == favourite
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -251,14 +246,13 @@ def test_unused_memory_is_never_read(kind, monkeypatch):
 
 def test_voting_in_rounds_changes_nothing(monkeypatch):
     ids, calls, settings = random_ids(210), [200, *[1] * 10], {"renew_every": 4, "renew_queries": 4}
-    expected, sizes, scan = in_calls(patched(**settings), ids, calls), [], index.TokenIndex.block_products
+    expected, sizes, scan = in_calls(patched(**settings), ids, calls), [], index.KeyIndex.logits
 
     def watched(*arguments):
-        for products in scan(*arguments):
-            sizes.append(products.numel())
-            yield products
+        sizes.append((logits := scan(*arguments)).numel())
+        return logits
 
-    monkeypatch.setattr(index, "MOST_LOGITS_AT_ONCE", 130)
-    monkeypatch.setattr(index.TokenIndex, "block_products", watched)
+    monkeypatch.setattr(scoring, "_MOST_LOGITS", 130)
+    monkeypatch.setattr(index.KeyIndex, "logits", watched)
     assert_close(in_calls(patched(**settings), ids, calls), expected)
     assert 100 < max(sizes) <= 130

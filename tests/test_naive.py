@@ -90,7 +90,7 @@ def test_alibi_is_a_bias_on_a_model_that_does_not_rotate():
 
 def test_with_one_layer_a_step_is_the_stock_model_on_the_selected_text():
     model, ids = stock_model(num_hidden_layers=1), some_ids(83)
-    naive = NaiveModel(model, **SIZES)
+    naive = NaiveModel(model, best_last=False, **SIZES)
     logits = naive.call(ids)
     [(position, blocks)] = naive.selections
     assert position == 78 and len(blocks) == 3 and blocks != [13, 14, 15]
@@ -102,17 +102,18 @@ def test_with_one_layer_a_step_is_the_stock_model_on_the_selected_text():
 
 def test_the_causal_mode_is_a_prompt_and_then_decoding():
     model, ids, settings = stock_model(), some_ids(70), {**SIZES, "renew_every": 6, "renew_queries": 2}
+    settings["renew_early"] = False
     scored, decoded = NaiveModel(model, **settings), NaiveModel(model, **settings)
     assert_same(scored.call(ids, score_from=50), call_in_parts(decoded, ids, [50] + [1] * 20))
     assert [position for position, _ in scored.selections] == [45, 56, 62, 68]
-    assert all((votes[: len(scored.votes[0])] >= scored.votes[0]).all() for votes in scored.votes)
+    assert scored.selections == decoded.selections
 
 
 @pytest.mark.parametrize(
     ("read_only", "renew_every", "positions"), [(False, 8, [36, 44]), (True, 8, []), (False, 0, [])]
 )
 def test_a_short_prompt_starts_the_renewal_clock_unless_it_is_only_read(read_only, renew_every, positions):
-    naive = NaiveModel(stock_model(), renew_every=renew_every, **SIZES)
+    naive = NaiveModel(stock_model(), renew_every=renew_every, renew_early=False, **SIZES)
     naive.call(some_ids(45), read_only=read_only, score_from=20)
     assert [position for position, _ in naive.selections] == positions
 

@@ -8,9 +8,10 @@ import torch
 from infllm_plus import ConfigError, MemoryCache, load_model, patch_model, plan_memory
 from infllm_plus.cli import main
 from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.hf.installed import require_patch
 from infllm_plus.memory.slabs import slab_entries, slabs_bytes
 from tests.support.peaks import PeakMemory
-from tests.support.runs import feed, patched
+from tests.support.runs import calibrated, feed, patched
 from tests.support.tiny import FAMILY_SETTINGS, TINY, TYPES, random_ids, save_tiny_checkpoint, tiny_config, tiny_model
 
 ON_THE_CPU = {"device_map": "cpu", "dtype": "float32"}
@@ -18,7 +19,7 @@ ON_THE_CPU = {"device_map": "cpu", "dtype": "float32"}
 
 def assert_planned(plan, model, **options):
     cache = MemoryCache(model)
-    feed(model, cache, random_ids(plan.tokens), logits_to_keep=1, read_only=True)
+    feed(model, cache, random_ids(plan.tokens), logits_to_keep=1)
     stats = cache.stats()
     assert (plan.cache_bytes, plan.index_bytes, plan.host_bytes) == pytest.approx(
         (stats.device_bytes, stats.index_bytes, stats.host_bytes), **options or {"abs": 0}
@@ -28,14 +29,20 @@ def assert_planned(plan, model, **options):
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("sizes", [{}, {"n_init": 0, "n_local": 70, "block_size": 5, "topk": 6, "kv_dtype": "int8"}])
 def test_the_plan_is_what_a_cache_holds(kind, sizes):
-    model = patched(kind, **sizes)
+    model = calibrated(patched(kind, **sizes))
     for tokens in (1, 40, 66, 100, 130, 700):
         assert_planned(plan_memory(model, tokens=tokens), model)
 
 
 @pytest.mark.parametrize("family", FAMILY_SETTINGS)
 def test_every_family_is_planned_from_its_config_alone(family):
-    plan, model = plan_memory(tiny_config(family), TINY, tokens=120, **ON_THE_CPU), patched(family=family)
+    model, unknown = (
+        calibrated(patched(family=family)),
+        plan_memory(tiny_config(family), TINY, tokens=120, **ON_THE_CPU),
+    )
+    heads = require_patch(model).setup.retriever.head_names
+    plan = plan_memory(tiny_config(family), TINY, tokens=120, retrieval_heads=heads, **ON_THE_CPU)
+    assert plan.index_bytes <= unknown.index_bytes <= 5 * plan.index_bytes
     assert plan.items["weights"] == sum(weight.nbytes for weight in model.parameters())
     assert_planned(plan, model, rel=0.05)
 
@@ -115,7 +122,7 @@ def test_the_command_needs_only_a_config_and_fails_if_the_job_does_not_fit(tmp_p
 def test_a_vote_on_many_tokens_in_view_is_planned_for(settings):
     shape = {"hidden_size": 128, "head_dim": 32, "num_key_value_heads": 4, "max_position_embeddings": 1024}
     sizes = {"n_init": 16, "block_size": 32, "topk": 3, "exc_block_size": 32, "chunk_size": 32}
-    model = patch_model(tiny_model(**shape).to(torch.bfloat16), sizes | settings)
+    model = calibrated(patch_model(tiny_model(**shape).to(torch.bfloat16), sizes | settings))
     cache, plan = MemoryCache(model), plan_memory(model, tokens=1100)
     with PeakMemory(model) as memory:
         model.generate(random_ids(1100), max_new_tokens=1, **{CACHE_ARGUMENT: cache})
@@ -137,7 +144,7 @@ def test_a_vote_that_does_not_fit_is_named(tmp_path, capsys):
     tiny_config(max_position_embeddings=8192).save_pretrained(tmp_path)
     command = ["plan", str(tmp_path), "--tokens", "1M", "--device-memory", "1GiB", "--host-memory", "1GiB"]
     assert main([*command, "--question-tokens", "4k"]) == 0  # Its queries vote in rounds.
-    command[command.index("--device-memory") + 1] = "226MiB"
+    command[command.index("--device-memory") + 1] = "100MiB"
     assert main([*command, "--tokens", "32k"]) == 0
     assert main([*command, "--question-tokens", "4k"]) == 1
     assert "at this length. Shorten the question" in capsys.readouterr().out

@@ -64,7 +64,7 @@ def test_an_export_keeps_the_positions_of_an_opening_with_a_gap():
     for each in (cache, imported):
         each.crop(-92)
     assert_close(feed(model, imported, other), feed(model, cache, other))
-    assert imported._state.rows[0].opening.queries(1).shape[1] == 12
+    assert imported._state.rows[0].selector.initial_queries.of_layer(1).shape[1] == 12
 
 
 def test_a_rope_that_changes_with_the_length_does_not_make_the_calls_matter():

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from benchmark.json_files import Row, digest
+from benchmark.provenance import describe_heads
 from benchmark.suites.examples import Example
 from benchmark.suites.recipes import Recipe
 from benchmark.suites.tasks import Task
 from infllm_plus.errors import InputError
+from infllm_plus.files.json_files import Row, digest
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
 from infllm_plus.hf.installed import require_patch
 from infllm_plus.text.templates import encode_chat, stop_ids
@@ -49,7 +50,11 @@ class Answerer:
             if gold:
                 row["gold_logprob"] = self._mean_logprob(cache.fork(), ids[len(shared) :], gold)
         torch.manual_seed(int(digest([self.seed, task.name, example.index])[:15], 16))
-        return {"pred": self._generate(recipe, ids, cache), **row}
+        return {
+            "pred": self._generate(recipe, ids, cache),
+            **row,
+            **(describe_heads(self.model) if len(ids) > self.sizes.span else {}),
+        }
 
     def _cut(self, recipe: Recipe, example: Example, whole: list[int]) -> list[int]:
         if not (self.bm25 and self.max_len):

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from benchmark.json_files import Row
 from benchmark.suites.examples import Example, read_examples, survey
 from benchmark.suites.files import locate_files
 from benchmark.suites.recipes import Recipe, load_recipe
 from benchmark.suites.tasks import Task
+from infllm_plus.files.json_files import Row
 
 
 @dataclass(frozen=True)

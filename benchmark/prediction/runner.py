@@ -9,7 +9,6 @@ from itertools import islice
 import torch
 from tqdm import tqdm
 
-from benchmark.json_files import Row
 from benchmark.prediction.answering import Answerer
 from benchmark.prediction.job import Job
 from benchmark.prediction.peers import Peers
@@ -18,6 +17,7 @@ from benchmark.provenance import describe_environment
 from benchmark.run_folder import RunFolder
 from benchmark.suites.examples import Example
 from infllm_plus import Config, InfLLMError, InputError, load_model
+from infllm_plus.files.json_files import Row
 
 
 class Runner:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmark.command import run_command
-from benchmark.questions.forms import read_entries
 from benchmark.questions.journal import Journal
-from benchmark.questions.records import load_records
 from benchmark.questions.tables import cost_table, score_table
 from benchmark.setups import add_setup_options, build_setups, names_from, token_counts
 from infllm_plus.config.counts import at_least
 from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import ConfigError, InputError
+from infllm_plus.question_sets.forms import read_entries
+from infllm_plus.question_sets.records import load_records
 
 METHODS = ("ask", "generate", "bm25", "embedding", "gold")
 # Those that have both a Snowball stemmer and a list of stop words in bm25s.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from benchmark.bm25 import Span
+from benchmark.provenance import describe_heads
 from benchmark.questions.measures import Retrieval
 from benchmark.recall.answering import GREEDY
 from benchmark.recall.reading import SharedReading, fork_point
@@ -19,7 +20,6 @@ from infllm_plus.document.identity import stored_settings
 from infllm_plus.document.passages import Extent, attended_tokens, cut_passages
 from infllm_plus.hf.cache import CACHE_ARGUMENT, Selection
 from infllm_plus.hf.installed import require_patch
-from infllm_plus.methods.selection import choose_blocks
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.templates import stop_ids
 
@@ -50,7 +50,7 @@ class Reader:
         self._shared = SharedReading()
         self._seconds: dict[str, float] = {}
 
-    def read(self, config: Config, via_ask: bool) -> dict[str, float]:
+    def read(self, config: Config, via_ask: bool) -> dict[str, Any]:
         """Get ready for questions, and say what that costs."""
         patch, ids = require_patch(patch_model(self._model, config)), self._content.ids.tolist()
         # generate() gets the text's last step with the question, so nothing tells it where the question starts.
@@ -60,7 +60,9 @@ class Reader:
         stats, self._via_ask = cache.stats(), via_ask
         self._cache: Any = _TracingCache.import_state(self._model, *cache.export_state())
         stored = stats.device_bytes + stats.host_bytes + stats.disk_bytes
-        return {"seconds": seconds, "stored_bytes": stored, "index_bytes": stats.index_bytes}
+        return {"seconds": seconds, "stored_bytes": stored, "index_bytes": stats.index_bytes} | describe_heads(
+            self._model
+        )
 
     def ask(self, question: str, max_new_tokens: int) -> tuple[Retrieval, str]:
         patch, content, cache = require_patch(self._model), self._content, self._cache
@@ -72,7 +74,8 @@ class Reader:
                 reply, first = answer.text, (answer.passages[0].start, answer.passages[0].end)
             else:
                 reply = self._generate([*content.ids[:kept], *question_ids], max_new_tokens)
-                first = _passages(content, attended_tokens(cache.selections, patch.sizes, kept))[0]
+                attended = attended_tokens(cache.selections, patch.sizes, cache.selections[0].position)
+                first = _passages(content, attended)[0]
         # The first selection is the prompt's. Later ones are renewals, which also know the start of the answer.
         blocks = {budget: _within(cache.selections[0], budget, patch.sizes) for budget in self._budgets}
         selected = {budget: [in_characters(content, block) for block in own] for budget, own in blocks.items()}
@@ -108,12 +111,9 @@ class _TracingCache(MemoryCache):
 
 
 def _within(selection: Selection, budget: int, sizes: Sizes) -> list[Span]:
-    """What the same votes would have selected with room for only `budget` tokens, which is a part of `selection`."""
-    blocks = [(start - sizes.n_init) // sizes.block_size for start, _ in selection.ranges]
-    votes = torch.full((sizes.evicted_blocks(selection.position),), -torch.inf)
-    votes[blocks] = torch.tensor(selection.scores)
-    chosen = choose_blocks(votes, budget // sizes.block_size).blocks
-    return [(sizes.block_start(block), sizes.block_start(block + 1)) for block in chosen]
+    """The best blocks of `selection` that fit `budget` tokens."""
+    ranked = sorted(zip(selection.scores, selection.ranges, strict=True), key=lambda pair: -pair[0])
+    return sorted(span for _, span in ranked[: budget // sizes.block_size])
 
 
 def _passages(content: Content, extents: Sequence[Extent]) -> list[Span]:

@@ -11,19 +11,19 @@ import torch
 from tqdm import tqdm
 
 from benchmark.bm25 import Span
-from benchmark.json_files import digest
 from benchmark.provenance import describe_config, describe_environment
 from benchmark.questions import product
 from benchmark.questions.embedding import EmbeddingIndex, Encoder
-from benchmark.questions.forms import Entry
 from benchmark.questions.journal import Journal
 from benchmark.questions.lexical import LexicalIndex
 from benchmark.questions.measures import Retrieval, answer_scores, evidence_recall
-from benchmark.questions.texts import Question, Text, join_entries
 from benchmark.questions.windows import Index, WindowRetriever
 from benchmark.recall.answering import GREEDY
 from benchmark.setups import Setup, model_settings
 from infllm_plus import ConfigError, Document, InputError, load_model, patch_model
+from infllm_plus.files.json_files import digest
+from infllm_plus.question_sets.forms import Entry
+from infllm_plus.question_sets.texts import Question, Text, join_entries
 from infllm_plus.text.tokens import encode_text
 
 # Gives what was retrieved, if the method retrieves, and the reply, if answers are wanted.

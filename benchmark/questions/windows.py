@@ -8,7 +8,7 @@ import numpy as np
 from benchmark.bm25 import Span
 from benchmark.questions.measures import Retrieval
 from benchmark.questions.product import Content, in_characters, passages_of
-from benchmark.questions.texts import SEPARATOR
+from infllm_plus.question_sets.texts import SEPARATOR
 
 _OVERLAPS = 3  # Each token lies in this many windows, so evidence on the edge of one is in the middle of another.
 

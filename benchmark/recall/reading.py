@@ -44,7 +44,7 @@ class SharedReading:
         patch = require_patch(model)
         shared = min(shared, len(ids))
         shared -= shared % patch.sizes.exc_block_size
-        keeps_queries = patch.config.question_first and [layer.votes for layer in patch.setup.layers]
+        keeps_queries = patch.config.question_first and list(patch.setup.retriever.ropes)
         key = (stored_settings(patch), keeps_queries, ids[:shared])
         if key == self._key:
             cache = MemoryCache.import_state(model, *self._state)

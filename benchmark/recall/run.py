@@ -9,7 +9,7 @@ import torch
 from tqdm import tqdm
 
 from benchmark.prediction.answering import length_limit
-from benchmark.provenance import describe_config, describe_environment
+from benchmark.provenance import describe_config, describe_environment, describe_heads
 from benchmark.recall.answering import Answerer, Reply
 from benchmark.recall.journal import Journal
 from benchmark.recall.perplexity import SHORTEST_PROMPT, score_text
@@ -114,6 +114,7 @@ class Run:
                 answers=probe.question.answers,
                 reply=reply.text,
                 score=score,
+                **describe_heads(self.model),
                 selected=reply.selected,
             )
         tqdm.write(f"{name}: {points:.3g} of {len(probes)} in {time.perf_counter() - started:.0f} s")

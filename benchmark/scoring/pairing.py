@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from benchmark.json_files import Row, digest
 from benchmark.scoring.predictions import ScoredFolder
 from benchmark.suites.tasks import Task
 from infllm_plus.errors import InputError
+from infllm_plus.files.json_files import Row, digest
 
 
 def paired_rows(folders: list[ScoredFolder]) -> list[dict[Task, list[Row]]]:

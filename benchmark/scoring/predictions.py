@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmark.json_files import Row, field, read_rows
 from benchmark.run_folder import in_order, read_record
 from benchmark.scoring.scorer import Scorer
 from benchmark.suites.labels import checked_label
 from benchmark.suites.tasks import KNOWN_TASKS, TASKS, Task
 from infllm_plus.errors import InputError
+from infllm_plus.files.json_files import Row, field, read_rows
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from benchmark.json_files import Row
 from benchmark.scoring import choices, matching, overlap
 from benchmark.suites.tasks import Task
+from infllm_plus.files.json_files import Row
 
 LONGBENCH_SCORER = "THUDM/LongBench 2e00731"
 INFINITEBENCH_SCORERS = {"2024_09": "OpenBMB/InfiniteBench 51d9b37", "2024_06": "OpenBMB/InfiniteBench 88b3daa"}

@@ -5,10 +5,10 @@ from collections import defaultdict
 from statistics import fmean
 
 from benchmark.intervals import mean_interval
-from benchmark.json_files import Row, write_json
 from benchmark.scoring.predictions import ScoredFolder
 from benchmark.scoring.scorer import Scorer
 from benchmark.suites.tasks import Task
+from infllm_plus.files.json_files import Row, write_json
 from infllm_plus.versions import package_versions
 
 FORMAT_VERSION = 1

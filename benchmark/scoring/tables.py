@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from benchmark.intervals import Bounds, paired_interval
-from benchmark.json_files import Row
 from benchmark.markdown import markdown_table
 from benchmark.scoring.predictions import ScoredFolder
 from benchmark.scoring.summary import breakdown, category_means, summarize
 from benchmark.suites.tasks import Task
+from infllm_plus.files.json_files import Row
 
 POOLED = "all rows"
 TaskRows = dict[Task, list[Row]]

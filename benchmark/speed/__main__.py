@@ -8,7 +8,6 @@ from dataclasses import asdict, replace
 from itertools import product
 
 from benchmark.command import run_command
-from benchmark.json_files import write_json
 from benchmark.setups import TYPES, add_common_options, build_setups, names_from, read_haystack
 from benchmark.speed.contenders import (
     ALL_MISS,
@@ -30,6 +29,7 @@ from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.config.counts import at_least
 from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import InfLLMError, InputError
+from infllm_plus.files.json_files import write_json
 
 FORMAT_VERSION = 1
 BASELINES = (FLOOR, UNPATCHED, OFFLOADED, NO_CONTEXT)

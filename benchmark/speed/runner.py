@@ -103,7 +103,7 @@ class Runner:
         state = state_of(self.cached[CACHE_ARGUMENT])
         assert state is not None
         for row in state.rows:
-            for layer in row.layers if row.length == row.history.current.renew_at else ():
+            for layer in row.layers if row.length == row.selector.state.renew_at else ():
                 if isinstance(layer, SpanLayer):
                     layer.forget_cached_blocks()
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmark.command import run_command
-from benchmark.json_files import read_json
 from benchmark.markdown import markdown_table
 from benchmark.speed.contenders import UNPATCHED, Measurement, Timing
 from benchmark.speed.figures import read_seconds, token_seconds
 from benchmark.speed.report import COLUMNS, best_seconds, show_number
 from infllm_plus.errors import InputError
+from infllm_plus.files.json_files import read_json
 
 CARD, SHAPE, LENGTH = "H100", "llama-3-8b", 128 * 1024
 LEAST_READING_GAIN, MOST_DECODE_MS, MOST_GIB = 2.5, 10, 20

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmark.json_files import Row, digest, field, read_rows
 from benchmark.suites.labels import LETTERS, checked_label
 from benchmark.suites.tasks import Task
 from infllm_plus.errors import InputError
+from infllm_plus.files.json_files import Row, digest, field, read_rows
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import zipfile
 from pathlib import Path
 from typing import IO
 
-from benchmark.json_files import replacing
 from benchmark.suites.pinned import fetch_pinned, pinned_files
 from benchmark.suites.tasks import Task, parse_tasks, split_names
 from infllm_plus.errors import InputError, first_line
+from infllm_plus.files.json_files import replacing
 
 DOWNLOAD_FOLDER = Path(__file__).resolve().parents[1] / "data"
 

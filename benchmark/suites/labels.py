@@ -3,9 +3,9 @@
 import re
 from typing import Any
 
-from benchmark.json_files import Row, field
 from benchmark.suites.tasks import Task
 from infllm_plus.errors import InputError
+from infllm_plus.files.json_files import Row, field
 
 LETTERS = ("A", "B", "C", "D")
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 
-from benchmark.json_files import encode_row, replacing
 from benchmark.suites.tasks import Task
 from infllm_plus.errors import InputError
+from infllm_plus.files.json_files import encode_row, replacing
 
 MIRROR_VARIABLE = "INFLLM_PLUS_GITHUB_RAW"
 LARGEST_FILE_BYTES = 1 << 20

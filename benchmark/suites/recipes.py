@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmark.json_files import digest, open_text, read_json
 from benchmark.suites.tasks import Task
 from infllm_plus.errors import InputError
+from infllm_plus.files.json_files import digest, open_text, read_json
 
 PROTOCOLS = ("official", "infllm")
 

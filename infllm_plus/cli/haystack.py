@@ -17,7 +17,7 @@ def add_haystack_options(parser: argparse.ArgumentParser, tokens: str, facts: in
     parser.add_argument(
         "--tokens", type=positive_integer, metavar="N", help=f"how much of it to use (default: {tokens})"
     )
-    parser.add_argument("--facts", type=positive_integer, default=facts, metavar="N", help="default: %(default)s")
+    parser.add_argument("--facts", type=positive_integer, default=facts, metavar="N", help=f"default: {facts}")
 
 
 def haystack_from(arguments: argparse.Namespace) -> tuple[str, str]:

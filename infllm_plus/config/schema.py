@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from infllm_plus.config.amounts import Bytes, Fraction
 from infllm_plus.config.calibrated import LayersByModel
+from infllm_plus.config.heads import head_names
 from infllm_plus.config.limits import check_limits
 from infllm_plus.config.scorers import find_scorer
 from infllm_plus.config.values import convert
@@ -70,15 +71,19 @@ class Config:
     block_scorer: str | Callable[..., Any] | None = None
     cuda_graphs: bool = False
     compile_decoding: bool = False
-    best_last: bool = False
+    best_last: bool = True
     question_first: bool = False
-    renew_early: bool = False
+    renew_early: bool = True
     span: int | None = None
+    retrieval_heads: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            value = field.default if value is None else convert(field.name, value, field.type)
+            if field.name == "retrieval_heads":
+                value = None if value is None else head_names(value)
+            else:
+                value = field.default if value is None else convert(field.name, value, field.type)
             object.__setattr__(self, field.name, value)
         check_limits(vars(self))
         if self.block_scorer is not None:

@@ -3,18 +3,16 @@
 import os
 from typing import Any
 
-import torch
 import xxhash
-from accelerate.utils import align_module_device
 
 from infllm_plus.config.schema import RETRIEVING_TYPES
 from infllm_plus.document.storage import json_digest
 from infllm_plus.errors import CacheError, UnsupportedModelError
+from infllm_plus.hf.fingerprint import weight_samples
 from infllm_plus.hf.installed import Patch
 from infllm_plus.hf.parallel import count_ranks
 from infllm_plus.text.tokens import encode_text, surrounding_ids
 
-SAMPLES_PER_WEIGHT = 1024
 # Named one by one, since a whole config changes with each release of transformers.
 _ARCHITECTURE_KEYS = (
     "model_type",
@@ -32,6 +30,7 @@ _ARCHITECTURE_KEYS = (
 _REMEMBERED_SETTINGS = (
     "quantization",
     "allow_unlisted",
+    "retrieval_heads",
     "retrieval_layers",
     "calibrated_layers",
     "best_last",
@@ -65,6 +64,7 @@ def describe(model: Any, tokenizer: Any, patch: Patch) -> dict[str, Any]:
         )
     return {
         "remembered": {name: getattr(patch.config, name) for name in _REMEMBERED_SETTINGS},
+        "retrieval_heads": patch.setup.retriever.head_names,
         "settings": stored_settings(patch) | {"dtype": str(model.dtype).removeprefix("torch.")},
         "model": {"name": _name(model), "config": _config_digest(model), "weights": _weights_digest(model)},
         "tokenizer": {"name": _name(tokenizer), "digest": _tokenizer_digest(tokenizer)},
@@ -112,24 +112,7 @@ def _config_digest(model: Any) -> str:
 
 
 def _weights_digest(model: Any) -> str:
-    """Evenly spaced values of every weight: enough to tell a fine-tuned model from its base, at any model size."""
-    digest = xxhash.xxh3_128()
-    for name, weight in sorted(model.named_parameters()):
-        digest.update(f"{name}{tuple(weight.shape)}".encode())
-        if weight.is_meta:
-            weight = _offloaded_weight(model, name)
-        if not weight.is_meta:
-            values = weight.data.reshape(-1)
-            stride = values.numel() // SAMPLES_PER_WEIGHT | 1  # odd, so as not to walk down one column
-            digest.update(values[::stride].to("cpu", torch.float32).numpy().astype("<f4").tobytes())
-    return digest.hexdigest()
-
-
-def _offloaded_weight(model: Any, name: str) -> torch.Tensor:
-    owner_name, _, attribute = name.rpartition(".")
-    owner = model.get_submodule(owner_name)
-    with align_module_device(owner):
-        return getattr(owner, attribute).data
+    return xxhash.xxh3_128_hexdigest(b"".join(weight_samples(model)))
 
 
 def _tokenizer_digest(tokenizer: Any) -> str:

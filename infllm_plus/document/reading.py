@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 from infllm_plus.errors import CacheError
 from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, state_of
+from infllm_plus.hf.heads import find_heads
 from infllm_plus.hf.installed import require_patch
 from infllm_plus.plan.shape import Workload
 from infllm_plus.text.prompt import shared_length
@@ -24,8 +25,12 @@ def read_into(
     after_piece: Callable[[MemoryCache], None] | None = None,
 ) -> None:
     """Every call is whole steps, and the rest comes last, so `chunk_size` does not change where steps fall."""
-    sizes, state = require_patch(model).sizes, state_of(cache)
+    patch, state = require_patch(model), state_of(cache)
+    sizes = patch.sizes
     assert state is not None
+    if (end := cache.get_seq_length() + len(ids)) > sizes.span and state.setup.retriever.needs_calibration:
+        chunk = admit(patch, state.setup, Workload(((end - len(ids), end),)), state.rows)
+        find_heads(patch, state.setup, chunk, progress)  # Here, so that its progress does not show within ours.
     step = sizes.exc_block_size
     whole = len(ids) - len(ids) % step
     cuts = sorted({*range(0, whole, max(1, sizes.chunk_size // step) * step), whole, len(ids)})

@@ -97,7 +97,10 @@ def workload(state: BatchState, jobs: list[Job], request: Request, width: int, a
     rows = sum(len(job.numbers) for job in jobs)
     scored = min(width, POSITIONS_AT_ONCE) if request.loss else rows * request.logits * request.has_labels
     generates = state.generation is not None
-    return Workload(reads, rows, (), question or 0, request.logits, columns, scored, generates)
+    decoded = ahead + max(make_call(state, job, request).decoded for job in jobs)
+    return Workload(
+        reads, rows, (), question or 0, request.logits, columns, scored, generates, not request.read_only, decoded
+    )
 
 
 def make_call(state: BatchState, job: Job, request: Request) -> Call:
@@ -108,7 +111,8 @@ def make_call(state: BatchState, job: Job, request: Request) -> Call:
     elif request.score_from is not None:
         prompt = job.tokens_before(request.score_from)
     # A lone token is decoding, unless generate() starts from it and would otherwise never vote.
-    needs_vote = generation is not None and (generation.question_tokens or not job.row.history.has_prompt)
+    selection = job.row.selector.state
+    needs_vote = generation is not None and (generation.question_tokens or not (selection.choice or selection.renew_at))
     if prompt == 1 and not request.read_only and not needs_vote:
         prompt = 0
     if undo_from is not None:
@@ -121,7 +125,7 @@ def make_call(state: BatchState, job: Job, request: Request) -> Call:
         generation.question_tokens if generation else None,
         undo_from,
         partial(state.report, job.numbers) if state.traces else None,
-        state.report_layer_votes,
+        state.report_queries,
         job.row.length + count + state.announced,
     )
 

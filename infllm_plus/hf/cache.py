@@ -11,6 +11,7 @@ from transformers import Cache, PreTrainedModel
 
 from infllm_plus.errors import CacheError
 from infllm_plus.hf.admission import admit
+from infllm_plus.hf.heads import find_heads
 from infllm_plus.hf.installed import Patch, decoder_of, patch_of, require_patch
 from infllm_plus.hf.placement import layer_devices, placement_of
 from infllm_plus.hf.seam import CACHE_ARGUMENT
@@ -84,7 +85,7 @@ class MemoryCache(Cache):
         """A text that was read with `read_only=True`, as plain CPU tensors. Stored blocks are not copied."""
         state = self._state
         state.check_whole()
-        if len(state.rows) != 1 or state.padding[0] or state.rows[0].history.current.choice:
+        if len(state.rows) != 1 or state.padding[0] or state.rows[0].selector.state.choice:
             raise CacheError("Only one unpadded row that holds no vote can be exported. Read with read_only=True.")
         tensors = {name: tensor.cpu().contiguous() for name, tensor in state.rows[0].export().items()}
         return tensors, {"tokens": state.columns}
@@ -94,7 +95,9 @@ class MemoryCache(Cache):
         """The reverse of `export_state`, for the same model and sizes. It keeps the given blocks, without a copy."""
         cache, decoder = cls(model), decoder_of(model)
         state, row, tokens, patch = cache._state, Row(cache._state.setup), details["tokens"], require_patch(model)
-        admit(patch, state.setup, Workload(((tokens, tokens + 1),)))
+        chunk = admit(patch, state.setup, Workload(((tokens, tokens + 1),)))
+        if tokens > patch.sizes.span:
+            find_heads(patch, state.setup, chunk)
         row.restore(tensors, tokens, layer_devices(decoder))
         state.rows, state.padding, state.columns, state.placement = [row], [()], row.length, placement_of(decoder)
         return cache

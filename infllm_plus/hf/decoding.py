@@ -20,9 +20,9 @@ from infllm_plus.hf.seam import decode_with
 from infllm_plus.memory.transfers import numbers_on
 from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.inf_llm_plus import SpanLayer
-from infllm_plus.methods.step import Ballot
 from infllm_plus.ops.cards import is_nvidia
 from infllm_plus.ops.partial import Scoring
+from infllm_plus.retrieval.heads import Queries
 from infllm_plus.rope import Rope
 
 _Layers = Sequence[SpanLayer | DenseLayer]
@@ -54,8 +54,11 @@ def decode_tokens(patch: Patch, stock: Callable[..., Any], decoder: PreTrainedMo
         else:
             output, attender = through_the_decoder(*inputs)
         for row, (layers, step) in enumerate(rows):
-            for number, layer in enumerate(layers):
-                layer.finish(step, attender.ballot(number, row) if step.ballots is not None else None)
+            for layer in layers:
+                layer.finish(step)
+            for number in current.parts[row][0].row.setup.retriever.layers if step.ballots is not None else ():
+                states, scale = attender.queries[number]
+                step.ballots[number] = Queries(states[:, row : row + 1].clone(), scale)
         current.layers_seen = attender.layers_seen
         return type(output)(last_hidden_state=output.last_hidden_state.clone())
 
@@ -65,21 +68,17 @@ class _Addressed:
 
     def __init__(self, patch: Patch, ropes: Sequence[Rope], addresses: Tensor) -> None:
         self._patch, self._ropes, self._addresses = patch, ropes, addresses
-        self._ballots: dict[int, Ballot] = {}
+        self.queries: dict[int, Queries] = {}
         self.layers_seen = 0
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         setup, scoring = self._patch.setup, self._patch.with_slopes(scoring, queries)
         self.layers_seen += 1
-        if setup.layers[layer].votes:
-            self._ballots[layer] = Ballot(queries.clone(), scoring.scale)
+        if layer in setup.retriever.ropes:
+            self.queries[layer] = Queries(queries.clone(), scoring.scale)
         attend = setup.backend(queries).attend_tokens
         assert attend is not None
         return attend(queries, keys, values, self._addresses[:, layer], self._ropes[layer], scoring).transpose(0, 1)
-
-    def ballot(self, layer: int, row: int) -> Ballot | None:
-        whole = self._ballots.get(layer)
-        return whole and Ballot(whole.queries[:, row : row + 1], whole.scale)
 
 
 def _can_be_addressed(patch: Patch, layers: _Layers, device: torch.device) -> bool:

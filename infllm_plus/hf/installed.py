@@ -51,7 +51,9 @@ class Patch:
         if self.slopes is None:
             return scoring
         if queries.device not in self._placed_slopes:
-            self._placed_slopes[queries.device] = self.ranks.own_heads(self.slopes, len(queries)).to(queries.device)
+            own = self.ranks.own_heads(len(self.slopes))
+            slopes = self.slopes if len(self.slopes) == len(queries) else self.slopes[own.start : own.stop]
+            self._placed_slopes[queries.device] = slopes.to(queries.device)
         return scoring._replace(slopes=self._placed_slopes[queries.device])
 
 

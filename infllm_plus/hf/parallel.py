@@ -22,10 +22,12 @@ class Ranks:
             dist.all_reduce(part, group=self._group)
         return part
 
-    def own_heads(self, for_all_heads: Tensor, count: int) -> Tensor:
-        if len(for_all_heads) == count:
-            return for_all_heads
-        return for_all_heads.split(count)[dist.get_rank(self._group)]
+    def own_heads(self, heads: int) -> range:
+        """This rank's part of a layer's `heads`."""
+        if self._group is None:
+            return range(heads)
+        count, rank = heads // dist.get_world_size(self._group), dist.get_rank(self._group)
+        return range(rank * count, (rank + 1) * count)
 
     def __deepcopy__(self, memo: dict) -> "Ranks":
         return self

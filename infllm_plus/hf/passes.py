@@ -15,6 +15,7 @@ from infllm_plus.methods.row import Row
 from infllm_plus.methods.schedule import join_steps
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Scoring
+from infllm_plus.retrieval.heads import Queries
 
 Part = tuple[Job, list[Step]]
 
@@ -40,6 +41,11 @@ class Pass:
         return output
 
     def _attend_steps(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        first = 0
+        for row, step in self._joined:
+            if step.ballots is not None and layer in row.setup.layers_with_queries(step.start):
+                step.ballots[layer] = Queries(queries[:, first : first + step.count].clone(), scoring.scale)
+            first += step.count
         if len(self._joined) == 1:
             ((row, step),) = self._joined
             result = row.layers[layer].attend(step, queries, keys, values, scoring)

@@ -14,6 +14,7 @@ from infllm_plus.hf.batch import Job, Request, commit, make_call, separate_rows,
 from infllm_plus.hf.decoding import decode_tokens
 from infllm_plus.hf.finite import Findings, check_decoded
 from infllm_plus.hf.gathered import Gathered
+from infllm_plus.hf.heads import find_heads
 from infllm_plus.hf.installed import Patch
 from infllm_plus.hf.passes import Pass, passes
 from infllm_plus.hf.placement import input_device, placement_of
@@ -21,7 +22,7 @@ from infllm_plus.hf.recovery import can_take_back, is_out_of_memory, take_back
 from infllm_plus.hf.seam import stock_arguments
 from infllm_plus.hf.settings import tell_span_once
 from infllm_plus.hf.state import Admitted, BatchState
-from infllm_plus.methods.schedule import chunks
+from infllm_plus.methods.schedule import chunks, needs_heads
 from infllm_plus.plan.shape import Workload
 
 _TOKENS_ADMITTED_AHEAD = 64
@@ -40,6 +41,10 @@ class Run:
         state, jobs = self._state, self._jobs
         self._admit()
         try:
+            if state.setup.retriever.needs_calibration and any(
+                needs_heads(job.row, make_call(state, job, self._request)) for job in jobs
+            ):
+                find_heads(self._patch, state.setup, state.admitted.chunk)
             separate_rows(jobs)
             with torch.no_grad(), state.changing():
                 schedules = [(job, chunks(job.row, make_call(state, job, self._request))) for job in jobs]
@@ -63,7 +68,9 @@ class Run:
         state, end = self._state, self._state.columns + self._width
         if self._is_decoding and end <= state.admitted.columns and self._rows == state.admitted.rows:
             return
-        if not self._is_decoding or not all(job.row.history.renews_by_vote for job in self._jobs):
+        if not self._is_decoding or not all(
+            job.row.selector.state.choice and job.row.selector.state.renew_at for job in self._jobs
+        ):
             check_decoded(state)
         ahead = _TOKENS_ADMITTED_AHEAD if self._is_decoding else 0
         if ahead and (chunk := try_to_admit(self._patch, state.setup, self._workload(ahead), state.rows)):
@@ -115,7 +122,7 @@ class Run:
                 "If the model was changed after it was patched, call patch_model again."
             )
         if current.samples is None:
-            if any(job.row.history.current.start == steps[0].start for job, steps in current.parts):
+            if any(job.row.selector.state.start == steps[0].start for job, steps in current.parts):
                 check_decoded(self._state)  # A vote has just waited for the device anyway.
             self._state.unchecked = output.last_hidden_state
         else:

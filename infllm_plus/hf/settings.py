@@ -11,11 +11,13 @@ from infllm_plus.hf.installed import Patch, require_patch
 
 
 def settings_of(model: nn.Module) -> Config:
-    """The settings of a patched model, with every size filled in. Patching with them changes nothing."""
+    """The settings of a patched model, with every size filled in, and the retrieval heads once a text has needed them.
+
+    Patching with them changes nothing.
+    """
     patch = require_patch(model)
-    return replace(
-        patch.config, **asdict(patch.sizes), span=None if patch.config.type == "origin" else patch.sizes.span
-    )
+    span, heads = None if patch.config.type == "origin" else patch.sizes.span, patch.setup.retriever.head_names
+    return replace(patch.config, **asdict(patch.sizes), span=span, retrieval_heads=heads)
 
 
 def tell_span_once(patch: Patch, tokens: int) -> None:

@@ -1,6 +1,6 @@
 """What lies behind a `MemoryCache`: the rows of a batch, and where their padding stood."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -12,6 +12,7 @@ from infllm_plus.errors import CacheError
 from infllm_plus.memory.allocation import Tally
 from infllm_plus.methods.row import Row
 from infllm_plus.methods.setup import Setup
+from infllm_plus.retrieval.heads import Queries
 
 Padding = tuple[range, ...]  # The columns of a row that hold no token.
 
@@ -53,7 +54,7 @@ class BatchState:
     placement: str | None = None
     tally: Tally = field(default_factory=Tally)
     traces: list[list[Selection]] = field(default_factory=list)
-    report_layer_votes: Callable[[int, torch.Tensor], None] | None = None
+    report_queries: Callable[[Mapping[int, Queries]], None] | None = None
     generation: Generation | None = None
     undo_from: int | None = None  # The column back to which drafts may be cropped.
     admitted: Admitted = Admitted()

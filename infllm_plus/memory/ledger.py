@@ -75,6 +75,12 @@ class Ledger:
             return Slab(tensor, "host", self.used, size, pinning)
         return self._off_device(shape, like.dtype, size)
 
+    def keep(self, tensor: Tensor) -> Slab:
+        """A copy off the device, charged to the budgets as stored blocks are."""
+        slab = self._off_device(tensor.shape, tensor.dtype, tensor.nbytes)
+        slab.tensor.copy_(tensor)
+        return slab
+
     def pins(self, like: Tensor) -> bool:
         return self.host.pinned and like.is_cuda
 

@@ -62,11 +62,12 @@ class Slabs:
         places = ((bisect_right(self._firsts, entry) - 1, entry) for entry in entries)
         return [self._slabs[slab].tensor[entry - self._firsts[slab]] for slab, entry in places]
 
-    def pieces(self, most_entries: int | None = None) -> Iterator[Tensor]:
-        """All entries in order, as views."""
+    def pieces(self, most_entries: int | None = None, first: int = 0) -> Iterator[Tensor]:
+        """The entries from `first` on, in order, as views."""
         self._settle()
-        for slab, first, stop in zip(self._slabs, self._firsts, [*self._firsts[1:], self._count], strict=False):
-            yield from slab.tensor[: stop - first].split(most_entries or len(slab.tensor))
+        for slab, start, stop in zip(self._slabs, self._firsts, [*self._firsts[1:], self._count], strict=False):
+            if stop > first:
+                yield from slab.tensor[max(0, first - start) : stop - start].split(most_entries or len(slab.tensor))
 
     def extend(self, entries: Tensor) -> None:
         while len(entries):

@@ -9,7 +9,7 @@ from torch import Tensor
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.buffer import TokenBuffer
 from infllm_plus.methods.setup import LayerSetup, Setup
-from infllm_plus.methods.step import Ballot, Step
+from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Partial, Scoring, with_sinks
 from infllm_plus.ops.span import Span, token_addresses
 from infllm_plus.rope import Rope
@@ -50,7 +50,7 @@ class DenseLayer:
             near = backend.attend_steps(queries, span.keys, span.values, stairs, scoring)
         else:
             near = backend.attend_span(span, queries, keys, values, scoring)
-        self.finish(step, None)
+        self.finish(step)
         return near
 
     def begin_token(self, step: Step) -> tuple[Rope, list[int]]:
@@ -70,7 +70,7 @@ class DenseLayer:
         self._values.extend(step.count, like)
         return 0 if self._window is None else max(0, step.start - self._window + 1)
 
-    def finish(self, step: Step, unrotated: Ballot | None) -> None:
+    def finish(self, step: Step) -> None:
         if step.evicts and self._kept is not None:
             settled = step.stop if step.call.undo_from is None else min(step.stop, step.call.undo_from)
             self._keys.drop_before(settled - self._kept)

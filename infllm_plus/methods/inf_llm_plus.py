@@ -15,13 +15,15 @@ from torch import Tensor
 from infllm_plus.memory.allocation import Held, Tally
 from infllm_plus.memory.block_cache import BlockCache
 from infllm_plus.memory.buffer import TokenBuffer
-from infllm_plus.memory.index import TokenIndex
 from infllm_plus.memory.tiers import Tiers
 from infllm_plus.methods.setup import LayerSetup, Setup
-from infllm_plus.methods.step import Ballot, Choice, Lift, Step
+from infllm_plus.methods.step import Step
+from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.partial import Partial, Scoring, with_sinks
 from infllm_plus.ops.span import Span, token_addresses
 from infllm_plus.ops.steps import Stairs, attend_step, concatenate, with_initial_tokens
+from infllm_plus.retrieval.index import KeyIndex
+from infllm_plus.retrieval.selection import Choice, Reposition
 from infllm_plus.rope import Rope
 
 _BLOCKS_INDEXED_AT_ONCE = 64
@@ -35,8 +37,8 @@ class _Layout(NamedTuple):
     choice: Choice | None
 
     @property
-    def lift(self) -> Lift | None:
-        return self.choice.lift if self.choice else None
+    def lift(self) -> Reposition | None:
+        return self.choice.reposition if self.choice else None
 
 
 class SpanLayer:
@@ -48,7 +50,7 @@ class SpanLayer:
         self._span_keys = TokenBuffer(sizes.span)
         self._layout: _Layout | None = None
         self._cache = self._empty_cache()
-        self.index = TokenIndex(setup.ledger) if layer.votes else None
+        self._index: KeyIndex | None = None
 
     @property
     def like(self) -> Tensor:
@@ -58,7 +60,7 @@ class SpanLayer:
         if step.cuts:
             return self._attend_joined(step, queries, keys, values, scoring)
         output = self._setup.backend(queries).span_output(self._span(step, keys), queries, keys, values, scoring)
-        self.finish(step, Ballot(queries, scoring.scale))
+        self.finish(step)
         return output
 
     def _attend_joined(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
@@ -120,14 +122,11 @@ class SpanLayer:
             buffer.extend(step.count, like)
         return rope
 
-    def finish(self, step: Step, unrotated: Ballot | None) -> None:
-        """Cast the step's ballot, and evict."""
+    def finish(self, step: Step) -> None:
+        """Evict the blocks that are due."""
         assert self._layout is not None
-        tiers, rope = self._tiers, self._layout.rope
-        if step.ballots is not None and self.index is not None and unrotated is not None:
-            step.ballots[self._layer.number] = self._ballot(step, rope, unrotated)
-        if step.evicts and tiers.must_evict:
-            self._finish_eviction(step, rope, tiers.offload(self._setup.backend(self.like), step.call.final_length))
+        if step.evicts and self._tiers.must_evict:
+            self._finish_eviction(step, self._layout.rope, self._tiers.offload(self.backend, step.call.final_length))
 
     def _finish_eviction(self, step: Step, rope: Rope, entries: Tensor) -> None:
         tiers = self._tiers
@@ -136,8 +135,7 @@ class SpanLayer:
         if tiers.rounds:
             self._place_rounded(step, rope, entries, len(tiers.store))
         self._cache.reserve(tiers.store, self.like.device)
-        if self.index is not None:
-            self.index.extend(tiers.keys_of(entries), self._setup.backend(self.like))
+        self._update_index(entries)
 
     def _place_rounded(self, step: Step, rope: Rope, entries: Tensor, stop_block: int) -> None:
         """The newest blocks stay in a sliding span, and must equal what a fetch would bring."""
@@ -145,26 +143,34 @@ class SpanLayer:
         kept, stop = entries[max(0, len(entries) - sizes.topk) :], sizes.block_start(stop_block)
         self._place(step, rope, stop - len(kept) * sizes.block_size, stop, kept.movedim(0, 2))
 
-    def _ballot(self, step: Step, rope: Rope, unrotated: Ballot) -> Ballot:
-        queries, sizes = unrotated.queries, self._setup.sizes
-        if step.start < self._setup.opening_tokens:  # These vote later, when the span is full.
-            queries, rope = queries[:, : sizes.n_init - step.start], self._layer.rope_for(sizes.span)
-        return Ballot(step.rotate_against_unrotated(rope, queries, sizes.n_local - 1).clone(), unrotated.scale)
+    @property
+    def backend(self) -> Backend:
+        return self._setup.backend(self.like)
 
-    def block_products(self, queries: Tensor, before: int) -> Iterator[Tensor]:
-        """Each block's best product, for some heads at a time: [blocks, those heads, queries].
+    def index(self) -> KeyIndex:
+        self._update_index()
+        assert self._index is not None
+        return self._index
 
-        The evicted blocks come first. The window, up to the token `before`, and the initial tokens follow as blocks
-        too: a query that finds what it seeks in them should have little left to give.
+    def window_keys(self, before: int) -> Tensor:
+        return self._tiers.keys.view(stop=before)
+
+    def evicted_keys(self, blocks: int) -> Iterator[Tensor]:
+        return map(self._tiers.keys_of, self._tiers.store.pieces(blocks))
+
+    def _update_index(self, newest: Tensor | None = None) -> None:
+        """`newest` are the store's last entries, still on the device.
+
+        Blocks that were evicted before the heads were known, or loaded from a file, come back from the store.
         """
-        assert self.index is not None and self._tiers.initial is not None
-        queries, size = queries.to(self.like.device), self._setup.sizes.block_size
-        in_view = [_as_blocks(keys, size) for keys in (self._tiers.keys.view(stop=before), self._tiers.initial[0])]
-        return self.index.block_products(queries, torch.cat(in_view), self._setup.backend(queries))
-
-    def stored(self) -> tuple[int, Tiers]:
-        """The layer's number and its tokens, for a user's block scorer to read."""
-        return self._layer.number, self._tiers
+        if self._index is None:
+            self._index = self._setup.retriever.new_index(self._layer.number, self._setup.ledger)
+        index, store = self._index, self._tiers.store
+        if index is None or len(index) == len(store):
+            return
+        is_enough = newest is not None and len(index) + len(newest) == len(store)
+        for entries in [newest] if is_enough else store.pieces(_BLOCKS_INDEXED_AT_ONCE, first=len(index)):
+            index.extend(self._tiers.keys_of(entries), self.backend)
 
     def _arrange(self, step: Step, wanted: _Layout) -> None:
         """Bring the span before the step up to date. Nothing is done between one eviction or vote and the next."""
@@ -239,13 +245,13 @@ class SpanLayer:
         self._layout = None
         self._span_keys = TokenBuffer(self._setup.sizes.span)
         self._cache.table.forget_from(len(self._tiers.store))
-        if self.index is not None:
-            self.index.truncate(len(self._tiers.store))
+        if self._index is not None:
+            self._index.truncate(len(self._tiers.store))
 
     def fork(self) -> "SpanLayer":
         twin = copy(self)
         twin._tiers, twin._span_keys, twin._cache = self._tiers.fork(), self._span_keys.fork(), self._empty_cache()
-        twin.index = self.index and self.index.fork()
+        twin._index = None if self._index is None else self._index.fork()
         return twin
 
     def export(self) -> dict[str, Tensor]:
@@ -253,18 +259,9 @@ class SpanLayer:
 
     def restore(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None:
         self._tiers.restore(tensors, device)
-        if self.index is not None:
-            for blocks in self._tiers.store.pieces(_BLOCKS_INDEXED_AT_ONCE):
-                self.index.extend(self._tiers.keys_of(blocks), self._setup.backend(self.like))
+        self._update_index()
 
     def held(self) -> Iterator[Held]:
-        for part in (self._tiers, self._span_keys, self._cache, self.index):
+        for part in (self._tiers, self._span_keys, self._cache, self._index):
             if part is not None:
                 yield from part.held()
-
-
-def _as_blocks(keys: Tensor, size: int) -> Tensor:
-    """[blocks, KV heads, size, features]. A short last block repeats its last key, which changes no maximum."""
-    blocks = -(-keys.shape[1] // size)
-    filling = keys[:, -1:].repeat(1, blocks * size - keys.shape[1], 1)
-    return torch.cat([keys, filling], 1).unflatten(1, (blocks, size)).transpose(0, 1)

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from infllm_plus.memory.allocation import Held
 from infllm_plus.methods.dense import DenseLayer
-from infllm_plus.methods.history import History
 from infllm_plus.methods.inf_llm import InfLLMLayer
 from infllm_plus.methods.inf_llm_plus import SpanLayer
-from infllm_plus.methods.opening import Opening
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Layer
 from infllm_plus.methods.streaming import StreamingLayer
+from infllm_plus.retrieval.selector import Selector
 
 
 class Row:
@@ -22,8 +21,7 @@ class Row:
         self.setup = setup
         self.length = 0
         self.layers = [_make_layer(setup, layer) for layer in setup.layers]
-        self.history = History()
-        self.opening = Opening()
+        self.selector = Selector(setup.retriever, setup.ledger)
         setup.ledger.enter(self)
 
     def crop_obstacle(self, length: int) -> str | None:
@@ -39,18 +37,17 @@ class Row:
                 layer.crop(length)
         else:
             self.layers = [_make_layer(self.setup, layer) for layer in self.setup.layers]
-        self.history.crop(length)
-        self.opening = self.opening.cropped(length)
+        self.selector.crop(length)
         self.length = length
 
     def fork(self) -> "Row":
         twin = copy(self)
-        twin.layers, twin.history = [layer.fork() for layer in self.layers], self.history.fork()
+        twin.layers, twin.selector = [layer.fork() for layer in self.layers], self.selector.fork()
         self.setup.ledger.enter(twin)
         return twin
 
     def export(self) -> dict[str, Tensor]:
-        return self.opening.export() | {
+        return self.selector.initial_queries.export() | {
             f"{number}.{name}": tensor
             for number, layer in enumerate(self.layers)
             for name, tensor in layer.export().items()
@@ -61,13 +58,13 @@ class Row:
             prefix = f"{number}."
             own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
             layer.restore(own, length, device)
-        self.length, self.opening = length, Opening.restore(tensors)
+        self.length = length
+        self.selector.initial_queries = self.selector.initial_queries.restored(tensors, self.setup.retriever)
 
     def held(self) -> Iterator[Held]:
         for layer in self.layers:
             yield from layer.held()
-        yield from self.history.held()
-        yield from self.opening.held()
+        yield from self.selector.held()
 
 
 def _make_layer(setup: Setup, layer: LayerSetup) -> Layer:

@@ -4,20 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
-import torch
-
-from infllm_plus.errors import CacheError
-from infllm_plus.methods.history import Term
-from infllm_plus.methods.inf_llm_plus import SpanLayer
 from infllm_plus.methods.row import Row
-from infllm_plus.methods.selection import choose_blocks, find_favourite, put_best_last
 from infllm_plus.methods.setup import Setup
-from infllm_plus.methods.step import Ballot, Call, Choice, Favourite, Step, join_ballots
-from infllm_plus.methods.vote import count_votes
+from infllm_plus.methods.step import Call, Step
+from infllm_plus.retrieval.heads import join_queries
 
 # Among steps, `None` says that all before it must have gone through the model before the schedule can go on.
 _Steps = Iterator[Step | None]
-_FIRST_EARLY_RENEWAL = 2  # Tokens. After one, the vote found no more.
 
 
 def chunks(row: Row, call: Call) -> Iterator[list[Step]]:
@@ -53,15 +46,19 @@ def _can_join(earlier: Step, later: Step) -> bool:
 
 
 def check_opening(row: Row, call: Call) -> None:
-    """Refuse a prompt whose vote would need initial tokens' queries that the row did not keep."""
-    if call.read_only or call.question_tokens or not (call.prompt and _must_choose(row, row.length + call.prompt)):
-        return
-    voting, pieces = {number for number, _ in _voting_layers(row)}, row.opening.pieces
-    if any(voting - own.keys() for _, own in pieces) or not (pieces or row.length < row.setup.opening_tokens):
-        raise CacheError(
-            "question_first needs the initial tokens' queries, and this cache did not keep them. Read the text again "
-            "with question_first and these retrieval_layers, its first tokens as a prompt and not as decoded ones."
-        )
+    """Refuse a prompt whose selection would need initial tokens' queries that the row did not keep."""
+    asks = call.prompt and not call.read_only and not call.question_tokens
+    if asks and row.selector.must_choose(row.length + call.prompt):
+        row.selector.check_initial_queries(row.length)
+
+
+def needs_heads(row: Row, call: Call) -> bool:
+    """Whether the call selects blocks, or evicts some that a later selection will search."""
+    sizes, selector, prompt_end = row.setup.sizes, row.selector, row.length + call.prompt
+    last_step = max(row.length, prompt_end - min(sizes.exc_block_size, call.question_tokens or sizes.exc_block_size))
+    asks = call.prompt > 0 and not call.read_only and selector.must_choose(last_step)
+    renews = call.decoded > 0 and selector.must_choose(prompt_end + call.decoded)
+    return asks or renews or call.final_length > sizes.span
 
 
 def _steps(row: Row, call: Call, start: int) -> _Steps:
@@ -72,9 +69,9 @@ def _steps(row: Row, call: Call, start: int) -> _Steps:
     elif call.prompt:
         yield from _prompt_steps(row, call, start, position)
     while position < end:
-        if position == row.history.current.renew_at:
+        if position == row.selector.state.renew_at:
             yield None
-            _renew(row, call, position)
+            row.selector.renew(dict(enumerate(row.layers)), position, call.report)
         step = (_step_under_selection if votes else _plain_step)(row, call, position, end)
         yield step
         position = step.stop
@@ -88,33 +85,34 @@ def _plain_step(row: Row, call: Call, start: int, end: int) -> Step:
 
 def _step_under_selection(row: Row, call: Call, start: int, end: int) -> Step:
     """Decoded tokens attend together as long as each sees what it would see alone."""
-    sizes, history = row.setup.sizes, row.history
+    sizes, selector = row.setup.sizes, row.selector
     next_eviction = sizes.block_start(sizes.evicted_blocks(start) + 1) + sizes.n_local
     stop, is_voting = min(end, next_eviction, start + sizes.exc_block_size), False
-    if (renew_at := history.current.renew_at) is not None:
-        first_voter = _first_voter(row, renew_at)
-        stop = min(stop, first_voter if start < first_voter else renew_at)
-        is_voting = start >= first_voter and _must_choose(row, renew_at)
+    if (renew_at := selector.state.renew_at) is not None and (first := selector.first_renewing_token) is not None:
+        stop = min(stop, first if start < first else renew_at)
+        is_voting = start >= first and selector.must_choose(renew_at)
     step = _decoding_step(row, call, start, stop)
-    step.choice = history.current.choice
-    step.ballots = history.collect(start) if is_voting else None
+    step.choice = selector.state.choice
+    if is_voting:
+        step.ballots = {}
+        selector.history.add_waiting(start, step.ballots)
     return step
 
 
 def _prompt_steps(row: Row, call: Call, start: int, end: int) -> _Steps:
-    history, size = row.history, row.setup.sizes.exc_block_size
+    selector, size = row.selector, row.setup.sizes.exc_block_size
     question = end if call.read_only else max(start, end - (call.question_tokens or size))
     edges = sorted({start, *range(question, start, -size), *range(end, question, -size)})
-    voting = [edge for edge in edges[:-1] if edge >= question and _must_choose(row, edge)]
+    voting = [edge for edge in edges[:-1] if edge >= question and selector.must_choose(edge)]
     reading = edges[: edges.index(voting[0]) + 1] if voting else edges
 
     if len(reading) > 1:
-        history.begin(Term(start))
+        selector.slide(start)
         yield from _keeping_the_opening(row, _reading_steps(row, call, reading, end))
     if voting:
         yield from _question_steps(row, call, [*voting, end])
     elif not call.read_only:
-        history.begin(Term(question, renew_at=_renewal_after(row, end, end), prompt_end=end))
+        selector.slide(question, prompt_end=end)
 
 
 def _keeping_the_opening(row: Row, steps: Iterable[Step]) -> _Steps:
@@ -123,55 +121,30 @@ def _keeping_the_opening(row: Row, steps: Iterable[Step]) -> _Steps:
         yield step
         if step.ballots is not None:
             yield None
-            row.opening = row.opening.extended(step.start, step.ballots)
+            own = {layer: own.states[:, : row.setup.opening_tokens - step.start] for layer, own in step.ballots.items()}
+            row.selector.initial_queries = row.selector.initial_queries.extended(step.start, own)
 
 
 def _question_steps(row: Row, call: Call, edges: list[int]) -> _Steps:
     """Run the question, let it vote, take it back, and run it again under the selection."""
-    history, start, end = row.history, edges[0], edges[-1]
+    selector, start, end = row.selector, edges[0], edges[-1]
     spans = [(first, stop - first) for first, stop in pairwise(edges)]
     undoable = replace(call, undo_from=start)
-    trials = [Step(undoable, *span, end, history.current.choice, ballots={}, is_trial=True) for span in spans]
+    trials = [Step(undoable, *span, end, selector.state.choice, ballots={}, is_trial=True) for span in spans]
     trials[-1].evicts = False
     yield None
     yield from trials
     yield None
     for layer in row.layers:
         layer.crop(start)
-
     boxes = [trial.ballots or {} for trial in trials]
-    voters = {number: (join_ballots(box[number] for box in boxes), layer) for number, layer in _voting_layers(row)}
-    fading = call.question_tokens is None
-    opening_votes = fading and row.setup.opening_tokens > 0
-    # Few of the initial tokens are the question, so when they vote nothing says which run to lift.
-    lifts = row.setup.config.best_last and not opening_votes
-    votes, agreement = count_votes(row.setup, voters.values(), start, fading, with_agreement=lifts)
-    if call.report_layer_votes:
-        for number, voter in voters.items():
-            call.report_layer_votes(number, count_votes(row.setup, [voter], start, fading).votes)
-    if opening_votes:
-        votes = torch.maximum(votes, _opening_votes(row, voters, start))
-    choice = choose_blocks(votes, row.setup.sizes.topk)
-    favourite = None if agreement is None else find_favourite(agreement, choice.blocks, len(votes), start)
-    choice = _adopt(row, call, start, choice, favourite)
-    history.begin(Term(start, choice, votes, _renewal_after(row, end, end), favourite, end))
-    yield from (Step(call, *span, end, choice) for span in spans)
-
-
-def _opening_votes(row: Row, voters: dict[int, tuple[Ballot, SpanLayer]], start: int) -> torch.Tensor:
-    first = [(own._replace(queries=row.opening.queries(number)), layer) for number, (own, layer) in voters.items()]
-    return count_votes(row.setup, first, start, are_initial=True).votes
-
-
-def _renew(row: Row, call: Call, position: int) -> None:
-    history, choice, term = row.history, None, row.history.current
-    if _must_choose(row, position):
-        voters = [(history.waiting_ballot(number), layer) for number, layer in _voting_layers(row)]
-        votes = count_votes(row.setup, voters, _first_voter(row, position)).votes
-        if term.prompt_votes is not None:
-            votes[: len(term.prompt_votes)].clamp_(min=term.prompt_votes)
-        choice = _adopt(row, call, position, choose_blocks(votes, row.setup.sizes.topk), term.favourite)
-    history.begin(term._replace(start=position, choice=choice, renew_at=_renewal_after(row, position, term.prompt_end)))
+    queries = {number: join_queries(box[number] for box in boxes) for number in row.setup.retriever.layers}
+    if call.report_queries:
+        call.report_queries(queries)
+    selector.select(
+        queries, dict(enumerate(row.layers)), range(start, end), call.question_tokens is not None, call.report
+    )
+    yield from (Step(call, *span, end, selector.state.choice) for span in spans)
 
 
 def _reading_steps(row: Row, call: Call, edges: list[int], reach: int) -> Iterator[Step]:
@@ -190,34 +163,3 @@ def _decoding_step(row: Row, call: Call, start: int, stop: int) -> Step:
     if threshold is not None and stop > threshold and still_changing:
         stop = start + 1  # Each token has a rotation of its own there.
     return Step(call, start, stop - start, reach=stop)
-
-
-def _adopt(row: Row, call: Call, position: int, choice: Choice, favourite: Favourite | None) -> Choice:
-    """Report a selection, and put it in the order of the span."""
-    if call.report:
-        call.report(position, None, choice.blocks, choice.scores)
-    return put_best_last(choice, favourite) if row.setup.config.best_last else choice
-
-
-def _must_choose(row: Row, position: int) -> bool:
-    sizes = row.setup.sizes
-    return 0 < sizes.topk < sizes.evicted_blocks(position)
-
-
-def _renewal_after(row: Row, position: int, prompt_end: int) -> int | None:
-    interval = row.setup.config.renew_every
-    if row.setup.config.renew_early:  # Each time the answer has doubled.
-        interval = min(interval, max(_FIRST_EARLY_RENEWAL, position - prompt_end))
-    return position + interval if interval else None
-
-
-def _first_voter(row: Row, renew_at: int) -> int:
-    """Only tokens decoded since the last vote take part in a renewal."""
-    term = row.history.current
-    return max(renew_at - row.setup.config.renew_queries, term.start, term.prompt_end)
-
-
-def _voting_layers(row: Row) -> Iterable[tuple[int, SpanLayer]]:
-    for number, layer in enumerate(row.layers):
-        if isinstance(layer, SpanLayer) and layer.index is not None:
-            yield number, layer

@@ -1,6 +1,6 @@
 """What the methods need to know of a patched model. All its caches and their forks share it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from infllm_plus.memory.transfers import Host
 from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.choosing import choose_backend
 from infllm_plus.ops.trial import Traits
+from infllm_plus.retrieval.retriever import Retriever
 from infllm_plus.rope import Rope
 
 
@@ -20,7 +21,6 @@ class LayerSetup:
     rope_for: Callable[[int], Rope]  # Dynamic and longrope scalings depend on how many positions are in use.
     window: int | None  # The layer's own sliding window.
     retrieves: bool
-    votes: bool
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Setup:
     sum_over_ranks: Callable[[Tensor], Tensor]  # Under tensor parallelism each rank has only some of the heads.
     ledger: Ledger
     traits: Traits
+    retriever: Retriever
 
     @property
     def host(self) -> Host:
@@ -41,6 +42,10 @@ class Setup:
     def opening_tokens(self) -> int:
         """The first tokens whose queries are kept for later votes."""
         return self.sizes.n_init if self.config.question_first and self.config.type == "inf-llm-plus" else 0
+
+    def layers_with_queries(self, position: int) -> Collection[int]:
+        """The initial tokens may be read before the heads are known, so every layer that could hold one keeps them."""
+        return self.retriever.ropes if position < self.opening_tokens else self.retriever.layers
 
     @property
     def longest_step(self) -> int:

@@ -1,9 +1,9 @@
 """A step, and what every kind of layer does with one."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,42 +12,10 @@ from infllm_plus.memory.allocation import Held, Tally
 from infllm_plus.memory.transfers import numbers_on
 from infllm_plus.ops.partial import Scoring
 from infllm_plus.ops.steps import Stair, Stairs
+from infllm_plus.retrieval.heads import Queries
+from infllm_plus.retrieval.selection import Choice
+from infllm_plus.retrieval.selector import Report
 from infllm_plus.rope import Rope, Table
-
-
-class Favourite(NamedTuple):
-    """The block that a question agreed on most, and the token before which its run is lifted, if it is."""
-
-    block: int
-    before: int | None
-
-
-class Lift(NamedTuple):
-    """The last `blocks` of a selection stand in the window, just before the token `before`."""
-
-    blocks: int
-    before: int
-
-
-class Choice(NamedTuple):
-    """A selection: block numbers in the order of the span, and the score of each."""
-
-    blocks: tuple[int, ...]
-    scores: tuple[float, ...]
-    lift: Lift | None = None
-
-
-class Ballot(NamedTuple):
-    """One layer's voting queries, and the scale of their products. In a box they are rotated to meet unrotated keys."""
-
-    queries: Tensor
-    scale: float
-
-
-def join_ballots(ballots: Iterable[Ballot]) -> Ballot:
-    *earlier, last = ballots  # After a crop, the earlier ones may be on the host.
-    queries = [ballot.queries.to(last.queries.device) for ballot in earlier]
-    return Ballot(torch.cat([*queries, last.queries], 1), last.scale)
 
 
 @dataclass(frozen=True)
@@ -60,8 +28,8 @@ class Call:
     read_only: bool = False
     question_tokens: int | None = None
     undo_from: int | None = None  # Draft tokens start here, and a crop may take them back.
-    report: Callable[[int, int | None, Sequence[int], Sequence[float]], None] | None = None
-    report_layer_votes: Callable[[int, Tensor], None] | None = None  # For calibration.
+    report: Report | None = None
+    report_queries: Callable[[Mapping[int, Queries]], None] | None = None  # Those of a question.
     final_length: int = 0  # The row is known to reach this many tokens, in this call or in the next ones.
 
 
@@ -77,7 +45,7 @@ class Step:
     count: int
     reach: int  # Positions that the unpatched model would have in use.
     choice: Choice | None = None  # With none, the most recently evicted blocks.
-    ballots: dict[int, Ballot] | None = None  # Where the voting layers leave their queries.
+    ballots: dict[int, Queries] | None = None  # Where the retrieving layers leave their queries.
     is_trial: bool = False  # It runs only to vote, and is then cropped away.
     evicts: bool = True
     cuts: tuple[int, ...] = ()  # In a joined step, the positions at which the second and later ones start.

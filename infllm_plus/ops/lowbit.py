@@ -37,8 +37,10 @@ def scan_float32(queries: Tensor, codes: Tensor, ranges: Tensor) -> Tensor:
 def scan_int8(queries: Tensor, codes: Tensor, ranges: Tensor) -> Tensor:
     """Multiply the codes as they are, in integer arithmetic. The queries are rounded to 8 bits for it."""
     count, features = queries.shape
-    if features % _INT8_ALIGNMENT or codes.shape[0] * codes.shape[1] < _INT8_FEWEST_KEYS:
+    if features % _INT8_ALIGNMENT:
         return scan_float32(queries, codes, ranges)
+    if (blocks := len(codes)) * codes.shape[1] < _INT8_FEWEST_KEYS:  # A block must score the same in any company.
+        return scan_int8(queries, *(part.repeat(_INT8_FEWEST_KEYS, 1, 1) for part in (codes, ranges)))[:blocks]
     exact = torch.nn.functional.pad(queries.float(), (0, 0, 0, -count % _INT8_ALIGNMENT))
     unit = exact.abs().amax(-1).clamp_min(torch.finfo(torch.float32).tiny) / 127
     rounded = (exact / unit[:, None]).round_().to(torch.int8)

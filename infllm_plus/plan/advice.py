@@ -82,7 +82,7 @@ def _device_remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budget
     if least and would_fit(replace(setup, sizes=replace(sizes, **least))):
         yield f"Set {' and '.join(f'{key}: {value}' for key, value in least.items())}. That costs only speed."
     vote = vote_bytes(shape, setup, work)[1]
-    if vote and would_fit(replace(setup, layers=tuple(replace(layer, votes=False) for layer in setup.layers))):
+    if vote and would_fit(replace(setup, retriever=replace(setup.retriever, ropes={}))):
         fewer = "Shorten the question" if work.question > sizes.exc_block_size else "Lower exc_block_size"
         yield f"A vote takes {show_bytes(vote)} at this length. {fewer}, or raise block_size. That changes the output."
     if device.total - device.items["window"] - device.items["block cache"] < device.budget:

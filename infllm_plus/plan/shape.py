@@ -50,6 +50,8 @@ class Workload:
     hidden_states: int = 1
     scored: int = 0  # Positions whose loss is taken at once.
     generates: bool = False  # generate() holds the ids of the cached tokens too.
+    selects: bool = True  # Not a call that only reads.
+    decoded: int = 0  # The most tokens that a row decodes.
 
     @property
     def tokens(self) -> int:

@@ -12,7 +12,9 @@ from infllm_plus.methods.dense import kept_tokens
 from infllm_plus.methods.setup import Setup
 from infllm_plus.ops.encoding import stored_dtype, stored_feature_bytes
 from infllm_plus.ops.lowbit import RANGE_BYTES
-from infllm_plus.plan.shape import Shape, Share
+from infllm_plus.plan.shape import Shape, Share, Workload
+from infllm_plus.retrieval.heads import MOST_HEADS
+from infllm_plus.retrieval.index import BIAS_BYTES
 
 _SCORE_BYTES = 4
 
@@ -29,13 +31,13 @@ def row_bytes(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
     if not tokens:
         return Stored()
     layers = (setup.layers[number] for number in share.layers)
-    kinds = Counter((layer.retrieves, layer.votes, layer.window) for layer in layers)
-    parts = []
-    for (retrieves, votes, window), count in kinds.items():
+    kinds = Counter((layer.retrieves, layer.window) for layer in layers)
+    parts = [_retrieval(shape, setup, share, tokens)]
+    for (retrieves, window), count in kinds.items():
         if not retrieves:
             one = Stored(_dense_window(shape, setup, window, tokens))
         elif setup.config.type in RETRIEVING_TYPES:
-            one = _retrieving_layer(shape, setup, votes, tokens)
+            one = _retrieving_layer(shape, setup, tokens)
         else:
             one = Stored(_streaming_window(shape, setup, tokens))
         parts.append(Stored(*(count * size for size in one)))
@@ -66,7 +68,7 @@ def block_bytes(shape: Shape, setup: Setup) -> int:
     return 2 * shape.kv_heads * shape.features * feature
 
 
-def _retrieving_layer(shape: Shape, setup: Setup, votes: bool, tokens: int) -> Stored:
+def _retrieving_layer(shape: Shape, setup: Setup, tokens: int) -> Stored:
     sizes, blocks = setup.sizes, setup.sizes.evicted_blocks(tokens)
     waiting = _capacity(window_tokens(sizes), tokens, slides=blocks > 0)
     initial = 2 * sizes.n_init if blocks else 0
@@ -77,16 +79,47 @@ def _retrieving_layer(shape: Shape, setup: Setup, votes: bool, tokens: int) -> S
         slides = blocks > sizes.topk
         values = _capacity(window_tokens(sizes) + sizes.lead, tokens, slides)
         window = (waiting + values + _capacity(sizes.span, tokens, slides) + initial) * state_bytes(shape)
-        keys = shape.kv_heads * sizes.block_size
-        index_entries = [keys * shape.features // 2, keys * RANGE_BYTES] if votes else []
+        index_entries = []
     block = block_bytes(shape, setup)
-    opening = votes * min(tokens, setup.opening_tokens) * shape.heads * shape.features * shape.dtype.itemsize
     return Stored(
         window,
         sizes.max_cached_block * block if blocks else 0,
         sum(slabs_bytes(blocks, entry, is_index=True) for entry in index_entries),
-        slabs_bytes(blocks, block) + opening,
+        slabs_bytes(blocks, block),
     )
+
+
+def _retrieval(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
+    """The index, and the initial queries. Heads that are yet to be found may each have a KV head of their own."""
+    retriever, layers = setup.retriever, len(setup.retriever.ropes.keys() & share.layers)
+    known = [] if setup.config.block_scorer is not None else retriever.known_heads
+    if known is None:
+        heads, kv_heads = min(MOST_HEADS, layers * shape.heads), min(MOST_HEADS, layers * shape.kv_heads)
+    else:
+        own = [(layer, head) for layer, head in known if layer in share.layers and head in retriever.own_heads]
+        heads, kv_heads = len(own), len({(layer, head // retriever.group) for layer, head in own})
+    entry = kv_heads * setup.sizes.block_size * (shape.features // 2 + RANGE_BYTES) + heads * BIAS_BYTES
+    queries = layers * min(tokens, setup.opening_tokens) * shape.heads * shape.features * shape.dtype.itemsize
+    return Stored(indexed=slabs_bytes(setup.sizes.evicted_blocks(tokens), entry, is_index=True), blocks=queries)
+
+
+def selection_bytes(shape: Shape, setup: Setup, work: Workload) -> int:
+    """What a job's selections keep on the host: a prompt's scores, and the queries of the next renewals."""
+    sizes, config = setup.sizes, setup.config
+    if not work.selects or not setup.retriever.ropes or sizes.evicted_blocks(work.tokens) <= sizes.topk:
+        return 0
+    decoded = -(-work.decoded // config.renew_every) * config.renew_queries if config.renew_every else 0
+    queries = min(work.decoded, decoded + 2 * config.renew_queries * config.renew_early) * query_bytes(shape, setup)
+    scored = work.tokens - sizes.n_init - min(work.new_tokens, work.question or sizes.exc_block_size)
+    return len(work.reads) * (-(-scored // sizes.block_size) * _SCORE_BYTES + queries)
+
+
+def query_bytes(shape: Shape, setup: Setup) -> int:
+    """One token's retrieval queries."""
+    retriever = setup.retriever
+    layers = min(MOST_HEADS, len(retriever.ropes)) if retriever.needs_calibration else len(retriever.layers)
+    layers = len(retriever.ropes) if setup.config.retrieval_heads else layers
+    return layers * shape.heads * shape.features * shape.dtype.itemsize
 
 
 def _dense_window(shape: Shape, setup: Setup, window: int | None, tokens: int, question: int = 0) -> int:

@@ -8,7 +8,7 @@ from infllm_plus.methods.setup import Setup
 from infllm_plus.plan.budgets import Budgets
 from infllm_plus.plan.card import staging_bytes, workspace_bytes
 from infllm_plus.plan.shape import Shape, Share, Workload
-from infllm_plus.plan.stored import Stored, row_bytes, total
+from infllm_plus.plan.stored import Stored, row_bytes, selection_bytes, total
 from infllm_plus.plan.working import activation_bytes, logit_bytes
 
 # Room is kept for a second window, since a question is put to a fork of its document.
@@ -83,7 +83,7 @@ def _chunks(shape: Shape, setup: Setup) -> Iterator[int]:
 
 def _usage(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, chunk: int) -> Usage:
     used, devices = setup.ledger.used, []
-    index = blocks = moved = 0
+    index, blocks, moved = 0, selection_bytes(shape, setup, work), 0
     for share, budget in zip(shape.shares, budgets.devices, strict=True):
         row = row_bytes(shape, setup, share, work.tokens)
         idle = total(row_bytes(shape, setup, share, tokens) for tokens in work.idle)

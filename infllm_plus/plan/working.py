@@ -1,7 +1,8 @@
 """An estimate of the memory that is taken and given back while a chunk goes through the model."""
 
+from collections import Counter
+
 from infllm_plus.config.schema import SINGLE_SPAN_TYPES
-from infllm_plus.memory.index import MOST_LOGITS_AT_ONCE, blocks_in_a_tile, voters_at_once
 from infllm_plus.memory.slabs import slab_entries
 from infllm_plus.memory.tiers import window_tokens
 from infllm_plus.methods.setup import Setup
@@ -9,9 +10,13 @@ from infllm_plus.ops.lowbit import RANGE_BYTES
 from infllm_plus.ops.reference import tile_width
 from infllm_plus.plan.card import expert_copy_bytes, may_have_kernels, split_bytes, upload_bytes
 from infllm_plus.plan.shape import Shape, Workload
-from infllm_plus.plan.stored import question_bytes, state_bytes
+from infllm_plus.plan.stored import query_bytes, question_bytes, state_bytes
+from infllm_plus.retrieval.heads import MOST_HEADS, NULL_QUERIES
+from infllm_plus.retrieval.index import blocks_in_a_tile
+from infllm_plus.retrieval.scoring import queries_at_once
 
 _FLOAT32 = 4
+_COPIES_OF_LOGITS, _COPIES_OF_SCORES = 7, 12  # The most that retrieval/scoring.py holds at once.
 _ID_BYTES = 6 * 8  # generate() holds the ids, a mask and positions. transformers 5.17 keeps a second copy of each.
 
 
@@ -77,31 +82,29 @@ def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int, chunk: int) 
 
 
 def vote_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]:
-    """The voting queries, and a scan."""
+    """The retrieval queries, and those with a scan."""
     config, sizes, evicted = setup.config, setup.sizes, setup.sizes.evicted_blocks(work.tokens)
-    voting = sum(layer.votes for layer in setup.layers)
-    if not voting or evicted <= sizes.topk:
+    if not setup.retriever.ropes or evicted <= sizes.topk:
         return 0, 0
     renewing = config.renew_queries if config.renew_every else 0
-    voters = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing, setup.opening_tokens)
-    group, blocks = shape.heads // shape.kv_heads, evicted + sizes.blocks_in_view
-    together = min(voters, voters_at_once(blocks, group))
-    queries = together * group
-    tile = min(blocks, blocks_in_a_tile(max(queries, shape.features), sizes.block_size, shape.on_cpu))
+    asking = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing, setup.opening_tokens)
+    blocks = -(-work.tokens // sizes.block_size)
+    together = min(asking, queries_at_once(config, blocks))
+    width = max(together, NULL_QUERIES, shape.features)
+    tile = min(blocks, blocks_in_a_tile(width, sizes.block_size, shape.on_cpu))
     keys = min(tile, max(slab_entries(evicted, 0, is_index=True), sizes.blocks_in_view)) * sizes.block_size
-    products = 2 if shape.dtype.itemsize == 2 else 1  # The int8 scan holds them unscaled too.
-    tiles = 0 if shape.has_kernels else keys * (products * queries + shape.features) * _FLOAT32
-    if not shape.on_cpu:  # A piece of the index arrives from the host while the one before it is still held.
-        tiles += 2 * keys * shape.kv_heads * (shape.features // 2 + RANGE_BYTES)
     in_view = sizes.blocks_in_view * sizes.block_size
-    rounding = min(in_view, tile * sizes.block_size) * shape.kv_heads * shape.features * 2 * _FLOAT32
-    joined = in_view * state_bytes(shape)  # The keys in view are cut into blocks, joined, and rounded to 4 bits.
-    tiles = joined + max(tiles, joined, 0 if shape.has_kernels else rounding)
-    query = voting * shape.heads * shape.features * shape.dtype.itemsize
-    ballots = query * (voters + (work.rows - 1) * renewing)
-    logits = max(blocks * queries, 0 if shape.on_cpu else min(blocks * queries * shape.kv_heads, MOST_LOGITS_AT_ONCE))
-    # The previous heads' logits and these heads' pieces are held beside a tile, and then beside the joined pieces.
-    scan = max(tiles, logits * _FLOAT32) + (2 * logits + 2 * blocks * together) * _FLOAT32
-    if voters > sizes.exc_block_size:  # Before that, taking a long question back rebuilds the window.
+    products = 2 if shape.dtype.itemsize == 2 else 1  # The int8 scan holds them unscaled too.
+    tiles = max(keys * (products * together + shape.features), in_view * (products * NULL_QUERIES + shape.features))
+    tiles = 0 if shape.has_kernels else tiles * _FLOAT32
+    if not shape.on_cpu:  # A piece of the index arrives from the host while the one before it is still held.
+        tiles += 2 * keys * (shape.features // 2 + RANGE_BYTES)
+    # The window's keys are cut into blocks and rounded to 4 bits, a layer at a time.
+    kv_heads = {(layer, head // setup.retriever.group) for layer, head in setup.retriever.known_heads or ()}
+    indexed = max(Counter(layer for layer, _ in kv_heads).values(), default=MOST_HEADS)
+    tiles = max(tiles, in_view * (state_bytes(shape) + 2 * min(indexed, shape.kv_heads) * shape.features * _FLOAT32))
+    queries = query_bytes(shape, setup) * (asking + (work.rows - 1) * renewing)
+    scan = tiles + blocks * (_COPIES_OF_LOGITS * together + _COPIES_OF_SCORES) * _FLOAT32
+    if asking > sizes.exc_block_size:  # Before that, taking a long question back rebuilds the window.
         scan = max(scan, 6 * window_tokens(sizes) * state_bytes(shape))
-    return ballots, ballots + scan
+    return queries, queries + scan

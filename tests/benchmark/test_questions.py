@@ -16,7 +16,16 @@ from benchmark.questions.lexical import LexicalIndex
 from benchmark.questions.measures import answer_scores, evidence_recall
 from benchmark.questions.tables import score_table
 from benchmark.questions.windows import fill_budget
-from infllm_plus import ConfigError, Document, InputError, MemoryCache, load_config, load_model, patch_model
+from infllm_plus import (
+    ConfigError,
+    Document,
+    InputError,
+    MemoryCache,
+    load_config,
+    load_model,
+    patch_model,
+    settings_of,
+)
 from infllm_plus.hf.cache import CACHE_ARGUMENT
 from tests.support.tiny import save_tiny_checkpoint, tiny_tokenizer
 
@@ -76,10 +85,14 @@ def test_every_method_answers_the_same_questions_as_the_library_would(command, c
             assert result["reply"] == answer.text
             assert result["first_passage_characters"] == len(answer.passages[0].text)
             assert result["scores"]["first_passage"] == (result["answers"][0] in answer.passages[0].text)
+        if result["method"] == "inf-llm-plus via generate":
+            assert result["first_passage_characters"] >= 16  # A selected block, not the initial tokens.
         if result["method"] == "gold":
             alone = Document.read(model, tokenizer, CONTEXTS[result["index"]], progress=False)
             assert result["reply"] == alone.ask(result["question"], 4).text
     table = (tmp_path / "questions.md").read_text()
+    recorded = [own.get("retrieval_heads") for own in Journal(tmp_path).results("reading")]
+    assert recorded.count(list(settings_of(model).retrieval_heads)) == 2
     assert all(word in table for word in (*methods, "recall@48", "holds_answer", "bytes a token"))
 
 

@@ -5,10 +5,10 @@ import json
 import pytest
 from datasets import Dataset
 
-from benchmark.questions.forms import read_entries
-from benchmark.questions.records import load_records
-from benchmark.questions.texts import join_entries
 from infllm_plus import InputError
+from infllm_plus.question_sets.forms import read_entries
+from infllm_plus.question_sets.records import load_records
+from infllm_plus.question_sets.texts import join_entries
 
 CONTEXT = "Ada met Bo in Rome. Later Bo left Rome for Oslo."
 ANSWER = {"text": "Rome", "answer_start": 33}  # One too low, as published offsets often are.

@@ -19,6 +19,7 @@ from benchmark.recall.texts import INSTRUCTION, REMINDER, TextBuilder
 from infllm_plus import InputError, load_config, patch_model
 from infllm_plus.config import derive_sizes
 from infllm_plus.facts import default_haystack
+from tests.support.runs import calibrated
 from tests.support.tiny import random_ids, tiny_model, tiny_tokenizer
 
 SIZES = {"n_init": 8, "n_local": 96, "block_size": 16, "topk": 4, "exc_block_size": 64}
@@ -106,7 +107,7 @@ def test_one_reading_serves_other_votes_but_not_other_sizes(builder, model, way)
     model.model.embed_tokens.register_forward_hook(lambda _, given, __: read.append(given[0].numel()))
 
     def replies(answerer, **settings):
-        patch_model(model, {**SIZES, "n_local": 160}, **settings)
+        calibrated(patch_model(model, {**SIZES, "n_local": 160}, **settings))
         read.clear()
         return list(getattr(answerer, way)(text, probes)), sum(read)
 

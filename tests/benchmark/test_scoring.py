@@ -5,10 +5,10 @@ import random
 import pytest
 
 from benchmark.intervals import mean_interval, paired_interval
-from benchmark.json_files import read_rows
 from benchmark.scoring.scorer import Scorer
 from benchmark.suites.labels import checked_label
 from benchmark.suites.tasks import GROUPS, TASKS
+from infllm_plus.files.json_files import read_rows
 
 
 def score(task, prediction, answers, scorer=None, **row):

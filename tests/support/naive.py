@@ -1,16 +1,29 @@
 """The five attention types for one row, written straight from their definitions: slow, and with no memory tiers.
 
-It shares nothing with the package but the reading of settings, so that it can judge the package.
+It shares nothing with the package but the reading of settings, so that it can judge the package. It is given the
+retrieval heads that calibration finds, which tests/test_heads.py judges on its own.
 """
+
+import warnings
+from copy import deepcopy
 
 import torch
 
+from infllm_plus import patch_model
 from infllm_plus.config import derive_sizes, load_config
+from infllm_plus.hf.installed import require_patch
 from tests.support.naive_host import HostModel
+from tests.support.runs import calibrated
 
 
 def steps_cut_from_the_end(ids, size):
     return [step.flip(1) for step in reversed(ids.flip(1).split(size, dim=1)) if step.numel()]
+
+
+def calibrated_heads(model, config):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "These settings span")
+        return require_patch(calibrated(patch_model(deepcopy(model), config))).setup.retriever.heads
 
 
 class NaiveModel:
@@ -21,22 +34,20 @@ class NaiveModel:
     query head, nothing is rotated.
     """
 
-    def __init__(self, model, alibi_slopes=None, **settings):
+    def __init__(self, model, alibi_slopes=None, heads=None, **settings):
+        self.model, self.heads = model, heads
         self.config = load_config(**settings)
         self.sizes = derive_sizes(self.config, model.config.max_position_embeddings)
         self.host = HostModel(model, self.config.base, self.config.distance_scale, alibi_slopes)
         layers = self.host.layers
         self.global_layers = [layer for layer in layers if layer.window is None] or layers
-        if self.config.retrieval_layers is None:
-            self.voting_layers = self.global_layers[len(self.global_layers) // 2 :]
-        else:
-            self.voting_layers = list(dict.fromkeys(layers[index] for index in self.config.retrieval_layers))
+        self.trained_window = min(model.config.max_position_embeddings, self.global_layers[0].window or torch.inf)
 
         self.seen = 0
         self.selections, self.votes = [], []
         self.held = None  # None: slide over the most recently evicted blocks.
         self.clock_start = self.answer_start = None  # None: no renewal is due.
-        self.prompt_votes = torch.zeros(0)
+        self.prompt_votes = self.centres = None
         self.favourite = self.question_start = self.reaches_window = None
         self.read_initial = []  # Those initial tokens that were not decoded.
         self.lifts = alibi_slopes is None
@@ -73,7 +84,7 @@ class NaiveModel:
         return self._step(ids)
 
     def _ask(self, steps, fading):
-        self.prompt_votes, logits = torch.zeros(0), []
+        self.prompt_votes, self.centres, logits = None, None, []
         while steps and not self._must_choose():
             logits.append(self._step(steps.pop(0)))
         if steps:
@@ -81,14 +92,9 @@ class NaiveModel:
             for step in steps:
                 self._step(step)
             end, self.seen = self.seen, start  # The second pass overwrites what the first stored.
-            self.prompt_votes = self._vote(start, end, fading)
-            if opening_votes := fading and self.config.question_first:
-                first = self._support(start, self.read_initial, among_initial=False).amax(0)
-                self.prompt_votes = torch.maximum(self.prompt_votes, first[: len(self.prompt_votes)])
-            self._select(self.prompt_votes)
-            self.favourite, self.question_start = self._favourite(start, end, fading), start
-            if opening_votes:
-                self.favourite = None
+            self.prompt_votes = self._ask_votes(start, end, fading)
+            self._select(self.prompt_votes[: len(self._evicted())])
+            self.favourite, self.question_start = self._favourite(fading), start
             self.reaches_window = all(b in self.held for b in range(self.favourite or 0, len(self._evicted())))
         logits += [self._step(step) for step in steps]
         self.clock_start = self.answer_start = self.seen
@@ -99,10 +105,7 @@ class NaiveModel:
         if interval and self.clock_start is not None and self._is_renewal_due(interval):
             first_voter, self.clock_start = max(self.clock_start, self.seen - self.config.renew_queries), self.seen
             if self._must_choose():
-                votes = self._vote(first_voter, self.seen)
-                for block, prompt_vote in enumerate(self.prompt_votes):
-                    votes[block] = max(votes[block], prompt_vote)
-                self._select(votes)
+                self._select(self._renewed_votes(first_voter))
         return self._step(token)
 
     def _is_renewal_due(self, interval):
@@ -119,39 +122,79 @@ class NaiveModel:
     def _must_choose(self):
         return len(self._evicted()) > self.sizes.topk > 0
 
-    def _support(self, start, voters, among_initial=True):
-        """[voters, blocks]: what each gives to each evicted block, then to each of the window before `start`."""
-        n_init, size, evicted = self.sizes.n_init, self.sizes.block_size, self._evicted()
-        window = [list(range(at, min(at + size, start))) for at in range(evicted[-1][-1] + 1, start, size)]
-        initial = [list(range(at, min(at + size, n_init))) for at in range(0, n_init, size) if among_initial]
-        total = 0
-        for layer in self.voting_layers:
-            queries = layer.rotate(layer.queries[:, voters], self.sizes.n_local - 1)
-            logits = queries @ four_bit_copy(layer.rotate(layer.keys, 0)).mT * layer.scaling
-            block_logits = torch.stack([logits[..., block].amax(-1) for block in initial + evicted + window], dim=-1)
-            total = total + block_logits.softmax(-1).square().sum(0)
-        return total[:, len(initial) :]
+    def _ask_votes(self, start, end, fading):
+        """A score for each evicted block, and then for each of the window before `start`."""
+        voters, ages = list(range(start, end)), torch.arange(end - start).flip(0)
+        guesses = [1 / (1 + (ages / 20) ** 4), 1 / (1 + (ages / 44) ** 8)] if fading else [torch.ones(len(voters))]
+        self.centres = self._centres(voters, guesses[0])
+        votes = [self._score(start, voters, weights, self._centres(voters, weights)) for weights in guesses]
+        if fading and self.config.question_first:
+            even = torch.ones(len(self.read_initial))
+            votes.append(self._score(start, self.read_initial, even, self._centres(self.read_initial, even)))
+        return torch.stack(votes).amax(0)
 
-    def _vote(self, start, end, fading=False):
-        """Each evicted block's vote, from the queries of tokens `start` to `end`."""
-        support = self._support(start, slice(start, end)) * query_weights(end - start, fading)
-        return support.amax(0)[: len(self._evicted())]
+    def _renewed_votes(self, first_voter):
+        voters, evicted = list(range(first_voter, self.seen)), self._evicted()
+        even, before = torch.ones(len(voters)), max(first_voter, evicted[-1][-1] + 1)
+        votes = self._score(before, voters, even, self.centres or self._centres(voters, even))[: len(evicted)]
+        if self.prompt_votes is not None:
+            asked = self.prompt_votes[: len(votes)]
+            votes = 0.3 * votes + torch.cat([asked, torch.zeros(len(votes) - len(asked))])
+        return votes
 
-    def _favourite(self, start, end, fading):
-        support = self._support(start, slice(start, end)) * query_weights(end - start, fading) ** 2
-        if fading:
-            support[:, : len(range(0, self.sizes.n_init, self.sizes.block_size))] = 0
-        rivals = self.held + list(range(len(self._evicted()), support.shape[1]))
-        best = max(rivals, key=lambda block: support[:, max(0, block - 1) : block + 2].amax(1).sum())
-        return best if best in self.held else None
+    def _centres(self, voters, weights):
+        self.heads = self.heads or calibrated_heads(self.model, self.config)
+        return {h: weights @ self.host.layers[h.layer].queries[h.number, voters] / weights.sum() for h in self.heads}
+
+    def _score(self, before, voters, weights, centres):
+        """The formula of docs/method.md."""
+        total, blocks = 0, torch.arange(before - self.sizes.n_init) // self.sizes.block_size  # Of each token.
+        count = int(blocks[-1]) + 1
+        ahead = torch.arange(count) - torch.arange(count)[:, None]
+        for is_word_head, share in ((True, 1.0), (False, 0.5)):
+            own = [head for head in self.heads if head.is_word_head == is_word_head]
+            if not own:
+                continue
+            logits = sum(self._block_logits(head, voters, centres[head], blocks) for head in own) / len(own)
+            found = (1 + logits.softmax(1) * count / 20).log()
+            evidence = weights @ sum((found[:, None] * (ahead.abs() <= reach)).amax(2) for reach in (0, 1, 3))
+            spread = ((ahead == 0) + (ahead == -1) / 2 + (ahead == 1) / 4) @ evidence
+            total = total + share * (spread - spread.mean()) / spread.std(correction=0).clamp(min=1e-6)
+        return total
+
+    def _block_logits(self, head, voters, centre, blocks):
+        """[voters, blocks]"""
+        layer = self.host.layers[head.layer]
+        queries, keys = layer.queries[head.number, voters], four_bit_copy(layer.keys[head.number, self.sizes.n_init :])
+
+        def best_in_each_block(rotated):
+            logits = (rotated @ keys[: len(blocks)].T)[:, None]
+            return logits.where(blocks == blocks.unique()[:, None], -torch.inf).amax(2)
+
+        def averaged(states, distances):
+            """Against keys that are not rotated. Rotating to 0 stands in for the scale that theirs would have had."""
+            copies = states[:, None].repeat(1, distances, 1)
+            return layer.rotate(layer.rotate(copies, torch.arange(distances)), 0).mean(1) * layer.scaling
+
+        if head.is_word_head:
+            return best_in_each_block(averaged(queries - centre, 1))
+        far = averaged(queries, min(4096, self.trained_window // 2))
+        return best_in_each_block(far) - best_in_each_block(head.null_queries).mean(0)
+
+    def _favourite(self, fading):
+        if fading and self.config.question_first:
+            return None
+        first_rival = len(range(0, self.sizes.n_init, self.sizes.block_size)) if fading else 0
+        rivals = [block for block in self.held if block >= first_rival]
+        window = list(range(len(self._evicted()), len(self.prompt_votes)))
+        best = max(rivals + window, key=lambda block: self.prompt_votes[block], default=None)
+        return best if best in rivals else None
+
+    def _best_blocks(self, votes):
+        return sorted(range(len(votes)), key=lambda block: (-votes[block].item(), block))
 
     def _select(self, votes):
-        taken = []
-        for best in sorted(range(len(votes)), key=lambda block: (-votes[block].item(), block)):
-            for block in (best, best - 1, best + 1):
-                if 0 <= block < len(votes) and block not in taken and len(taken) < self.sizes.topk:
-                    taken.append(block)
-        self.held = sorted(taken)
+        self.held = sorted(self._best_blocks(votes)[: self.sizes.topk])
         self.selections.append((self.seen, self.held))
         self.votes.append(votes)
 
@@ -240,10 +283,6 @@ class NaiveModel:
             for number in ranking[self.sizes.topk :]:
                 kept[head, 0, evicted[number]] = False
         return kept
-
-
-def query_weights(count, fading):
-    return torch.tensor([[16 / (16 + later) if fading else 1] for later in reversed(range(count))])
 
 
 def four_bit_copy(keys):

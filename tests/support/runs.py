@@ -4,11 +4,19 @@ import torch
 
 from infllm_plus import MemoryCache, patch_model
 from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.hf.heads import find_heads
+from infllm_plus.hf.installed import require_patch
 from tests.support.tiny import TINY, tiny_model
 
 
 def patched(kind="inf-llm-plus", family="llama", **settings):
     return patch_model(tiny_model(family), {**TINY, "type": kind, **settings})
+
+
+def calibrated(model):
+    """With its retrieval heads found, so that no later call spends passes or memory on that."""
+    find_heads(patch := require_patch(model), patch.setup, patch.sizes.chunk_size, progress=False)
+    return model
 
 
 def feed(model, cache, ids, **options):

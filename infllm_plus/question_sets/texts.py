@@ -4,11 +4,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from benchmark.bm25 import Span
-from benchmark.questions.forms import Entry
 from infllm_plus.errors import InputError
+from infllm_plus.question_sets.forms import Entry
 
 SEPARATOR = "\n\n"
+Span = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,14 @@ class Text:
         return SEPARATOR.join(self.body[start:end] for start, end in sorted(spans))
 
 
-def join_entries(entries: Sequence[Entry], count_tokens: Callable[[str], int], max_tokens: int) -> list[Text]:
+def join_entries(
+    entries: Sequence[Entry], count_tokens: Callable[[str], int], max_tokens: int, option: str = "--max_tokens"
+) -> list[Text]:
     """As few texts of at most `max_tokens` as can be, in the set's order and as equal in length as can be."""
     sizes = [sum(count_tokens(SEPARATOR + paragraph) for paragraph in entry.paragraphs) for entry in entries]
     for entry, size in zip(entries, sizes, strict=True):
         if size > max_tokens:
-            raise InputError(f"{entry.place} alone has {size:,} tokens, and is never cut. Raise --max_tokens.")
+            raise InputError(f"{entry.place} alone has {size:,} tokens, and is never cut. Raise {option}.")
     # Filling each text to the limit would leave a short last one, in which every method finds everything.
     fewest, limits = len(_group(sizes, max_tokens)), range(max(sizes), max_tokens + 1)
     limit = limits[bisect_left(limits, True, key=lambda limit: len(_group(sizes, limit)) <= fewest)]

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from benchmark.json_files import Row, field
 from infllm_plus.errors import InputError
 from infllm_plus.files import check_text
+from infllm_plus.files.json_files import Row, field
 
 
 class Evidence(NamedTuple):

@@ -1,12 +1,13 @@
 """The records of a question set, from a file or the Hub."""
 
 from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from benchmark.json_files import Row, read_json, read_rows
-from infllm_plus.errors import InputError
+from infllm_plus.errors import InputError, MissingDependencyError
+from infllm_plus.files.json_files import Row, read_json, read_rows
 
 
 def load_records(source: str, subset: str | None, split: str | None) -> Iterator[tuple[str, Row]]:
@@ -42,7 +43,13 @@ def _from_json(path: Path) -> list[Any]:
     return records
 
 
+def _require_datasets() -> None:
+    if find_spec("datasets") is None:
+        raise MissingDependencyError("Parquet files and sets on the Hub need `datasets`: pip install datasets")
+
+
 def _from_parquet(path: Path) -> list[Row]:
+    _require_datasets()
     from datasets import Dataset  # Slow to import.
     from datasets.exceptions import DatasetsError
 
@@ -54,6 +61,7 @@ def _from_parquet(path: Path) -> list[Row]:
 
 
 def _from_hub(name: str, subset: str | None, split: str) -> Iterable[Row]:
+    _require_datasets()
     from datasets import load_dataset
     from datasets.exceptions import DatasetsError
 

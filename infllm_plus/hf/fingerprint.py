@@ -1,0 +1,28 @@
+"""Samples of a model's weights: enough to tell a fine-tuned model from its base, at any model size."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+SAMPLES_PER_WEIGHT = 1024
+
+
+def weight_samples(model: nn.Module) -> Iterator[bytes]:
+    """Each weight's name and shape, and evenly spaced values of it. Saved documents hold a digest of these bytes."""
+    for name, weight in sorted(model.named_parameters()):
+        yield f"{name}{tuple(weight.shape)}".encode()
+        held = _offloaded_weight(model, name) if weight.is_meta else getattr(weight, "_local_tensor", weight)
+        if not held.is_meta:
+            values = held.data.reshape(-1)
+            stride = values.numel() // SAMPLES_PER_WEIGHT | 1  # Odd, so as not to walk down one column.
+            yield values[::stride].to("cpu", torch.float32).numpy().astype("<f4").tobytes()
+
+
+def _offloaded_weight(model: nn.Module, name: str) -> Tensor:
+    from accelerate.utils import align_module_device  # Only a model that it has placed gets here.
+
+    owner_name, _, attribute = name.rpartition(".")
+    owner = model.get_submodule(owner_name)
+    with align_module_device(owner):
+        return getattr(owner, attribute).data

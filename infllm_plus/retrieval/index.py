@@ -1,0 +1,82 @@
+"""A 4-bit copy of the evicted keys that one layer's retrieval heads read. A selection scans it, not the store."""
+
+from collections.abc import Iterator, Mapping
+from copy import copy
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from infllm_plus.memory.allocation import Held
+from infllm_plus.memory.ledger import Ledger
+from infllm_plus.memory.slabs import Slabs
+from infllm_plus.ops.backends import Backend
+from infllm_plus.ops.reference import numbers_in_a_tile
+from infllm_plus.retrieval.heads import NULL_QUERIES, Head
+
+BIAS_BYTES = 4
+# Codes [blocks, KV heads, block size, head_dim / 2], their ranges [..., 2], and each block's bias [blocks, heads].
+Entries = tuple[Tensor, Tensor, Tensor]
+
+
+def blocks_in_a_tile(width: int, block_size: int, on_cpu: bool) -> int:
+    """`width` is the number of queries, or head_dim if that is more."""
+    return max(1, numbers_in_a_tile(on_cpu) // (width * block_size))
+
+
+class KeyIndex:
+    def __init__(self, kv_head_of: Mapping[Head, int], ledger: Ledger) -> None:
+        self._heads = list(kv_head_of)
+        self._kv_heads = sorted(set(kv_head_of.values()))
+        self._places = [self._kv_heads.index(kv_head) for kv_head in kv_head_of.values()]
+        self._parts = [Slabs(ledger, is_index=True) for _ in range(3)]  # As in `Entries`.
+
+    def __len__(self) -> int:
+        return len(self._parts[0])
+
+    def extend(self, keys: Tensor, backend: Backend) -> None:
+        """Add blocks of unrotated keys, [blocks, all KV heads, block size, head_dim]."""
+        for entries in self.encode(keys, backend):
+            for part, new in zip(self._parts, entries, strict=True):
+                part.extend(new)
+
+    def encode(self, keys: Tensor, backend: Backend) -> Iterator[Entries]:
+        blocks = blocks_in_a_tile(max(NULL_QUERIES, keys.shape[3]), keys.shape[2], keys.is_cpu)
+        for tile in keys.split(blocks) if len(keys) else ():
+            codes, ranges = backend.quantize(torch.stack([tile.select(1, head) for head in self._kv_heads], 1))
+            bias = ranges.new_zeros(len(tile), len(self._heads))
+            for number, (head, place) in enumerate(zip(self._heads, self._places, strict=True)):
+                if not head.is_word_head:
+                    nulls = head.null_queries_like(keys)
+                    logits = backend.scan(nulls, codes.narrow(1, place, 1), ranges.narrow(1, place, 1))
+                    bias.narrow(1, number, 1).copy_(logits.mean(-1))
+            yield codes, ranges, bias
+
+    def logits(self, head: Head, queries: Tensor, more: list[Entries], backend: Backend) -> Tensor:
+        """Each block's best logit less its bias, [blocks, queries], for `queries` [queries, head_dim].
+
+        The blocks of `more` follow those of the index.
+        """
+        number, device = self._heads.index(head), queries.device
+        place, block_size = self._places[number], self._parts[0].like.shape[1]
+        blocks = blocks_in_a_tile(max(queries.shape), block_size, queries.is_cpu)
+        tiles = []
+        for codes, ranges, bias in chain(zip(*(part.pieces(blocks) for part in self._parts), strict=True), more):
+            best = backend.scan(
+                queries[None], codes.narrow(1, place, 1).to(device), ranges.narrow(1, place, 1).to(device)
+            )
+            tiles.append(best[:, 0] if head.is_word_head else best[:, 0] - bias.narrow(1, number, 1).to(device))
+        return torch.cat(tiles)
+
+    def truncate(self, blocks: int) -> None:
+        for part in self._parts:
+            part.truncate(blocks)
+
+    def fork(self) -> "KeyIndex":
+        twin = copy(self)
+        twin._parts = [part.fork() for part in self._parts]
+        return twin
+
+    def held(self) -> Iterator[Held]:
+        for part in self._parts:
+            yield from part.held()

@@ -1,0 +1,74 @@
+"""What all sequences of a patched model share for selecting blocks, and what a selection needs of a layer."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from infllm_plus.config import Config, Sizes
+from infllm_plus.config.heads import layer_and_head
+from infllm_plus.memory.ledger import Ledger
+from infllm_plus.ops.backends import Backend
+from infllm_plus.retrieval.heads import Head
+from infllm_plus.retrieval.index import KeyIndex
+from infllm_plus.rope import Rope
+
+
+class Searchable(Protocol):
+    """One sequence's keys in one layer. All are unrotated."""
+
+    @property
+    def backend(self) -> Backend: ...
+
+    def index(self) -> KeyIndex:
+        """Of all evicted blocks."""
+
+    def window_keys(self, before: int) -> Tensor:
+        """[KV heads, tokens, head_dim], from the last evicted block to the token `before`."""
+
+    def evicted_keys(self, blocks: int) -> Iterator[Tensor]:
+        """Tiles of [at most `blocks`, KV heads, block size, head_dim], on the layer's device."""
+
+
+@dataclass(eq=False)
+class Retriever:
+    """Under tensor parallelism `heads` lists those of all ranks, and this rank computes only `own_heads` of a layer."""
+
+    config: Config
+    sizes: Sizes
+    ropes: Mapping[int, Rope]  # For each layer that may hold a retrieval head.
+    trained_window: int
+    own_heads: range
+    group: int  # Query heads that share a KV head.
+    sum_over_ranks: Callable[[Tensor], Tensor]
+    heads: tuple[Head, ...] | None = None  # Calibration sets them.
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.heads is None and self.config.block_scorer is None and bool(self.ropes)
+
+    @property
+    def known_heads(self) -> list[tuple[int, int]] | None:
+        """The layer and number of each, if they were named or have been found."""
+        if self.heads is not None:
+            return [(head.layer, head.number) for head in self.heads]
+        return self.config.retrieval_heads and [layer_and_head(name) for name in self.config.retrieval_heads] or None
+
+    @property
+    def head_names(self) -> tuple[str, ...] | None:
+        return self.config.retrieval_heads or self.heads and tuple(head.name for head in self.heads) or None
+
+    @property
+    def layers(self) -> list[int]:
+        """Those whose queries select."""
+        return sorted(self.ropes if self.heads is None else {head.layer for head in self.heads})
+
+    def heads_in(self, layer: int) -> dict[Head, int]:
+        """This rank's, each with its place among the layer's queries."""
+        own = (head for head in self.heads or () if head.layer == layer and head.number in self.own_heads)
+        return {head: head.number - self.own_heads.start for head in own}
+
+    def new_index(self, layer: int, ledger: Ledger) -> KeyIndex | None:
+        kv_head_of = {head: place // self.group for head, place in self.heads_in(layer).items()}
+        return KeyIndex(kv_head_of, ledger) if kv_head_of else None

@@ -1,0 +1,120 @@
+"""From a question's queries to a score for each block. docs/method.md gives the formula and its reasons."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import max_pool1d, pad
+
+from infllm_plus.config import Config
+from infllm_plus.retrieval.heads import Head, Queries, context_queries, word_queries
+from infllm_plus.retrieval.retriever import Retriever, Searchable
+
+_CONTEXT_WEIGHT = 0.5
+# A block's probability starts to count as evidence at this many times its even share.
+_EVIDENCE_THRESHOLD = 20
+_POOLED_BLOCKS = (3, 7)
+# What a block inherits from the one before it and the one after it. An answer mostly follows the question's words.
+_FROM_PREVIOUS, _FROM_NEXT = 0.5, 0.25
+# Guesses at a question's length, each with how sharply the weight of earlier tokens falls there.
+_LIKELY_QUESTIONS = ((20, 4), (44, 8))
+_MOST_LOGITS = 1 << 20
+_BUDGET_FOR_A_LOGIT = 256
+
+Centres = Mapping[Head, Tensor]  # For each word head, the question's mean query: [head_dim].
+
+
+class Scores(NamedTuple):
+    blocks: Tensor  # On the CPU: the evicted blocks, then those of the window. In standard deviations above the mean.
+    centres: Centres
+
+
+def queries_at_once(config: Config, blocks: int) -> int:
+    """A selection goes through its queries in rounds, so that its memory does not grow with the text."""
+    budget = config.device_memory if isinstance(config.device_memory, int) else _MOST_LOGITS * _BUDGET_FOR_A_LOGIT
+    return max(1, min(_MOST_LOGITS, budget // _BUDGET_FOR_A_LOGIT) // blocks)
+
+
+def score_blocks(
+    retriever: Retriever,
+    queries: Mapping[int, Queries],
+    layers: Mapping[int, Searchable],
+    before: int,
+    start_is_known: bool = True,
+    centres: Centres | None = None,
+) -> Scores:
+    """Score the evicted blocks, and the window up to the token `before`.
+
+    Unless the question's start is known, only the last of the `queries` may belong to it. An answer's few tokens
+    would give poor `centres` of their own, so a renewal passes the question's.
+    """
+    scan, like = _Scan(retriever, queries, layers, before), next(iter(queries.values())).states
+    ages = torch.arange(like.shape[1] - 1, -1, -1, dtype=torch.float32, device=like.device)
+    guesses = [1 / (1 + (ages / length) ** sharpness) for length, sharpness in _LIKELY_QUESTIONS]
+    weights = torch.ones_like(ages)[None] if start_is_known else torch.stack(guesses)
+
+    def for_context(head: Head) -> Tensor:
+        rope, scale = retriever.ropes[head.layer], queries[head.layer].scale
+        return context_queries(scan.states[head], rope, scale, retriever.trained_window)
+
+    scores, all_centres = _CONTEXT_WEIGHT * scan.evidence(for_context, weights, of_word_heads=False), []
+    for guess, own in enumerate(weights):
+        mean = {head: own.to(x.device) @ x.float() for head, x in scan.states.items() if head.is_word_head}
+        all_centres.append(centres or {head: centre / own.sum().to(centre.device) for head, centre in mean.items()})
+
+        def for_words(head: Head) -> Tensor:
+            rope, scale = retriever.ropes[head.layer], queries[head.layer].scale
+            return word_queries(scan.states[head], all_centres[-1][head], rope, scale)
+
+        scores[guess] += scan.evidence(for_words, own[None], of_word_heads=True)[0]
+    return Scores(scores.amax(0).cpu(), all_centres[0])
+
+
+class _Scan:
+    """One selection's view of the indexes, with the window encoded as further blocks."""
+
+    def __init__(
+        self, retriever: Retriever, queries: Mapping[int, Queries], layers: Mapping[int, Searchable], before: int
+    ) -> None:
+        self._retriever, self._layers, sizes = retriever, layers, retriever.sizes
+        self._blocks = -(-(before - sizes.n_init) // sizes.block_size)
+        self.states: dict[Head, Tensor] = {}  # This rank's heads: [tokens, head_dim].
+        self._windows = {}
+        for number in retriever.layers:
+            if heads := retriever.heads_in(number):
+                layer, keys = layers[number], layers[number].window_keys(before)
+                self.states |= {head: queries[number].states[place].to(keys.device) for head, place in heads.items()}
+                self._windows[number] = list(layer.index().encode(_as_blocks(keys, sizes.block_size), layer.backend))
+
+    def evidence(self, prepare: Callable[[Head], Tensor], weights: Tensor, of_word_heads: bool) -> Tensor:
+        """For each row of `weights` [guesses, queries], the standardised evidence of one kind: [guesses, blocks]."""
+        total = weights.new_zeros(len(weights), self._blocks)
+        heads = [head for head in self._retriever.heads or () if head.is_word_head == of_word_heads]
+        own = {head: prepare(head).to(self.states[head].dtype) for head in heads if head in self.states}
+        for some in self._rounds(weights.shape[1]) if heads else ():
+            logits = weights.new_zeros(self._blocks, weights[:, some].shape[1])
+            for head, queries in own.items():
+                layer = self._layers[head.layer]
+                logits += layer.index().logits(head, queries[some], self._windows[head.layer], layer.backend).to(total)
+            found = self._retriever.sum_over_ranks(logits).div_(len(heads)).T.softmax(1)
+            found.mul_(self._blocks / _EVIDENCE_THRESHOLD).log1p_()
+            # A block gains from the tokens that its neighbours answer, since a passage spans several blocks.
+            pooled = found.clone()
+            for width in _POOLED_BLOCKS:
+                pooled += max_pool1d(found, width, stride=1, padding=width // 2)
+            total += (weights[:, some, None] * pooled).sum(1)
+        total = total + _FROM_PREVIOUS * pad(total[:, :-1], (1, 0)) + _FROM_NEXT * pad(total[:, 1:], (0, 1))
+        deviation, mean = torch.std_mean(total, 1, correction=0, keepdim=True)
+        return (total - mean) / deviation.clamp_min(1e-6)
+
+    def _rounds(self, queries: int) -> Iterator[slice]:
+        together = queries_at_once(self._retriever.config, self._blocks)
+        return (slice(first, first + together) for first in range(0, queries, together))
+
+
+def _as_blocks(keys: Tensor, size: int) -> Tensor:
+    """[blocks, KV heads, size, head_dim]. A short last block repeats its last key, which changes no maximum."""
+    blocks = -(-keys.shape[1] // size)
+    filling = keys[:, -1:].repeat(1, blocks * size - keys.shape[1], 1)
+    return torch.cat([keys, filling], 1).unflatten(1, (blocks, size)).transpose(0, 1)
