@@ -9,6 +9,7 @@ from benchmark.suites.examples import survey
 from benchmark.suites.files import DOWNLOAD_FOLDER, available_tasks, copy_into, download_task, rows_path
 from benchmark.suites.pinned import pinned_files
 from benchmark.suites.tasks import Task
+from infllm_plus.files.escaping import printable_name
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             count = _copy_task(task, args.data_dir, args.output_dir)
         print(f"{task.name}: {count} rows")
-    print(f"The data is in {args.output_dir}.")
+    print(f"The data is in {printable_name(args.output_dir)}.")
     return 0
 
 
@@ -35,7 +36,7 @@ def _copy_task(task: Task, data_dir: Path, output_dir: Path) -> int:
         if (data_dir / name).is_file():
             copy_into(output_dir / name, (data_dir / name).open("rb"))
         else:
-            print(f"{name} is not in {data_dir}; benchmark.pred will download it.")
+            print(f"{name} is not in {printable_name(data_dir)}; benchmark.pred will download it.")
     return count
 
 

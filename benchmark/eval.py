@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmark.command import run_command
+from benchmark.markdown import markdown_text
 from benchmark.scoring.pairing import caveats, paired_rows
 from benchmark.scoring.predictions import ScoredFolder, score_folder
 from benchmark.scoring.scorer import INFINITEBENCH_SCORERS, Scorer
 from benchmark.scoring.summary import store_results
 from benchmark.scoring.tables import folder_table, logprob_comparison, score_comparison
+from infllm_plus.files.escaping import printable_name
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,13 +27,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     scorer = Scorer(args.infinitebench_scorer, args.math_calc_skip_first)
     folders = [score_folder(path, scorer, args.e) for path in args.dir_path]
     for folder in folders:
-        print(f"{folder.path}{_scope(folder)}\n\n{folder_table(folder)}\n")
+        print(f"{markdown_text(str(folder.path))}{_scope(folder)}\n\n{folder_table(folder)}\n")
         store_results(folder, scorer)
     if len(folders) > 1:
         _print_comparison(folders)
     problems = [problem for folder in folders for problem in _problems(folder)]
     for problem in problems:
-        print(f"error: {problem}", file=sys.stderr)
+        print(f"error: {printable_name(problem)}", file=sys.stderr)
     return 1 if problems else 0
 
 
@@ -61,7 +63,7 @@ def _print_comparison(folders: list[ScoredFolder]) -> None:
     if table := logprob_comparison(names, paired):
         print(f"Mean log-probability of the gold answer's tokens, paired by row\n\n{table}\n")
     for note in caveats(folders, paired[0]):
-        print(f"Note: {note}")
+        print(f"Note: {markdown_text(note)}")
 
 
 def _problems(folder: ScoredFolder) -> list[str]:

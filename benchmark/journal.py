@@ -1,9 +1,11 @@
 """The results file: JSON lines, appended as they come, so that a rerun can skip what is done."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
+from benchmark.provenance import check_same_revision
 from benchmark.provenance import resumed_config
 from infllm_plus.errors import InputError
 from infllm_plus.files.json_files import encode_row, field, read_rows, replacing
@@ -23,6 +25,7 @@ class BaseJournal:
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / self.file_name
+        self._lap: Callable[[], Record] = dict
         records = self._read()
         self._runs = [record for record in records if record["kind"] == "run"]
         self._results = {self._key(record): record for record in records if record["kind"] != "run"}
@@ -43,12 +46,18 @@ class BaseJournal:
                 self._require_same(resumed_config(self.path, run["methods"][label], wanted), wanted, f" for {label}")
 
     def begin(self, settings: Record, methods: dict[str, Record], **provenance: Any) -> None:
+        from benchmark.costs import Meter  # It imports torch, which a report does without.
+
+        check_same_revision(self.path, self._runs, provenance)
         run = {"kind": "run", "format_version": self.format_version, "settings": settings, "methods": methods}
         records = [*self._read(), run | provenance]
         with replacing(self.path) as file:  # Drops a line that a kill tore.
             file.writelines(map(encode_row, records))
+        self._lap = Meter().lap
 
     def add(self, **record: Any) -> None:
+        """With the time and peak memory since the last result, unless `record` has its own."""
+        record |= {name: cost for name, cost in self._lap().items() if name not in record}
         with self.path.open("ab") as file:
             file.write(encode_row(record))
         self._results[self._key(record)] = record

@@ -17,6 +17,7 @@ from benchmark.suites.recipes import PROTOCOLS
 from benchmark.suites.tasks import GROUPS
 from infllm_plus.config import load_config, parse_overrides
 from infllm_plus.errors import ConfigError
+from infllm_plus.files.escaping import printable_name
 
 ROWS_FAILED = 3
 # The options that change a row's answer, or what the selected rows stand for. A run cannot resume under others.
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     failed = Runner(config, args, folder, shard).run(jobs)
     if failed:
         print(
-            f"error: {len(failed)} row(s) failed, the first with {failed[0]['error']}\n"
+            f"error: {len(failed)} row(s) failed, the first with {printable_name(failed[0]['error'])}\n"
             "They count as 0. Pass --retry_failed to run them again.",
             file=sys.stderr,
         )

@@ -9,20 +9,24 @@ from typing import Any
 
 from infllm_plus.config import Config
 from infllm_plus.config.scorers import scorer_file
-from infllm_plus.versions import PACKAGES, cpu_name, package_versions
+from infllm_plus.errors import InputError
+from infllm_plus.versions import PACKAGES, cpu_name, package_versions, source_commit
 
 _VOTE_SETTINGS = ("calibrated_layers", "best_last", "renew_early", "retrieval_heads")
 
 
-def describe_environment() -> dict[str, Any]:
+def describe_environment(model_name: str) -> dict[str, Any]:
     """Plain JSON data, free of host and user names."""
     import torch  # Slow to import, and benchmark.pred checks its input first.
 
+    from infllm_plus.hf.loading.revision import model_revision
     from infllm_plus.plan.machine import host_memory
 
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return {
         "versions": package_versions(PACKAGES),
+        "commit": source_commit(),
+        "model_revision": model_revision(model_name),
         "hardware": {
             "system": f"{platform.system()} {platform.machine()}",
             "cpu": cpu_name(),
@@ -40,6 +44,17 @@ def describe_heads(model: Any) -> dict[str, Any]:
 
     heads = (patch := patch_of(model)) and patch.setup.retriever.head_names
     return {"retrieval_heads": list(heads)} if heads else {}
+
+
+def check_same_revision(path: Path, earlier: list[dict[str, Any]], launch: dict[str, Any]) -> None:
+    """A model's name may come to stand for other weights. Launches of a release that stored no revision pass."""
+    now = launch.get("model_revision")
+    for then in (other.get("model_revision") for other in earlier):
+        if then and now and then != now:
+            raise InputError(
+                f"{path} was started with revision {then} of the model, which is now at {now}. "
+                "Restore those weights, or choose another --output_dir_path."
+            )
 
 
 def describe_config(config: Config) -> dict[str, Any]:

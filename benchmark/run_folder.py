@@ -7,6 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from benchmark.provenance import check_same_revision
 from benchmark.provenance import resumed_config
 from infllm_plus.errors import ConfigError, InputError
 from infllm_plus.files.json_files import Row, encode_row, field, read_json, read_rows, replacing, write_json
@@ -45,6 +46,7 @@ class RunFolder:
         """Record which rows the run must have, so that the scorer notices any that are missing."""
         with self._lock:
             record = self._matching_record()
+            check_same_revision(self.path, record["launches"], launch)
             record["tasks"] |= self._tasks
             for task, indices in selected.items():
                 record["selected"][task] = sorted({*record["selected"].get(task, []), *indices})

@@ -13,8 +13,10 @@ from infllm_plus.config import ConfigSource
 from infllm_plus.errors import ConfigError, InputError, MissingDependencyError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
 from infllm_plus.hf.loading import load_model
+from infllm_plus.hf.loading.revision import model_revision
 from infllm_plus.hf.loss import POSITIONS_AT_ONCE
 from infllm_plus.hf.patch import patch_of
+from infllm_plus.versions import source_commit
 
 try:
     from lm_eval.api.registry import register_model
@@ -73,7 +75,13 @@ class PatchedLM(HFLM):
         return {
             "model_num_parameters": self.model.num_parameters(),
             "model_dtype": str(self.model.dtype),
-            "infllm_plus": {"version": __version__, "config": dict(vars(patch.config)), "sizes": asdict(patch.sizes)},
+            "model_revision": model_revision(self.model.name_or_path),
+            "infllm_plus": {
+                "version": __version__,
+                "commit": source_commit(),
+                "config": dict(vars(patch.config)),
+                "sizes": asdict(patch.sizes),
+            },
         }
 
     def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **options: Any) -> Tensor:

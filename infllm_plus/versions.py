@@ -1,7 +1,10 @@
 """What is installed, and on which processor. Nothing here imports torch."""
 
+import json
 import platform
+import subprocess
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
@@ -17,6 +20,19 @@ def package_versions(names: Iterable[str]) -> dict[str, str]:
         for distribution in metadata.distributions(name=name):
             versions.setdefault(name, distribution.version)
     return versions
+
+
+def source_commit() -> str | None:
+    """The commit of the checkout, with "-dirty" after edits, or of the git URL that pip installed. A wheel has none."""
+    root = Path(infllm_plus.__file__).parents[1]
+    with suppress(OSError, subprocess.CalledProcessError):
+        if (root / ".git").exists():
+            command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+    origins = (
+        found.read_text("direct_url.json") for found in metadata.distributions(name="infllm-plus", path=[str(root)])
+    )
+    return json.loads(next(origins, None) or "{}").get("vcs_info", {}).get("commit_id")
 
 
 def cpu_name() -> str:

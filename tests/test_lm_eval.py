@@ -5,6 +5,7 @@ import random
 import sys
 from functools import partial
 from math import log
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -143,6 +144,20 @@ def test_the_command_runs_a_local_task_and_records_the_settings(folder, tmp_path
 
     assert main([*command, "--model_args", f"{model_args},n_locl=3"]) == 1
     assert "Did you mean 'n_local'" in capsys.readouterr().err
+
+
+def test_ruler_runs_with_no_download(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("nltk.download", lambda name: False)  # As it answers offline.
+    words = SimpleNamespace(_categories={"nouns": ["cat"], "adjectives": ["red"], "verbs": []})
+    monkeypatch.setattr("wonderwords.RandomWord", lambda: words)  # The harness sorts six million pairs of words.
+    tasks = ["--tasks", "ruler_vt,niah_single_1", "--metadata", '{"max_seq_lengths": [1024]}', "--limit", "1"]
+    command = ["lm-eval", *tasks, "--gen_kwargs", "max_gen_toks=2", "--output_path", str(tmp_path), "--model_args"]
+    assert main([*command, f"pretrained={folder}"]) == 0
+    results = json.loads(next(tmp_path.rglob("results*.json")).read_text())
+    assert {name: own["effective"] for name, own in results["n-samples"].items()} == {"ruler_vt": 1, "niah_single_1": 1}
+    assert results["config"]["model_revision"].startswith("weights:")
+    assert main([*command, f"path={folder}"]) == 1
+    assert "Add pretrained=NAME" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

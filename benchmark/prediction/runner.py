@@ -9,6 +9,7 @@ from itertools import islice
 import torch
 from tqdm import tqdm
 
+from benchmark.costs import Meter
 from benchmark.prediction.answering import Answerer
 from benchmark.prediction.job import Job
 from benchmark.prediction.peers import Peers
@@ -17,6 +18,7 @@ from benchmark.provenance import describe_environment
 from benchmark.run_folder import RunFolder
 from benchmark.suites.examples import Example
 from infllm_plus import Config, InfLLMError, InputError, load_model
+from infllm_plus.files.escaping import printable_name
 from infllm_plus.files.json_files import Row
 
 
@@ -66,6 +68,7 @@ class Runner:
 
     def _answer(self, job: Job, example: Example) -> None:
         name, row = job.task.name, {"index": example.index, "pred": "", **example.label}
+        meter = Meter()
         try:
             row |= self.answerer.answer(job.task, job.recipe, example)
         except Exception as error:
@@ -75,6 +78,7 @@ class Runner:
                 # The group's other ranks may be waiting in a collective that this one has left.
                 self.folder.append(name, row)
                 raise InfLLMError("A tensor-parallel rank failed. Run again to go on with the next row.") from None
+        row |= meter.lap()
         if "error" in row:
             gc.collect()
             torch.cuda.empty_cache()
@@ -82,15 +86,14 @@ class Runner:
             self.folder.append(name, row)
 
     def _describe_launch(self) -> Row:
-        return describe_environment() | {
+        return describe_environment(self.answerer.model.name_or_path) | {
             "limit": self.options.limit,
             "shards": self.shard.count,
             "dtype": str(self.answerer.model.dtype).removeprefix("torch."),
-            "model_revision": getattr(self.answerer.model.config, "_commit_hash", None),
             "sizes": asdict(self.answerer.sizes),
             "max_len": self.answerer.max_len,
         }
 
 
 def _say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    tqdm.write(printable_name(message), file=sys.stderr)

@@ -12,6 +12,7 @@ from benchmark.setups import add_setup_options, build_setups, names_from, token_
 from infllm_plus.config.counts import at_least
 from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import ConfigError, InputError
+from infllm_plus.files.escaping import printable_name
 from infllm_plus.question_sets.forms import read_entries
 from infllm_plus.question_sets.records import load_records
 
@@ -79,7 +80,7 @@ def report(journal: Journal) -> None:
         raise InputError(f"{journal.path} holds no results. Check --output_dir_path, or run the benchmark first.")
     text = f"{score_table(results)}\n\n{cost_table(results, journal.results('reading'))}"
     journal.path.with_suffix(".md").write_text(text + "\n", encoding="utf-8")
-    print(f"\n{text}\n\nResults are in {journal.path.parent}")
+    print(f"\n{text}\n\nResults are in {printable_name(journal.path.parent)}")
 
 
 def _default_name(options: argparse.Namespace) -> str:

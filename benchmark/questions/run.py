@@ -21,9 +21,12 @@ from benchmark.questions.windows import Index, WindowRetriever
 from benchmark.recall.answering import GREEDY
 from benchmark.setups import Setup, model_settings
 from infllm_plus import ConfigError, Document, InputError, load_model, patch_model
+from infllm_plus.files.escaping import printable_name
 from infllm_plus.files.json_files import digest
 from infllm_plus.question_sets.forms import Entry
-from infllm_plus.question_sets.texts import Question, Text, join_entries
+from infllm_plus.question_sets.texts import Question
+from infllm_plus.question_sets.texts import Text
+from infllm_plus.question_sets.texts import join_entries
 from infllm_plus.text.tokens import encode_text
 
 # Gives what was retrieved, if the method retrieves, and the reply, if answers are wanted.
@@ -77,7 +80,8 @@ class Run:
 
     def execute(self) -> None:
         jobs = self._jobs()  # All first, so that bad input is refused before the hours of reading.
-        self.journal.begin(self.settings, self.methods, dtype=str(self.model.dtype), **describe_environment())
+        environment = describe_environment(self.model.name_or_path)
+        self.journal.begin(self.settings, self.methods, dtype=str(self.model.dtype), **environment)
         for job in jobs:
             for method in ("bm25", "embedding"):
                 for window in getattr(self.options, f"{method}_windows") if method in self.methods else ():
@@ -122,7 +126,8 @@ class Run:
             random.Random(options.seed).shuffle(hidden)
             jobs.append(Job(number, text, content, scope, hidden[: options.questions]))
             tqdm.write(
-                f"{options.name}, text {number + 1}: {tokens:,} tokens, {len(text.questions)} questions, of which "
+                f"{printable_name(options.name)}, text {number + 1}: {tokens:,} tokens, "
+                f"{len(text.questions)} questions, of which "
                 f"{len(text.questions) - len(hidden)} have evidence that is in view anyway and are left out"
             )
         if not any(job.questions for job in jobs):

@@ -12,6 +12,7 @@ from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.config.counts import at_least
 from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import InputError
+from infllm_plus.files.escaping import printable_name
 
 METHODS = ("config", *TYPES, "ceiling", "unpatched", "bm25")
 
@@ -80,7 +81,7 @@ def report(journal: Journal) -> None:
         draw_reading(readings, folder / "reading.png")
     text = "\n\n".join(tables)
     (folder / "recall.md").write_text(text + "\n", encoding="utf-8")
-    print(f"\n{text}\n\nResults and plots are in {folder}")
+    print(f"\n{text}\n\nResults and plots are in {printable_name(folder)}")
 
 
 def _setups(options: argparse.Namespace) -> list[Setup]:

@@ -4,6 +4,7 @@ import hashlib
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 import torch
 from tqdm import tqdm
@@ -18,6 +19,7 @@ from benchmark.recall.texts import Probe, Text, TextBuilder
 from benchmark.setups import TYPES, Setup, model_settings, read_haystack
 from infllm_plus.config import derive_sizes
 from infllm_plus.errors import InputError
+from infllm_plus.files.escaping import printable_name
 from infllm_plus.hf.installed import require_patch
 from infllm_plus.hf.loading import load_model
 from infllm_plus.hf.patch import patch_model, patch_of, unpatch_model
@@ -58,7 +60,8 @@ class Run:
             self.builder.require_haystack(max(lengths))
         probes = [probe for _, _, text in jobs for probe in text.token_spans]
         self.journal.check_questions({(probe.task, probe.index): probe.question.text for probe in probes})
-        self.journal.begin(self.settings, self.methods, dtype=str(self.model.dtype), **describe_environment())
+        environment = describe_environment(self.model.name_or_path)
+        self.journal.begin(self.settings, self.methods, dtype=str(self.model.dtype), **environment)
         for job in jobs:
             self._ask(*job)
         if PERPLEXITY in self.options.tasks:
@@ -99,6 +102,7 @@ class Run:
         if not probes:
             return
         name = f"{setup.label}, {', '.join(dict.fromkeys(probe.task for probe in probes))}, {len(text.ids)} tokens"
+        name = printable_name(name)
         started, points = time.perf_counter(), 0.0
         for reply in tqdm(self._replies(setup, length, text, probes), name, len(probes), leave=False, disable=None):
             probe, score = reply.probe, reply.probe.question.score(reply.text)
@@ -156,7 +160,7 @@ class Run:
             ending=self.tokenizer.decode(ids[-32:]),
             continuation=self.tokenizer.decode(continuation),
         )
-        tqdm.write(f"{setup.label}, {PERPLEXITY}, {length} tokens: loss {sum(losses) / len(losses):.3f}")
+        tqdm.write(f"{printable_name(setup.label)}, {PERPLEXITY}, {length} tokens: loss {fmean(losses):.3f}")
 
     def _switch_to(self, setup: Setup) -> None:
         if setup.method in TYPES:

@@ -2,14 +2,19 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from statistics import fmean
 
+from benchmark.intervals import Interval
 from benchmark.intervals import mean_interval
+from benchmark.intervals import mean_of_intervals
 from benchmark.scoring.predictions import ScoredFolder
 from benchmark.scoring.scorer import Scorer
 from benchmark.suites.tasks import Task
-from infllm_plus.files.json_files import Row, write_json
+from infllm_plus.files.json_files import Row
+from infllm_plus.files.json_files import write_json
 from infllm_plus.versions import package_versions
+from infllm_plus.versions import source_commit
 
 FORMAT_VERSION = 1
 DETAILS_NAME = "result_details.json"
@@ -41,25 +46,30 @@ def breakdown(task: Task, rows: list[Row]) -> dict[str, list[Row]]:
     return {name: part for name, part in parts.items() if part}
 
 
-def category_means(rows: dict[Task, list[Row]]) -> dict[str, float]:
-    """As on LongBench's leaderboard: tasks within a category, then categories, for each language apart.
+def category_means(rows: dict[Task, list[Row]]) -> dict[str, Interval]:
+    answered = {task: scored for task, scored in rows.items() if any("error" not in row for row in scored)}
+    return by_category({task: mean_interval([row["score"] for row in own]) for task, own in answered.items()}, rows)
+
+
+def by_category(intervals: dict[Task, Interval], tasks: Iterable[Task]) -> dict[str, Interval]:
+    """As on LongBench's leaderboard: tasks within a category, then categories, for each language of `tasks` apart.
 
     InfiniteBench's average is over its tasks.
     """
-    boards: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    present = {language for task in rows if task.suite == "longbench" for language in task.languages[:1]}
-    for task, scored in rows.items():
-        if task.suite == "longbench_v2" or all("error" in row for row in scored):
+    boards: dict[str, dict[str, list[Interval]]] = defaultdict(lambda: defaultdict(list))
+    present = {language for task in tasks if task.suite == "longbench" for language in task.languages[:1]}
+    for task, interval in intervals.items():
+        if task.suite == "longbench_v2":
             continue
         names = [f"longbench {language}" for language in task.languages if language in present]
         for board in names if task.suite == "longbench" else [task.suite]:
-            boards[board][task.category].append(fmean(row["score"] for row in scored))
-    means: dict[str, float] = {}
+            boards[board][task.category].append(interval)
+    means: dict[str, Interval] = {}
     for board, categories in boards.items():
-        by_category = {name: fmean(scores) for name, scores in categories.items()}
-        by_task = [score for scores in categories.values() for score in scores]
-        by_category["average"] = fmean(by_task if board == "infinitebench" else by_category.values())
-        means |= {f"{board}: {name}": percent(mean) for name, mean in by_category.items()}
+        own = {name: mean_of_intervals(members) for name, members in categories.items()}
+        by_task = [member for members in categories.values() for member in members]
+        own["average"] = mean_of_intervals(by_task if board == "infinitebench" else list(own.values()))
+        means |= {f"{board}: {name}": mean for name, mean in own.items()}
     return means
 
 
@@ -70,11 +80,14 @@ def store_results(folder: ScoredFolder, scorer: Scorer) -> None:
         | {"parts": {name: summarize(part) for name, part in breakdown(task, rows).items()}}
         for task, rows in folder.rows.items()
     }
+    means = category_means(folder.rows)
     details = {
         "format": FORMAT_VERSION,
         "tasks": tasks,
-        "categories": category_means(folder.rows),
+        "categories": {name: percent(mean.mean) for name, mean in means.items()},
+        "category_intervals": {name: [percent(mean.low), percent(mean.high)] for name, mean in means.items()},
         "scorer_versions": package_versions(["rouge", "rouge-score", "jieba", "scipy"]),
+        "scorer_commit": source_commit(),
         "run": folder.record,
     }
     write_json(folder.path / DETAILS_NAME, details)

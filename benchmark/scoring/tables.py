@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from benchmark.intervals import Bounds, paired_interval
+from benchmark.intervals import Bounds
+from benchmark.intervals import Interval
+from benchmark.intervals import paired_interval
 from benchmark.markdown import markdown_table
 from benchmark.scoring.predictions import ScoredFolder
-from benchmark.scoring.summary import breakdown, category_means, summarize
+from benchmark.scoring.summary import breakdown, by_category, category_means, percent, summarize
 from benchmark.suites.tasks import Task
 from infllm_plus.files.json_files import Row
 
@@ -26,7 +28,8 @@ def folder_table(folder: ScoredFolder) -> str:
         counts = [summary["scored"], summary["truncated"], summary["failed"], missing.get(name, "")]
         logprob = f"{summary['gold_logprob']:.3f}" if "gold_logprob" in summary else ""
         lines.append([name, *scores, *map(str, counts), logprob])
-    lines += [[name, f"{mean:.2f}"] for name, mean in category_means(folder.rows).items()]
+    for name, mean in category_means(folder.rows).items():
+        lines.append([name, f"{percent(mean.mean):.2f}", f"{percent(mean.low):.1f} to {percent(mean.high):.1f}"])
     header = ["task", "score", "95% interval", "scored", "truncated", "failed", "missing", "gold log-prob"]
     return _markdown(header, lines)
 
@@ -34,7 +37,10 @@ def folder_table(folder: ScoredFolder) -> str:
 def score_comparison(names: list[str], paired: list[TaskRows]) -> str:
     lines = _compare(paired, "score", (0.0, 1.0), scale=100, digits=2)
     means = [category_means(rows) for rows in paired]
-    lines += [[name, "", *(f"{own[name]:.2f}" if name in own else "" for own in means)] for name in means[0]]
+    gains = [_category_gains(rows, paired[0]) for rows in paired[1:]]
+    for name in means[0]:
+        cells = [f"{percent(own[name].mean):.2f}" if name in own else "" for own in means]
+        lines.append([name, "", *cells, *(_gain(own[name], 100, 2) if name in own else "" for own in gains)])
     return _markdown(_comparison_header(names), lines)
 
 
@@ -52,12 +58,25 @@ def _compare(paired: list[TaskRows], key: str, bounds: Bounds | None, scale: int
             continue
         baseline, *others = zip(*complete, strict=True)
         cells = [f"{scale * fmean(values):.{digits}f}" for values in (baseline, *others)]
-        for values in others:
-            gain = paired_interval(values, baseline, bounds)
-            mean, low, high = (f"{scale * value:+.{digits}f}" for value in (gain.mean, gain.low, gain.high))
-            cells.append(f"{mean} ({low} to {high})" + ("" if gain.excludes_zero else ", within noise"))
+        cells += [_gain(paired_interval(values, baseline, bounds), scale, digits) for values in others]
         lines.append([versions[0][0], str(len(complete)), *cells])
     return lines
+
+
+def _category_gains(rows: TaskRows, baseline: TaskRows) -> dict[str, Interval]:
+    """Over the tasks that have a score in both."""
+    gains = {}
+    for task in baseline:
+        if all(any("error" not in row for row in own[task]) for own in (rows, baseline)):
+            gains[task] = paired_interval(
+                [row["score"] for row in rows[task]], [row["score"] for row in baseline[task]]
+            )
+    return by_category(gains, baseline)
+
+
+def _gain(gain: Interval, scale: int, digits: int) -> str:
+    mean, low, high = (f"{scale * value:+.{digits}f}" for value in (gain.mean, gain.low, gain.high))
+    return f"{mean} ({low} to {high})" + ("" if gain.excludes_zero else ", within noise")
 
 
 def _comparison_header(names: list[str]) -> list[str]:

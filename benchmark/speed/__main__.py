@@ -29,6 +29,7 @@ from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.config.counts import at_least
 from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import InfLLMError, InputError
+from infllm_plus.files.escaping import printable_name
 from infllm_plus.files.json_files import write_json
 
 FORMAT_VERSION = 1
@@ -80,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if all(result.is_refused and result.error == results[0].error for result in results):
                 raise InfLLMError(results[0].error)  # Such as a missing model, which no other length would mend.
             print(f"\n{tables([result for result in results if result.length == length])}\n", flush=True)
-    print(f"The results are in {folder}")
+    print(f"The results are in {printable_name(folder)}")
     return int(any(result.error for result in results))
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from benchmark.markdown import markdown_table
+from benchmark.markdown import markdown_table, markdown_text
 from benchmark.speed.contenders import FLOOR, UNPATCHED, Measurement
 from benchmark.speed.figures import (
     Figure,
@@ -39,8 +39,10 @@ def tables(results: Sequence[Measurement]) -> str:
         ratios[f"{phase}: speed / unpatched"] = [best_seconds(done, r, UNPATCHED, seconds) / seconds(r) for r in done]
     for phase, seconds in PHASES.items():
         ratios[f"{phase}: time / floor"] = [seconds(r) / best_seconds(done, r, FLOOR, seconds) for r in done]
-    failures = [f"{r.label} failed at {r.length} tokens: {r.error}" for r in results if r.error]
-    notes = [f"{r.label} at {r.length} tokens: {'; '.join(found)}." for r in done if (found := _notes(r))]
+    failures = [f"{markdown_text(r.label)} failed at {r.length} tokens: {r.error}" for r in results if r.error]
+    notes = [
+        f"{markdown_text(r.label)} at {r.length} tokens: {'; '.join(found)}." for r in done if (found := _notes(r))
+    ]
     return "\n\n".join(filter(None, [_table(done, figures), _table(done, ratios), *notes, *failures]))
 
 
@@ -54,7 +56,9 @@ def outcome(result: Measurement) -> str:
         if not math.isnan(peak := COLUMNS["peak GPU GiB"](result)):
             found.append(f"{show_number(peak)} GiB on the GPU")
     said = "; ".join([*found, *([result.error] if result.error else _notes(result))])
-    return list_item(f"{result.label} at {result.length} tokens", not result.error, result.seconds, said, result.stack)
+    return list_item(
+        f"{markdown_text(result.label)} at {result.length} tokens", not result.error, result.seconds, said, result.stack
+    )
 
 
 def _notes(result: Measurement) -> list[str]:

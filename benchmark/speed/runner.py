@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, DynamicCache, LlamaConfig
 
+from benchmark.costs import memory_figures, reset_peaks
 from benchmark.provenance import describe_environment
 from benchmark.setups import TYPES
 from benchmark.speed.attention import AttentionProbe, attention_kernels, try_first_attention
 from benchmark.speed.clock import timed
 from benchmark.speed.contenders import ALL_MISS, NO_CONTEXT, OFFLOADED, Contender, Workload
-from benchmark.speed.memory import memory_figures, reset_peaks
 from benchmark.speed.shapes import SHAPES
 from infllm_plus.config import Config
 from infllm_plus.errors import InputError
@@ -93,7 +93,7 @@ class Runner:
         if self.method in TYPES:
             details |= {"sizes": asdict(self.sizes), "cache": asdict(self.cached[CACHE_ARGUMENT].stats())}
         details |= {"attention": self.attention} if self.attention else {}
-        return details | memory_figures() | describe_environment()
+        return details | memory_figures() | describe_environment(self.model.name_or_path)
 
     def _forward(self, ids: torch.Tensor, **options: Any) -> None:
         logits = self.model(ids, logits_to_keep=1, use_cache=bool(self.cached), **self.cached, **options).logits

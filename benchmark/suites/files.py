@@ -9,6 +9,7 @@ from typing import IO
 from benchmark.suites.pinned import fetch_pinned, pinned_files
 from benchmark.suites.tasks import Task, parse_tasks, split_names
 from infllm_plus.errors import InputError, first_line
+from infllm_plus.files.escaping import printable_name
 from infllm_plus.files.json_files import replacing
 
 DOWNLOAD_FOLDER = Path(__file__).resolve().parents[1] / "data"
@@ -29,7 +30,10 @@ def available_tasks(names: str, data_dir: Path | None) -> list[Task]:
             f"`python -m benchmark.download --datasets {required[0].name} --output_dir {data_dir}`."
         )
     if absent:
-        print(f"Left out, since {data_dir} lacks them: {', '.join(task.name for task in absent)}", file=sys.stderr)
+        print(
+            f"Left out, since {printable_name(str(data_dir))} lacks them: {', '.join(task.name for task in absent)}",
+            file=sys.stderr,
+        )
     return [task for task in tasks if task not in absent]
 
 

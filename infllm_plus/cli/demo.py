@@ -9,6 +9,7 @@ from infllm_plus.cli.options import add_model_options, config_from
 from infllm_plus.cli.printing import print_memory
 from infllm_plus.cli.terminal import excerpt
 from infllm_plus.facts import Fact, PlantedText, first_tokens, generate_facts, plant
+from infllm_plus.files.escaping import printable_name
 
 if TYPE_CHECKING:
     from infllm_plus.document import Document
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     from infllm_plus import Document, load_model
     from infllm_plus.hf.installed import require_patch
 
-    print(f"Loading {config.path}", flush=True)
+    print(f"Loading {printable_name(str(config.path))}", flush=True)
     model, tokenizer = load_model(config)
     patch = require_patch(model)
     wanted = arguments.tokens or 2 * patch.trained_window

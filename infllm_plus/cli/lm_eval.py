@@ -4,7 +4,7 @@ import argparse
 import sys
 import traceback
 
-from infllm_plus.errors import InputError
+from infllm_plus.errors import InputError, MissingDependencyError, first_line
 
 SUMMARY = "Run lm-evaluation-harness on a patched model. The options are those of `lm-eval run`."
 _OPTIONS_MODULE = "lm_eval.config.evaluate_config"
@@ -23,6 +23,14 @@ def run(arguments: argparse.Namespace) -> None:
     given, sys.argv = sys.argv, ["infllm-plus lm-eval", "run", *defaults, *(arguments.harness or ["--help"])]
     try:
         cli_evaluate()
+    except ImportError as error:  # Some tasks import packages of their own.
+        raise MissingDependencyError(
+            f"A task needs another package: {first_line(error)}. Install it with pip."
+        ) from None
+    except AssertionError as error:
+        if "No tokenizer or pretrained" not in str(error):
+            raise
+        raise InputError("This task sizes its texts with a tokenizer. Add pretrained=NAME to --model_args.") from None
     except (ValueError, TypeError, FileNotFoundError) as error:
         if not _is_refusal(error):
             raise

@@ -1,5 +1,7 @@
+import html
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -78,6 +80,30 @@ def test_categories_are_averaged_before_the_suite(tmp_path):
     evaluate(folder_with(tmp_path, hotpotqa=[row(True)] * 3, musique=[row(False)], qasper=[row(True)]))
     means = stored(tmp_path, "result_details")["categories"]
     assert (means["longbench en: Multi-doc QA"], means["longbench en: average"]) == (50, 75)
+
+
+def test_a_category_has_an_interval_and_so_has_its_difference(tmp_path, capsys):
+    half, right = [row(n % 2, n) for n in range(400)], [row(True, n) for n in range(400)]
+    first = folder_with(tmp_path / "a", hotpotqa=half, musique=half)
+    evaluate(first)
+    # By the normal approximation: 1.96 * sqrt(0.25 / 800) = 3.5 points.
+    interval = stored(first, "result_details")["category_intervals"]["longbench en: Multi-doc QA"]
+    assert interval == pytest.approx([46.5, 53.5], abs=0.1)
+    assert cells(capsys.readouterr().out, "longbench en: average")[:2] == ["50.00", "46.5 to 53.5"]
+    evaluate(first, folder_with(tmp_path / "b", hotpotqa=half, musique=right))
+    *_, gain = cells(capsys.readouterr().out, "longbench en: average")
+    # Only one task differs: 1.96 * sqrt(0.25 / 400) / 2 = 2.5 points.
+    assert [float(number) for number in re.findall(r"\+[\d.]+", gain)] == pytest.approx([25, 22.5, 27.5], abs=0.3)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows no such names")
+def test_a_folders_name_stays_text_in_a_table_and_a_terminal(tmp_path, capsys):
+    name = "a|b <i>*c*</i> [d](e) _f_ &lt; `g` h_i\x1b[2J\n\\"
+    evaluate(*(folder_with(tmp_path / own, qasper=[row(True)]) for own in ("plain", name)))
+    output = capsys.readouterr().out
+    page = pytest.importorskip("markdown_it").MarkdownIt().enable("table").render(output)
+    shown = html.escape(name.replace("\x1b", "\\x1b").replace("\n", "\\x0a"))
+    assert f"<th>{shown}</th>" in page and "<i>" not in page and "\x1b" not in output
 
 
 def test_failed_rows_count_as_zero_and_set_the_exit_code(tmp_path, capsys):

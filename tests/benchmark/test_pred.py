@@ -1,5 +1,7 @@
 import json
+import os
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -14,7 +16,8 @@ from benchmark import eval as evaluation
 from benchmark import pred
 from benchmark.prediction.answering import Answerer, truncate
 from benchmark.prediction.shards import find_shard
-from infllm_plus import ConfigError, InputError
+from infllm_plus import ConfigError, InputError, __version__
+from infllm_plus.versions import source_commit
 from tests.support.tiny import TINY, save_tiny_checkpoint, tiny_tokenizer
 
 ROOT = Path(__file__).parents[2]
@@ -27,11 +30,13 @@ def write_rows(path, rows):
 
 
 def rows_of(folder, task="hotpotqa"):
-    return [json.loads(line) for line in (folder / f"{task}.jsonl").read_bytes().splitlines()]
+    return [json.loads(line) for line in predictions(folder)[f"{task}.jsonl"].splitlines()]
 
 
 def predictions(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("*.jsonl")}
+    """Byte for byte, but for what was measured."""
+    costs = re.compile(rb', "(seconds|peak_host_bytes|peak_device_bytes)": [^,}]+')
+    return {path.name: costs.sub(b"", path.read_bytes()) for path in folder.glob("*.jsonl")}
 
 
 def context(index):
@@ -90,6 +95,31 @@ def test_a_run_is_whole_untruncated_and_scored(reference):
     assert run["settings"]["config"]["n_local"] == TINY["n_local"]
     assert run["launches"][0]["versions"]["torch"] == torch.__version__
     assert run["tasks"]["hotpotqa"]["prompt_set"] == "longbench"
+
+
+def test_a_run_records_its_code_and_weights_and_resumes_under_no_others(inputs, tmp_path):
+    model = shutil.copytree(inputs / "model", tmp_path / "model")
+    command = arguments(inputs, tmp_path / "run", f"path={model}", "--limit", "1")
+    assert pred.main(command) == 0
+    (launch,) = json.loads((tmp_path / "run" / "run.json").read_text())["launches"]
+    assert (launch["commit"], launch["versions"]["infllm-plus"]) == (source_commit(), __version__)
+    assert launch["model_revision"].startswith("weights:")
+    (weights := model / "model.safetensors").write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(InputError, match=f"started with revision {launch['model_revision']}"):
+        pred.main(command)
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="only Linux resets the peak")
+def test_each_row_has_its_own_time_and_peak_memory(inputs, tmp_path, monkeypatch):
+    def answer(self, task, recipe, example):
+        time.sleep(0.05)
+        return {"pred": str(len(b"x" * (100 << 20) * (example.index == 1)))}
+
+    monkeypatch.setattr(Answerer, "answer", answer)
+    pred.main(arguments(inputs, tmp_path, "--limit", "3"))
+    rows = [json.loads(line) for line in (tmp_path / "hotpotqa.jsonl").read_text().splitlines()]
+    before, hungry, after = (row["peak_host_bytes"] for row in rows)
+    assert hungry > max(before, after) + (80 << 20) and all(row["seconds"] >= 0.05 for row in rows)
 
 
 @pytest.mark.parametrize(

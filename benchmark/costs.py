@@ -1,7 +1,7 @@
-"""This process's peak memory, as the operating system and torch's allocator count it."""
+"""The time that a row took, and this process's peak memory as the operating system and torch's allocator count it."""
 
-import resource
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,8 +10,22 @@ import torch
 _STATUS = Path("/proc/self/status")
 
 
+class Meter:
+    """Each lap runs from the end of the last one."""
+
+    def __init__(self) -> None:
+        reset_peaks()
+        self._started = time.perf_counter()
+
+    def lap(self) -> dict[str, float | None]:
+        costs = {"seconds": round(time.perf_counter() - self._started, 4), **memory_figures()}
+        reset_peaks()
+        self._started = time.perf_counter()
+        return costs
+
+
 def reset_peaks() -> None:
-    """Forget the peaks of loading. Where the system refuses, the host's peak includes them."""
+    """Forget earlier peaks, such as those of loading. Where the system refuses, the host's peak includes them."""
     with suppress(OSError):
         _STATUS.with_name("clear_refs").write_text("5")
     for device in range(torch.cuda.device_count()):
@@ -25,9 +39,13 @@ def memory_figures() -> dict[str, int | None]:
     return {"peak_host_bytes": _peak_resident_bytes(), "peak_device_bytes": max(gpus, default=None)}
 
 
-def _peak_resident_bytes() -> int:
+def _peak_resident_bytes() -> int | None:
     # On Linux, getrusage would count the parent's peak too.
     for line in _STATUS.read_text().splitlines() if _STATUS.exists() else []:
         if line.startswith("VmHWM:"):
             return int(line.split()[1]) * 1024
+    if sys.platform == "win32":
+        return None
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
