@@ -11,6 +11,7 @@ from benchmark.command import run_command
 from benchmark.prediction.job import prepare_job
 from benchmark.prediction.shards import find_shard
 from benchmark.provenance import describe_config
+from benchmark.replies import add_reasoning_option
 from benchmark.run_folder import RunFolder
 from benchmark.suites.files import available_tasks
 from benchmark.suites.recipes import PROTOCOLS
@@ -21,7 +22,15 @@ from infllm_plus.files.escaping import printable_name
 
 ROWS_FAILED = 3
 # The options that change a row's answer, or what the selected rows stand for. A run cannot resume under others.
-_FIXED_OPTIONS = ("protocol", "seed", "max_prompt_tokens", "max_new_tokens", "gold_logprob", "bm25")
+_FIXED_OPTIONS = (
+    "protocol",
+    "seed",
+    "max_prompt_tokens",
+    "max_new_tokens",
+    "gold_logprob",
+    "bm25",
+    "max_reasoning_tokens",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -63,6 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--limit", type=_positive, help="take only the first N rows of each task")
     add("--max_prompt_tokens", type=_positive, help="take only rows whose whole prompt is at most this long")
     add("--max_new_tokens", type=_positive, help="lower each task's answer limit to this")
+    add_reasoning_option(parser)
     add("--protocol", choices=PROTOCOLS, default="official", help="whose prompts and answer limits to use")
     add("--gold_logprob", action="store_true", help="also record the gold answer's mean log-probability")
     # Unset is None, which is also what a folder from before this option holds.

@@ -16,7 +16,7 @@ from infllm_plus.files import read_text
 
 TYPES = get_args(AttentionType)
 WINDOW_TYPES = ("stream-llm", "infinite-lm")
-MODEL_SETTINGS = ("path", "tokenizer_path", "dtype", "quantization", "conv_type")
+MODEL_SETTINGS = ("path", "tokenizer_path", "dtype", "quantization", "conv_type", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)

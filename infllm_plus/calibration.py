@@ -118,7 +118,8 @@ def _ask(model: Any, tokenizer: Any, text: Text, prefixes: Sequence[str]) -> lis
     Questions whose evidence is in view anyway are left out.
     """
     patch = require_patch(model)
-    sizes, prompts = patch.sizes, PromptFormat(tokenizer, patch.config.conv_type)
+    sizes, config = patch.sizes, patch.config
+    prompts = PromptFormat(tokenizer, config.conv_type, None, config.chat_template_kwargs)
     ids, starts = prompts.encode_document(text.body)
     asked = [
         prompts.encode_question(text.body, ids, question.text, prefix)

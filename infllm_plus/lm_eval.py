@@ -64,6 +64,8 @@ class PatchedLM(HFLM):
             pretrained, tokenizer = load_model(config, **{key: name for key, name in paths.items() if name} | settings)
         elif config is not None or settings or tokenizer is None:
             raise ConfigError("With a loaded model, pass its tokenizer and no settings. Give those to patch_model.")
+        if (patch := patch_of(pretrained)) and patch.config.chat_template_kwargs:
+            options["chat_template_args"] = patch.config.chat_template_kwargs | options.get("chat_template_args", {})
         super().__init__(
             pretrained, backend="causal", tokenizer=tokenizer, max_length=_ANY_LENGTH, batch_size=batch_size, **options
         )

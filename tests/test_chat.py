@@ -172,7 +172,9 @@ def test_an_empty_or_binary_answer_does_not_end_the_conversation():
     [
         ([], " ", "message is empty"),
         (turns("a"), "b", "whole turns"),
-        ([{"role": "system", "content": "a"}, *turns("a")], "b", "system="),
+        ([{"role": "system", "content": "a"}, *turns("a")], "b", "whole turns"),
+        ([], {"role": "tool", "content": "a"}, "whole turns"),
+        ([{"role": "robot", "content": "a"}], "b", r"messages\[0\] must be a dict whose role"),
         (turns("a", None), "b", r"messages\[1\] must be a str"),
     ],
 )

@@ -25,7 +25,7 @@ NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system 
 def turn_of(tokenizer, messages, text="", system=None, conv_type=None):
     prompt = PromptFormat(tokenizer, conv_type, system)
     ids, starts = prompt.encode_document(text) if text else (int_array([]), int_array([]))
-    return Turn(prompt, Content(text, (), ids, starts, system), messages, SIZES)
+    return Turn(prompt, Content(text, (), ids, starts, system), turns(*messages), SIZES)
 
 
 @pytest.mark.parametrize("template", [PLAIN, TRIMMING, NO_SYSTEM], ids=["plain", "trimming", "no system role"])

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from benchmark.provenance import describe_heads
+from benchmark.replies import generate_replies
+from benchmark.replies import is_cut_in_reasoning
 from benchmark.suites.examples import Example
 from benchmark.suites.recipes import Recipe
 from benchmark.suites.tasks import Task
@@ -13,20 +15,35 @@ from infllm_plus.errors import InputError
 from infllm_plus.files.json_files import Row, digest
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
 from infllm_plus.hf.installed import require_patch
-from infllm_plus.text.templates import encode_chat, stop_ids
-from infllm_plus.text.tokens import encode_text, leading_ids
+from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS, ReplyParser
+from infllm_plus.text.reply_formats import answer_opening
+from infllm_plus.text.templates import ChatTemplate, stop_ids
+from infllm_plus.text.tokens import Piece, encode, encode_text, leading_ids
 
 SUFFIX_MODE_HEAD = 128
 
 
 class Answerer:
-    def __init__(self, model: Any, tokenizer: Any, seed: int, score_gold: bool, bm25: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        seed: int,
+        score_gold: bool,
+        bm25: bool = False,
+        reasoning_tokens: int | None = None,
+    ) -> None:
         patch = require_patch(model)
         self.model, self.tokenizer, self.seed, self.score_gold = model, tokenizer, seed, score_gold
         self.config, self.sizes = patch.config, patch.sizes
         self.max_len = length_limit(self.config.max_len, self.config.type, patch.trained_window)
         self.stop_ids = stop_ids(model, tokenizer, self.config.conv_type)
         self.bm25 = bm25
+        self.template = ChatTemplate(tokenizer, self.config.conv_type, self.config.chat_template_kwargs)
+        self.template.warn_of_unused_options()
+        # The budget is taken from the prompt's room, and by default must leave most of that.
+        share = max(1, self.max_len // 4) if self.max_len else DEFAULT_REASONING_TOKENS
+        self.reasoning_tokens = reasoning_tokens or min(DEFAULT_REASONING_TOKENS, share)
 
     def encode(self, recipe: Recipe, example: Example) -> list[int]:
         return self._encode(recipe, example.fields)
@@ -34,44 +51,56 @@ class Answerer:
     def _encode(self, recipe: Recipe, fields: dict[str, str]) -> list[int]:
         prompt = recipe.fill(fields)
         if recipe.chat:
-            return encode_chat(self.tokenizer, prompt, self.config.conv_type)
+            return self.template.encode_message(prompt)
         return leading_ids(self.tokenizer) + encode_text(self.tokenizer, prompt)
 
     @torch.no_grad()
     def answer(self, task: Task, recipe: Recipe, example: Example) -> Row:
         whole = self.encode(recipe, example)
-        ids = self._cut(recipe, example, whole)
+        cue = self.template.frame[1] if recipe.chat else ""
+        reply = ReplyParser(
+            self.tokenizer,
+            cue,
+            end_ids=self.stop_ids,
+            max_new_tokens=recipe.max_new_tokens,
+            max_reasoning_tokens=None if recipe.stop_at_newline else self.reasoning_tokens,
+        )
+        ids = self._cut(recipe, example, whole, reply.most_tokens)
         row: Row = {"prompt_tokens": len(ids), "truncated_tokens": len(whole) - len(ids)}
         cache = MemoryCache(self.model)
         if self.score_gold:
             if shared := ids[: self._fork_point(len(ids))]:
                 self.model(self._tensor(shared), read_only=True, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
-            gold = self._gold_ids(task, example, ids)[: recipe.max_new_tokens]
+            opening = encode(self.tokenizer, [Piece(answer_opening(self.tokenizer, cue))]) if recipe.chat else []
+            gold = self._gold_ids(task, example, ids[-4:] + opening)[: recipe.max_new_tokens]
             if gold:
-                row["gold_logprob"] = self._mean_logprob(cache.fork(), ids[len(shared) :], gold)
+                row["gold_logprob"] = self._mean_logprob(cache.fork(), ids[len(shared) :] + opening, gold)
         torch.manual_seed(int(digest([self.seed, task.name, example.index])[:15], 16))
-        return {
-            "pred": self._generate(recipe, ids, cache),
-            **row,
-            **(describe_heads(self.model) if len(ids) > self.sizes.span else {}),
-        }
+        self._generate(recipe, ids, cache, reply)
+        if reply.reasoning:
+            row |= {"reasoning": reply.reasoning, "reasoning_cut": is_cut_in_reasoning(reply)}
+        if len(ids) > self.sizes.span:
+            row |= describe_heads(self.model)
+        return {"pred": reply.text, **row}
 
-    def _cut(self, recipe: Recipe, example: Example, whole: list[int]) -> list[int]:
+    def _cut(self, recipe: Recipe, example: Example, whole: list[int], reply_tokens: int) -> list[int]:
         if not (self.bm25 and self.max_len):
-            return truncate(whole, self.max_len, recipe.max_new_tokens, self.config.truncation)
+            return truncate(whole, self.max_len, reply_tokens, self.config.truncation)
         from benchmark.prediction.retrieval import cut_by_bm25
 
-        room = self.max_len - recipe.max_new_tokens
+        room = self.max_len - reply_tokens
         return cut_by_bm25(self.tokenizer, partial(self._encode, recipe), example.fields, room)
 
-    def _generate(self, recipe: Recipe, ids: list[int], cache: MemoryCache) -> str:
+    def _generate(self, recipe: Recipe, ids: list[int], cache: MemoryCache, reply: ReplyParser) -> None:
         stops = self.stop_ids + (encode_text(self.tokenizer, "\n")[-1:] if recipe.stop_at_newline else [])
         sampling = {"temperature": recipe.temperature, "top_k": 0, "top_p": 1.0} if recipe.temperature else {}
         prompt = self._tensor(ids)
-        output = self.model.generate(
+        generate_replies(
+            self.model,
             prompt,
+            [reply],
+            recipe.max_new_tokens,
             attention_mask=torch.ones_like(prompt),
-            max_new_tokens=recipe.max_new_tokens,
             min_new_tokens=recipe.min_new_tokens or None,
             do_sample=bool(sampling),
             num_beams=1,
@@ -81,8 +110,6 @@ class Answerer:
             **sampling,
             **{CACHE_ARGUMENT: cache},
         )
-        reply = [token for token in output[0, len(ids) :].tolist() if token not in self.stop_ids]
-        return self.tokenizer.decode(reply, skip_special_tokens=True)
 
     def _fork_point(self, length: int) -> int:
         """A step's edge near the prompt's end, so that reading in two calls gives what one call would."""
@@ -132,6 +159,6 @@ def truncate(ids: list[int], max_len: int | None, max_new_tokens: int, mode: str
     if room <= max(head, 1):
         raise InputError(
             f"A length of {max_len} tokens leaves no room for the prompt beside an answer of {max_new_tokens}. "
-            "Raise max_len, or lower --max_new_tokens."
+            "Raise max_len, or lower --max_new_tokens or --max_reasoning_tokens."
         )
     return ids[:head] + ids[head - room :]

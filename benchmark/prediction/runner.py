@@ -26,7 +26,9 @@ class Runner:
     def __init__(self, config: Config, options: Namespace, folder: RunFolder, shard: Shard) -> None:
         self.options, self.folder, self.shard = options, folder, shard
         model, tokenizer = load_model(config)
-        self.answerer = Answerer(model, tokenizer, options.seed, options.gold_logprob, options.bm25)
+        self.answerer = Answerer(
+            model, tokenizer, options.seed, options.gold_logprob, options.bm25, options.max_reasoning_tokens
+        )
         self.peers = Peers() if shard.has_peers else None
 
     def run(self, jobs: list[Job]) -> list[Row]:

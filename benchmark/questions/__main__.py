@@ -8,7 +8,9 @@ from pathlib import Path
 from benchmark.command import run_command
 from benchmark.questions.journal import Journal
 from benchmark.questions.tables import cost_table, score_table
+from benchmark.replies import add_reasoning_option, reasoning_note
 from benchmark.setups import add_setup_options, build_setups, names_from, token_counts
+from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.config.counts import at_least
 from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import ConfigError, InputError
@@ -63,6 +65,8 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         help="(default: 'query: ' 'passage: ')",
     )
     add("--report_only", action="store_true", help="tabulate what the output folder holds")
+    add_reasoning_option(parser)
+    keep_abbreviations(parser, "--max_reasoning_tokens")
     options = parser.parse_intermixed_args(argv)
     if options.report_only:
         return options
@@ -78,7 +82,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
 def report(journal: Journal) -> None:
     if not (results := journal.results("question")):
         raise InputError(f"{journal.path} holds no results. Check --output_dir_path, or run the benchmark first.")
-    text = f"{score_table(results)}\n\n{cost_table(results, journal.results('reading'))}"
+    text = f"{score_table(results)}{reasoning_note(results)}\n\n{cost_table(results, journal.results('reading'))}"
     journal.path.with_suffix(".md").write_text(text + "\n", encoding="utf-8")
     print(f"\n{text}\n\nResults are in {printable_name(journal.path.parent)}")
 

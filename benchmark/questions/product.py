@@ -12,6 +12,7 @@ from benchmark.provenance import describe_heads
 from benchmark.questions.measures import Retrieval
 from benchmark.recall.answering import GREEDY
 from benchmark.recall.reading import SharedReading, fork_point
+from benchmark.replies import Reply, generate_replies
 from infllm_plus import Config, Document, MemoryCache, patch_model
 from infllm_plus.config import Sizes, derive_sizes
 from infllm_plus.document.content import Content
@@ -21,6 +22,7 @@ from infllm_plus.document.passages import Extent, attended_tokens, cut_passages
 from infllm_plus.hf.cache import CACHE_ARGUMENT, Selection
 from infllm_plus.hf.installed import require_patch
 from infllm_plus.text.prompt import PromptFormat
+from infllm_plus.text.reply import ReplyParser
 from infllm_plus.text.templates import stop_ids
 
 
@@ -30,7 +32,9 @@ def sizes_of(model: Any, config: Config) -> Sizes:
 
 def tokenize(tokenizer: Any, config: Config, text: str) -> Content:
     """The tokens that `Document.read` would make, with the chat template's opening."""
-    return Content(text, (), *PromptFormat(tokenizer, config.conv_type).encode_document(text))
+    return Content(
+        text, (), *PromptFormat(tokenizer, config.conv_type, None, config.chat_template_kwargs).encode_document(text)
+    )
 
 
 def in_characters(content: Content, tokens: Span) -> Span:
@@ -64,16 +68,17 @@ class Reader:
             self._model
         )
 
-    def ask(self, question: str, max_new_tokens: int) -> tuple[Retrieval, str]:
+    def ask(self, question: str, **limits: Any) -> tuple[Retrieval, Reply]:
         patch, content, cache = require_patch(self._model), self._content, self._cache
-        prompt = PromptFormat(self._tokenizer, patch.config.conv_type)
+        prompt = PromptFormat(self._tokenizer, patch.config.conv_type, None, patch.config.chat_template_kwargs)
         kept, question_ids = prompt.encode_question(content.text, content.ids, question, "")
+        reply: Reply
         with cache.tracing:
             if self._via_ask:
-                answer = Document(self._model, self._tokenizer, content, cache).ask(question, max_new_tokens, **GREEDY)
-                reply, first = answer.text, (answer.passages[0].start, answer.passages[0].end)
+                answer = Document(self._model, self._tokenizer, content, cache).ask(question, **limits, **GREEDY)
+                reply, first = answer, (answer.passages[0].start, answer.passages[0].end)
             else:
-                reply = self._generate([*content.ids[:kept], *question_ids], max_new_tokens)
+                reply = self._generate(prompt, [*content.ids[:kept], *question_ids], limits)
                 attended = attended_tokens(cache.selections, patch.sizes, cache.selections[0].position)
                 first = _passages(content, attended)[0]
         # The first selection is the prompt's. Later ones are renewals, which also know the start of the answer.
@@ -81,19 +86,22 @@ class Reader:
         selected = {budget: [in_characters(content, block) for block in own] for budget, own in blocks.items()}
         return Retrieval(selected, first), reply
 
-    def _generate(self, ids: list[int], max_new_tokens: int) -> str:
-        stops = stop_ids(self._model, self._tokenizer, require_patch(self._model).config.conv_type)
-        prompt = torch.tensor([ids], device=self._model.device)
-        output = self._model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
-            max_new_tokens=max_new_tokens,
+    def _generate(self, prompt: PromptFormat, ids: list[int], limits: dict[str, Any]) -> Reply:
+        stops = stop_ids(self._model, self._tokenizer, prompt.conv_type)
+        reply = ReplyParser(self._tokenizer, prompt.cue(""), end_ids=stops, **limits)
+        row = torch.tensor([ids], device=self._model.device)
+        generate_replies(
+            self._model,
+            row,
+            [reply],
+            limits["max_new_tokens"],
+            attention_mask=torch.ones_like(row),
             eos_token_id=stops or None,
             pad_token_id=stops[0] if stops else 0,
             **GREEDY,
             **{CACHE_ARGUMENT: self._cache.fork()},
         )
-        return self._tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)
+        return reply
 
 
 class _TracingCache(MemoryCache):

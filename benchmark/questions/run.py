@@ -19,6 +19,7 @@ from benchmark.questions.lexical import LexicalIndex
 from benchmark.questions.measures import Retrieval, answer_scores, evidence_recall
 from benchmark.questions.windows import Index, WindowRetriever
 from benchmark.recall.answering import GREEDY
+from benchmark.replies import Reply, is_cut_in_reasoning
 from benchmark.setups import Setup, model_settings
 from infllm_plus import ConfigError, Document, InputError, load_model, patch_model
 from infllm_plus.files.escaping import printable_name
@@ -27,10 +28,11 @@ from infllm_plus.question_sets.forms import Entry
 from infllm_plus.question_sets.texts import Question
 from infllm_plus.question_sets.texts import Text
 from infllm_plus.question_sets.texts import join_entries
+from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS
 from infllm_plus.text.tokens import encode_text
 
 # Gives what was retrieved, if the method retrieves, and the reply, if answers are wanted.
-Asker = Callable[[Question], tuple[Retrieval | None, str | None]]
+Asker = Callable[[Question], tuple[Retrieval | None, Reply | None]]
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,13 @@ class Job:
 class Run:
     def __init__(self, options: Namespace, setups: Sequence[Setup], entries: Sequence[Entry], journal: Journal) -> None:
         self.options, self.setups, self.entries, self.journal = options, setups, entries, journal
+        budget = options.max_reasoning_tokens or DEFAULT_REASONING_TOKENS
+        self.limits = {"max_new_tokens": options.answer_tokens, "max_reasoning_tokens": budget}
         content = digest([(entry.paragraphs, entry.questions) for entry in entries])
         self.settings = {
             **model_settings(setups),
             "budgets": options.budgets,
+            "max_reasoning_tokens": options.max_reasoning_tokens,
             "answer_tokens": options.answer_tokens if options.answers else None,
             f"set {options.name}": {"sha256": content, "max_tokens": options.max_tokens},
         }
@@ -148,28 +153,29 @@ class Run:
             started = time.perf_counter()
             found, reply = ask(question)
             seconds = time.perf_counter() - started
-            scores = {} if reply is None else answer_scores(reply, question.answers)
+            scores = {} if reply is None else answer_scores(reply.text, question.answers)
             self.journal.add(
                 kind="question",
                 **key,
                 index=question.index,
                 question=question.text,
                 answers=question.answers,
-                reply=reply,
+                reply=reply and reply.text,
+                reasoning_cut=reply is not None and is_cut_in_reasoning(reply),
                 scores=(_evidence_scores(question, found) if found else {}) | scores,
                 first_passage_characters=len(range(*found.first_passage)) if found else None,
                 seconds=seconds,
             )
 
     def _patched(self, reader: product.Reader, setup: Setup, way: str) -> tuple[Asker, dict]:
-        def ask(question: Question) -> tuple[Retrieval, str | None]:
-            found, reply = reader.ask(question.text, self.options.answer_tokens if self.options.answers else 1)
+        def ask(question: Question) -> tuple[Retrieval, Reply | None]:
+            found, reply = reader.ask(question.text, **self.limits if self.options.answers else {"max_new_tokens": 1})
             return found, reply if self.options.answers else None
 
         return ask, reader.read(setup.config, via_ask=way == "ask")
 
     def _baseline(self, job: Job, method: str, window: int) -> tuple[Asker, dict]:
-        def ask(question: Question) -> tuple[Retrieval, str | None]:
+        def ask(question: Question) -> tuple[Retrieval, Reply | None]:
             found, excerpt = retriever.retrieve(question.text, self.options.budgets, self.selected_tokens)
             return found, self._answer_from(excerpt, question) if self.options.answers else None
 
@@ -186,13 +192,12 @@ class Run:
     def _gold(self, job: Job) -> tuple[Asker, dict]:
         return lambda question: (None, self._answer_from(job.text.gold_passage(question), question)), {}
 
-    def _answer_from(self, excerpt: str, question: Question) -> str:
+    def _answer_from(self, excerpt: str, question: Question) -> Reply:
         """With full attention, and in the prompt that a long text gets."""
-        patch_model(
-            self.model, type="origin", conv_type=self.config.conv_type, allow_unlisted=self.config.allow_unlisted
-        )
+        kept = {key: getattr(self.config, key) for key in ("conv_type", "chat_template_kwargs", "allow_unlisted")}
+        patch_model(self.model, type="origin", **kept)
         document = Document.read(self.model, self.tokenizer, excerpt, progress=False)
-        return document.ask(question.text, self.options.answer_tokens, **GREEDY).text
+        return document.ask(question.text, **self.limits, **GREEDY)
 
     @cached_property
     def _encoder(self) -> Encoder:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -12,11 +12,13 @@ import torch
 from benchmark.recall.milestones import Milestones
 from benchmark.recall.reading import SharedReading, fork_point, read
 from benchmark.recall.texts import Probe, Span, Text
+from benchmark.replies import generate_replies, is_cut_in_reasoning
 from infllm_plus.config import Sizes
 from infllm_plus.document.content import Content
 from infllm_plus.document.document import UNREAD_TOKENS, Document
 from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.hf.installed import require_patch
+from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS, ReplyParser
 from infllm_plus.text.templates import stop_ids
 from infllm_plus.text.tokens import int_array
 
@@ -30,6 +32,7 @@ class Reply:
     probe: Probe
     text: str
     selected: float | None = None
+    reasoning_cut: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Answerer:
     conv_type: str | None
     batch_size: int
     fork_steps: int
+    reasoning_tokens: int = DEFAULT_REASONING_TOKENS
     reading: SharedReading = field(default_factory=SharedReading)
 
     def on_forks(
@@ -61,14 +65,14 @@ class Answerer:
             for row, (probe, reply) in enumerate(zip(batch, replies, strict=True)):
                 records = [record for record in trace if record.row == row]
                 selected = selected_share(records, text.token_spans[probe], len(ids) + len(probe.ids), patch.sizes)
-                yield Reply(probe, reply, selected)
+                yield replace(reply, selected=selected)
 
     def unpatched(self, ids: list[int], probes: Sequence[Probe]) -> Iterator[Reply]:
         """One at a time: a stock cache is copied whole at every token, so a batch gains nothing on a CPU."""
         self.reading.forget()
         cache = read(self.model, ids)
         for probe in probes:
-            yield Reply(probe, self._generate(ids, [], [probe], copy.deepcopy(cache))[0])
+            yield from self._generate(ids, [], [probe], copy.deepcopy(cache))
 
     def by_document(self, text: Text, probes: Sequence[Probe]) -> Iterator[Reply]:
         """The document is made of the same tokens that `generate()` gets, so one reading serves both."""
@@ -79,11 +83,12 @@ class Answerer:
         for probe in probes:
             prefix = probe.question.answer_prefix
             answer = document.ask(
-                probe.question.text, max_new_tokens=probe.max_new_tokens, answer_prefix=prefix, **GREEDY
+                probe.question.text, probe.max_new_tokens, prefix, max_reasoning_tokens=self.reasoning_tokens, **GREEDY
             )
             passages = [(passage.start, passage.end) for passage in answer.passages]
             spans = text.character_spans[probe]
-            yield Reply(probe, answer.text.removeprefix(prefix), covered_share(spans, passages) if spans else None)
+            selected = covered_share(spans, passages) if spans else None
+            yield Reply(probe, answer.text.removeprefix(prefix), selected, is_cut_in_reasoning(answer))
 
     def _batches(self, probes: Sequence[Probe]) -> Iterator[list[Probe]]:
         for _, group in groupby(probes, key=lambda probe: probe.max_new_tokens):
@@ -91,7 +96,7 @@ class Answerer:
             for start in range(0, len(alike), self.batch_size):
                 yield alike[start : start + self.batch_size]
 
-    def _generate(self, cached: list[int], rest: list[int], batch: list[Probe], cache: Any) -> list[str]:
+    def _generate(self, cached: list[int], rest: list[int], batch: list[Probe], cache: Any) -> list[Reply]:
         stops = stop_ids(self.model, self.tokenizer, self.conv_type)
         pad = stops[0] if stops else 0
         width = len(cached) + len(rest) + max(len(probe.ids) for probe in batch)
@@ -101,16 +106,32 @@ class Answerer:
         for row, probe in enumerate(batch):
             tail = [*rest, *probe.ids]
             ids[row, -len(tail) :], mask[row, -len(tail) :] = torch.tensor(tail, device="cpu"), 1
-        output = self.model.generate(
+        limit = batch[0].max_new_tokens
+        parsers = [
+            ReplyParser(
+                self.tokenizer,
+                probe.cue,
+                end_ids=stops,
+                max_new_tokens=limit,
+                max_reasoning_tokens=self.reasoning_tokens,
+            )
+            for probe in batch
+        ]
+        generate_replies(
+            self.model,
             ids.to(self.model.device),
+            parsers,
+            limit,
             attention_mask=mask.to(self.model.device),
-            max_new_tokens=batch[0].max_new_tokens,
             eos_token_id=stops or None,
             pad_token_id=pad,
             **GREEDY,
             **{CACHE_ARGUMENT: cache},
         )
-        return self.tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
+        return [
+            Reply(probe, reply.text, None, is_cut_in_reasoning(reply))
+            for probe, reply in zip(batch, parsers, strict=True)
+        ]
 
 
 def selected_share(records: Sequence[Any], spans: Sequence[Span], prompt_tokens: int, sizes: Sizes) -> float | None:

@@ -23,6 +23,7 @@ from infllm_plus.files.escaping import printable_name
 from infllm_plus.hf.installed import require_patch
 from infllm_plus.hf.loading import load_model
 from infllm_plus.hf.patch import patch_model, patch_of, unpatch_model
+from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS
 from infllm_plus.text.tokens import leading_ids
 
 TEXT_OPTIONS = ("seed", "questions_per_text", "ceiling_filler", "fork_steps", "score_last")
@@ -38,6 +39,7 @@ class Run:
             **model_settings(setups),
             **{key: getattr(options, key) for key in TEXT_OPTIONS},
             "shared_text": self.sharing,
+            "max_reasoning_tokens": options.max_reasoning_tokens,
             "haystack_sha256": hashlib.sha256(haystack.encode()).hexdigest(),
         }
         self.methods = {s.label: describe_config(s.config) if s.method in (*TYPES, "bm25") else {} for s in setups}
@@ -47,8 +49,13 @@ class Run:
             torch.set_num_threads(options.threads)
         self.model, self.tokenizer = load_model(config)
         self.trained_window = require_patch(self.model).trained_window
-        self.builder = TextBuilder(self.tokenizer, config.conv_type, haystack, options.seed)
-        self.answerer = Answerer(self.model, self.tokenizer, config.conv_type, options.batch_size, options.fork_steps)
+        self.builder = TextBuilder(
+            self.tokenizer, config.conv_type, haystack, options.seed, config.chat_template_kwargs
+        )
+        budget = options.max_reasoning_tokens or DEFAULT_REASONING_TOKENS
+        self.answerer = Answerer(
+            self.model, self.tokenizer, config.conv_type, options.batch_size, options.fork_steps, budget
+        )
 
     def execute(self) -> None:
         # Every text is built first, so that a bad option is refused before the hours of reading.
@@ -120,6 +127,7 @@ class Run:
                 score=score,
                 **describe_heads(self.model),
                 selected=reply.selected,
+                reasoning_cut=reply.reasoning_cut,
             )
         tqdm.write(f"{name}: {points:.3g} of {len(probes)} in {time.perf_counter() - started:.0f} s")
 

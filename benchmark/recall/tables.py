@@ -7,6 +7,7 @@ from statistics import fmean
 from benchmark.intervals import mean_interval, paired_interval
 from benchmark.journal import Record
 from benchmark.markdown import markdown_table
+from benchmark.replies import reasoning_note
 
 Cell = tuple[str, int | None, str]
 
@@ -19,7 +20,7 @@ def cells_of(replies: Iterable[Record]) -> dict[Cell, dict[int, Record]]:
     return cells
 
 
-def recall_table(replies: Iterable[Record]) -> str:
+def recall_table(replies: Sequence[Record]) -> str:
     cells, rows = cells_of(replies), []
     for (task, length, method), own in cells.items():
         scores = [reply["score"] for reply in own.values()]
@@ -37,7 +38,7 @@ def recall_table(replies: Iterable[Record]) -> str:
             ]
         )
     header = ["task", "tokens", "method", "right", "score (95%)", "of ceiling", "less ceiling (95%)", "fact selected"]
-    return markdown_table(header, rows)
+    return markdown_table(header, rows) + reasoning_note(replies)
 
 
 def perplexity_table(records: Sequence[Record]) -> str:

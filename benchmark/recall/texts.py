@@ -10,7 +10,9 @@ from benchmark.prediction.answering import truncate
 from benchmark.recall.tasks import TASKS, Question
 from infllm_plus.errors import InputError
 from infllm_plus.facts import PlantedText, plant
-from infllm_plus.text.templates import ChatTemplate, chat_frame
+from infllm_plus.text.messages import turns
+from infllm_plus.text.reply_formats import answer_opening
+from infllm_plus.text.templates import ChatTemplate, Options
 from infllm_plus.text.tokens import Piece, encode, encode_text, encoder_of, leading_ids
 
 INSTRUCTION = "Read the text, then answer the question about it.\n\n"
@@ -32,6 +34,7 @@ class Probe:
     ids: tuple[int, ...]
     max_new_tokens: int
     lead: tuple[int, ...] = ()
+    cue: str = ""  # The template's text before the reply, or before its prefix.
 
 
 @dataclass(frozen=True)
@@ -96,12 +99,15 @@ def question_room(probes: Sequence[Probe]) -> int:
 
 
 class TextBuilder:
-    def __init__(self, tokenizer: Any, conv_type: str | None, haystack: str, seed: int) -> None:
+    def __init__(
+        self, tokenizer: Any, conv_type: str | None, haystack: str, seed: int, options: Options | None = None
+    ) -> None:
         self.tokenizer, self.haystack, self.seed = tokenizer, haystack, seed
         self.haystack_ids, self._haystack_ends = self._tokenize(haystack)
-        self._template = ChatTemplate(tokenizer, conv_type)
-        if frame := chat_frame(tokenizer, conv_type):
-            opening, self._closing = (encode(tokenizer, [Piece(part)]) for part in frame)
+        self._template = ChatTemplate(tokenizer, conv_type, options)
+        self._template.warn_of_unused_options()
+        if not self._template.is_completion:
+            opening, self._closing = (encode(tokenizer, [Piece(part)]) for part in self._template.frame)
             self._answer_cue = ""
         else:
             opening, self._closing, self._answer_cue = leading_ids(tokenizer), [], "\nAnswer: "
@@ -119,7 +125,16 @@ class TextBuilder:
         depths = [tuple(sorted(row)) for row in zip(*rounds, strict=True)]
         limit = max(self._answer_limit(question) for question in questions)
         return [
-            Probe(task, index, question, depth, self._question_ids(question), limit, self._lead(question))
+            Probe(
+                task,
+                index,
+                question,
+                depth,
+                self._question_ids(question),
+                limit,
+                self._lead(question),
+                self._template.frame[1] + self._answer_opening(question),
+            )
             for index, question, depth in zip(indices, questions, depths, strict=True)
         ]
 
@@ -175,12 +190,16 @@ class TextBuilder:
     def _question_ids(self, question: Question) -> tuple[int, ...]:
         if question.earlier:
             first, reply = question.earlier
-            turns = self._template.render(None, [f"{_TEXT_MARK}\n\nQuestion: {first}", reply, question.text])
-            asked = encode(self.tokenizer, [Piece(turns.partition(_TEXT_MARK)[2])])
+            shown = self._template.render(turns(f"{_TEXT_MARK}\n\nQuestion: {first}", reply, question.text))
+            asked = encode(self.tokenizer, [Piece(shown.partition(_TEXT_MARK)[2] + self._answer_opening(question))])
             return (*asked, *encode_text(self.tokenizer, " " * self._template.is_completion + question.answer_prefix))
         ending = REMINDER if question.comes_first else f"Question: {question.text}"
         asked = encode_text(self.tokenizer, f"\n\n{ending}")
-        return (*asked, *self._closing, *encode_text(self.tokenizer, self._answer_cue + question.answer_prefix))
+        closing = self._closing + encode(self.tokenizer, [Piece(self._answer_opening(question))])
+        return (*asked, *closing, *encode_text(self.tokenizer, self._answer_cue + question.answer_prefix))
+
+    def _answer_opening(self, question: Question) -> str:
+        return answer_opening(self.tokenizer, self._template.frame[1]) if question.answer_prefix else ""
 
     def _lead(self, question: Question) -> tuple[int, ...]:
         return tuple(encode_text(self.tokenizer, f"Question: {question.text}\n\n")) if question.comes_first else ()

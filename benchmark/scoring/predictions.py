@@ -13,7 +13,7 @@ from infllm_plus.files.json_files import Row, field, read_rows
 
 @dataclass(frozen=True)
 class ScoredFolder:
-    """Each row has its label, `score`, `truncated`, `gold_logprob` and, if it failed, `error`."""
+    """Each row has its label, `score`, `truncated`, `reasoning_cut`, `gold_logprob` and, if it failed, `error`."""
 
     path: Path
     record: Row | None
@@ -81,6 +81,7 @@ def _score(task: Task, row: Row, place: str, scorer: Scorer, ours: bool) -> Row:
         "index": field(row, place, ["index"], int) if ours else None,
         "id": row.get("id", row.get("_id")),
         "truncated": bool(row.get("truncated_tokens")),
+        "reasoning_cut": bool(row.get("reasoning_cut")),
         "gold_logprob": field(row, place, ["gold_logprob"], int | float) if "gold_logprob" in row else None,
     }
     if row.get("error"):

@@ -26,6 +26,8 @@ def summarize(rows: list[Row]) -> Row:
     failed = sum("error" in row for row in rows)
     summary: Row = {"score": None, "interval": None, "scored": len(rows) - failed, "failed": failed}
     summary["truncated"] = sum(row["truncated"] for row in rows)
+    if cut := sum(row["reasoning_cut"] for row in rows):
+        summary["reasoning_cut"] = cut
     if summary["scored"]:
         interval = mean_interval([row["score"] for row in rows])
         summary |= {"score": percent(interval.mean), "interval": [percent(interval.low), percent(interval.high)]}

@@ -26,12 +26,13 @@ def folder_table(folder: ScoredFolder) -> str:
         if summary["scored"]:
             scores = [f"{summary['score']:.2f}", "{:.1f} to {:.1f}".format(*summary["interval"])]
         counts = [summary["scored"], summary["truncated"], summary["failed"], missing.get(name, "")]
+        counts.append(summary.get("reasoning_cut", ""))
         logprob = f"{summary['gold_logprob']:.3f}" if "gold_logprob" in summary else ""
         lines.append([name, *scores, *map(str, counts), logprob])
     for name, mean in category_means(folder.rows).items():
         lines.append([name, f"{percent(mean.mean):.2f}", f"{percent(mean.low):.1f} to {percent(mean.high):.1f}"])
-    header = ["task", "score", "95% interval", "scored", "truncated", "failed", "missing", "gold log-prob"]
-    return _markdown(header, lines)
+    header = ["task", "score", "95% interval", "scored", "truncated", "failed", "missing"]
+    return _markdown([*header, "cut in reasoning", "gold log-prob"], lines)
 
 
 def score_comparison(names: list[str], paired: list[TaskRows]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from infllm_plus.cli.opening import NEWER_OPTIONS, add_document_options, open_document
 from infllm_plus.cli.options import add_output_options, check_output_options
-from infllm_plus.cli.printing import print_ending, print_json, print_passages, print_piece
+from infllm_plus.cli.printing import print_ending, print_json, print_passages, print_piece, printers
 from infllm_plus.cli.sampling import add_sampling_options, sampling_from, seed_sampling
 from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.errors import InputError
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
             print_json(document.ask(question, answer_prefix=prefix, **options))
             continue
         print_piece((f"> {question}\n" if len(questions) > 1 else "") + prefix)
-        answer = document.ask(question, answer_prefix=prefix, stream=print_piece, **options)
+        answer = document.ask(question, answer_prefix=prefix, **printers(), **options)
         print_ending(answer)
         print_passages(answer, arguments.passages)
         if len(questions) > 1:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from infllm_plus.cli.keyboard import Entry
-from infllm_plus.cli.printing import print_ending, print_json, print_memory, print_note, print_passages, print_piece
+from infllm_plus.cli.printing import print_ending, print_json, print_memory, print_note, print_passages, printers
 from infllm_plus.cli.terminal import excerpt
 from infllm_plus.errors import InputError
 
@@ -62,7 +62,7 @@ class Conversation:
     def _send(self, message: str) -> None:
         count = len(self._chat.messages)
         try:
-            answer = self._chat.send(message, stream=None if self._as_json else print_piece, **self._options)
+            answer = self._chat.send(message, **self._options | ({} if self._as_json else printers()))
         except KeyboardInterrupt:
             if len(self._chat.messages) > count:
                 self._answer = None
@@ -99,7 +99,7 @@ class Conversation:
         self._answer = None
         print_note(f"[Turns left: {turns}.]")
 
-    def _last_turn(self) -> list[dict[str, str]]:
+    def _last_turn(self) -> list[dict[str, Any]]:
         if not self._chat.messages:
             raise InputError("There is no turn to answer again. Send a message first.")
         return self._chat.messages[-2:]

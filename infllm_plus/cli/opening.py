@@ -55,7 +55,7 @@ def open_document(
     # Only now, so that a bad file or setting is refused without the wait for torch.
     from infllm_plus import Document, load_model
     from infllm_plus.document import identity, storage
-    from infllm_plus.document.document import with_system
+    from infllm_plus.document.document import with_prompt
 
     if arguments.save is not None:
         storage.check_writable(arguments.save)
@@ -69,7 +69,7 @@ def open_document(
     if not paths:
         return model, tokenizer, None
     if saved:
-        document = with_system(Document.load(saved, model, tokenizer), arguments.system)
+        document = with_prompt(Document.load(saved, model, tokenizer), arguments.system, None)
     else:
         if check is not None:
             check(model, tokenizer, text)

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import PurePath
 from typing import TYPE_CHECKING
@@ -23,6 +24,25 @@ def print_piece(text: str) -> None:
     print(printable(text), end="", flush=True)
 
 
+def printers() -> dict[str, Callable[[str], None]]:
+    """`stream` and `stream_reasoning` for one answer. Reasoning is no part of it, so that goes to standard error."""
+    is_reasoning = False
+
+    def stream_reasoning(text: str) -> None:
+        nonlocal is_reasoning
+        print(("" if is_reasoning else "[Reasoning] ") + printable(text), end="", file=sys.stderr, flush=True)
+        is_reasoning = True
+
+    def stream(text: str) -> None:
+        nonlocal is_reasoning
+        if is_reasoning:
+            print_note("\n")
+        is_reasoning = False
+        print_piece(text)
+
+    return {"stream": stream, "stream_reasoning": stream_reasoning}
+
+
 def print_note(text: str) -> None:
     """What is not an answer stays out of standard output."""
     print(printable(text), file=sys.stderr, flush=True)
@@ -30,12 +50,15 @@ def print_note(text: str) -> None:
 
 def print_ending(answer: "Answer") -> None:
     print(flush=True)
-    if answer.is_cut:
+    if answer.is_cut and answer.reasoning and not answer.text:
+        print_note("[The reply was cut in its reasoning. A higher --max-reasoning-tokens allows more.]")
+    elif answer.is_cut:
         print_note("[The answer was cut. A higher --max-new-tokens allows more.]")
 
 
 def print_json(answer: "Answer") -> None:
     record = {"version": JSON_VERSION, "question": answer.question, "answer": answer.text, "is_cut": answer.is_cut}
+    record |= {"reasoning": answer.reasoning} if answer.reasoning else {}
     print(json.dumps(record | {"passages": [asdict(passage) for passage in answer.passages]}), flush=True)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from infllm_plus.cli.options import positive_integer
+from infllm_plus.config.abbreviations import keep_abbreviations
+from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.errors import InputError
 
 _LEAST_TEMPERATURE = 1e-6  # Logits are divided by it, and must stay finite.
@@ -12,14 +14,20 @@ _LEAST_TEMPERATURE = 1e-6  # Logits are divided by it, and must stay finite.
 
 def add_sampling_options(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
     group = parser.add_argument_group("answers", "Greedy, unless --temperature, --top-p or --top-k is given.")
+    group.add_argument("--max-new-tokens", type=positive_integer, metavar="N", help=f"default: {max_new_tokens}")
     group.add_argument(
-        "--max-new-tokens", type=positive_integer, default=max_new_tokens, metavar="N", help="default: %(default)s"
+        "--max-reasoning-tokens",
+        type=positive_integer,
+        metavar="N",
+        help="a budget for a model that thinks, beside the answer's (default: 4096, unless --max-new-tokens is given)",
     )
+    parser.set_defaults(default_tokens=max_new_tokens)
     group.add_argument("--temperature", type=_between(0, 100), metavar="T", help="0 is greedy")
     group.add_argument("--top-p", type=_between(0, 1), metavar="P", help="sample from this share of the probability")
     group.add_argument("--top-k", type=positive_integer, metavar="N", help="sample from the N likeliest tokens")
     group.add_argument("--repetition-penalty", type=_between(0.01, 100), metavar="X", help="1 is none")
     group.add_argument("--seed", type=int, help="makes sampling repeatable")
+    keep_abbreviations(parser, "--max-reasoning-tokens")
 
 
 def sampling_from(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -35,7 +43,8 @@ def sampling_from(arguments: argparse.Namespace) -> dict[str, Any]:
     options = options | {"do_sample": True} if options and options.get("temperature") != 0 else {}
     if arguments.repetition_penalty is not None:
         options["repetition_penalty"] = arguments.repetition_penalty
-    return options | {"max_new_tokens": arguments.max_new_tokens}
+    limit = arguments.max_new_tokens or DefaultLimit(arguments.default_tokens)
+    return options | {"max_new_tokens": limit, "max_reasoning_tokens": arguments.max_reasoning_tokens}
 
 
 def seed_sampling(arguments: argparse.Namespace) -> None:

@@ -7,6 +7,10 @@ from collections.abc import Callable
 MULTIPLIERS = {"k": 1024, "m": 1024**2}
 
 
+class DefaultLimit(int):
+    """A `max_new_tokens` that the caller did not give, so that it yields to a `generation_config` and to reasoning."""
+
+
 def at_least(least: int) -> Callable[[str], int]:
     """An argparse type."""
 

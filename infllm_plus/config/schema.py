@@ -9,6 +9,7 @@ from infllm_plus.config.calibrated import LayersByModel
 from infllm_plus.config.heads import head_names
 from infllm_plus.config.limits import check_limits
 from infllm_plus.config.scorers import find_scorer
+from infllm_plus.config.template_options import TemplateOptions
 from infllm_plus.config.values import convert
 
 AttentionType = Literal["inf-llm-plus", "inf-llm", "stream-llm", "infinite-lm", "origin"]
@@ -76,6 +77,7 @@ class Config:
     renew_early: bool = True
     span: int | None = None
     retrieval_heads: tuple[str, ...] | None = None
+    chat_template_kwargs: TemplateOptions | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):

@@ -14,6 +14,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from infllm_plus.config.amounts import Bytes, Fraction, as_bytes, as_fraction
 from infllm_plus.config.calibrated import LayersByModel, short_name
 from infllm_plus.config.counts import MULTIPLIERS
+from infllm_plus.config.template_options import TemplateOptions, as_template_options
 from infllm_plus.errors import ConfigError
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -104,6 +105,7 @@ _READERS: dict[Any, tuple[Callable[[Any], Any], str]] = {
     str: (_as_text, "text"),
     tuple[int, ...]: (_as_integers, "a list of whole numbers, such as [20, 21, -1]"),
     LayersByModel: (_as_layers_by_model, "different model names, each with its layers, such as {my-model: [3, 10]}"),
+    TemplateOptions: (as_template_options, "names with values, such as {enable_thinking: false}"),
     Callable[..., Any]: (_as_function, "a function"),
     Bytes: (as_bytes, "a positive size with its unit, such as 24GiB or 500 MB"),
     Fraction: (as_fraction, "a fraction above 0 and up to 1"),

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 from html import escape
+from typing import Any
 
 from infllm_plus.document.passages import Passage
+from infllm_plus.text.reply import ReplyParser
 
 OPEN_PASSAGES = 3
 
@@ -12,7 +14,8 @@ OPEN_PASSAGES = 3
 class Answer:
     """`text` is what the model wrote after any `answer_prefix`. `passages` are ordered best first.
 
-    `is_cut` says that the answer reached `max_new_tokens` before the model ended it.
+    `is_cut` says that the reply reached a limit before the model ended it. If that was in its `reasoning`, there is
+    no text. `tool_calls` are as a message holds them.
     """
 
     question: str
@@ -21,6 +24,8 @@ class Answer:
     document_length: int = field(repr=False)
     answer_prefix: str = ""
     is_cut: bool = False
+    reasoning: str = field(default="", repr=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         return self.text
@@ -28,10 +33,11 @@ class Answer:
     def _repr_html_(self) -> str:
         marks = "".join(self._mark(passage) for passage in reversed(self.passages))
         passages = "".join(_details(passage, rank < OPEN_PASSAGES) for rank, passage in enumerate(self.passages))
+        reasoning = self.reasoning and _folded("Reasoning", self.reasoning, is_open=False)
         # The classes keep MathJax from typesetting whatever lies between two dollar signs.
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'
-            f"<p><b>{escape(self.question)}</b></p>"
+            f"<p><b>{escape(self.question)}</b></p>{reasoning}"
             f'<p style="white-space:pre-wrap">{escape(self.answer_prefix + self.text)}</p>'
             f'<div style="position:relative;height:14px;background:#8883">{marks}</div>{passages}</div>'
         )
@@ -47,9 +53,17 @@ class Answer:
         )
 
 
+def answer_of(reply: ReplyParser, question: str, passages: list[Passage], length: int, prefix: str = "") -> Answer:
+    return Answer(question, reply.text, passages, length, prefix, reply.is_cut, reply.reasoning, reply.tool_calls)
+
+
 def _details(passage: Passage, is_open: bool) -> str:
     reason = f"score {passage.score:.3g}" if passage.selected else "in view without selection"
+    return _folded(f"{passage.place}; {reason}", passage.text, is_open)
+
+
+def _folded(summary: str, text: str, is_open: bool) -> str:
     return (
-        f"<details{' open' if is_open else ''}><summary>{escape(passage.place)}; {reason}</summary>"
-        f'<blockquote style="white-space:pre-wrap">{escape(passage.text)}</blockquote></details>'
+        f"<details{' open' if is_open else ''}><summary>{escape(summary)}</summary>"
+        f'<blockquote style="white-space:pre-wrap">{escape(text)}</blockquote></details>'
     )

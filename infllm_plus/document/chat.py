@@ -1,21 +1,23 @@
 """A conversation of any length, about a document or about nothing in particular."""
 
 from collections.abc import Callable
+from itertools import pairwise, takewhile
 from typing import Any
 
-from infllm_plus.document.answer import Answer
+from infllm_plus.config.counts import DefaultLimit
+from infllm_plus.document.answer import Answer, answer_of
 from infllm_plus.document.content import Content
-from infllm_plus.document.document import Document, with_system
-from infllm_plus.document.generation import DefaultLimit, generate_reply, generation_options
+from infllm_plus.document.document import Document, with_prompt
+from infllm_plus.document.generation import generate_reply, prepare_reply
 from infllm_plus.document.reading import PrefixCache
 from infllm_plus.document.turn import Turn
 from infllm_plus.errors import InputError
 from infllm_plus.files import check_text
 from infllm_plus.hf.cache import CacheStats, MemoryCache
 from infllm_plus.hf.installed import require_patch
+from infllm_plus.text.messages import Message, checked_messages
 from infllm_plus.text.prompt import PromptFormat
-from infllm_plus.text.reply import ReplyDecoder, ReplyStreamer
-from infllm_plus.text.templates import ROLES
+from infllm_plus.text.templates import Options, merged_options, with_tools
 from infllm_plus.text.tokens import int_array
 
 _ANSWER_TOKENS = DefaultLimit(512)
@@ -24,6 +26,7 @@ _ANSWER_TOKENS = DefaultLimit(512)
 class Chat:
     """`messages` is the conversation so far, as `{"role": ..., "content": ...}`. Change it as you like between turns.
 
+    A system message at its start takes the place of `system`.
     An answer depends only on the document, the system prompt and the messages, never on how they came to be.
     """
 
@@ -34,51 +37,63 @@ class Chat:
         document: Document | None = None,
         *,
         system: str | None = None,
+        tools: list[Message] | None = None,
+        chat_template_kwargs: Options | None = None,
         progress: bool = True,
     ) -> None:
-        self._model, self._tokenizer, self._patch = model, tokenizer, require_patch(model)
+        self._model, self._patch, self._progress = model, require_patch(model), progress
         if system is not None:
             check_text(system, "The system prompt")
+        config, options = self._patch.config, with_tools(chat_template_kwargs, tools)
         if document is None:
-            self._content, cache = Content("", (), int_array([]), int_array([]), system), MemoryCache(model)
+            self._document, options = None, merged_options(config.chat_template_kwargs, options)
         elif isinstance(document, Document) and document._model is model:
-            document = with_system(document, system, progress)
-            self._content, cache = document._content, document._cache
+            self._document = with_prompt(document, system, options, progress)
+            system, options = self._document._format.system, self._document._format.options
         else:
             raise InputError("A chat needs a Document of the same model. Pass Document.read(model, tokenizer, text).")
-        self._format = PromptFormat(tokenizer, self._patch.config.conv_type, self._content.system)
-        self._prefix = PrefixCache(model, cache, self._content.ids, progress)
-        self.messages: list[dict[str, str]] = []
+        self._format = PromptFormat(tokenizer, config.conv_type, system, options)
+        self._start_from(self._document, self._format)
+        self.messages: list[Message] = []
 
     def send(
         self,
-        message: str,
+        message: str | Message,
         max_new_tokens: int = _ANSWER_TOKENS,
         *,
         stream: Callable[[str], object] | None = None,
+        stream_reasoning: Callable[[str], object] | None = None,
+        max_reasoning_tokens: int | None = None,
+        chat_template_kwargs: Options | None = None,
         **generation: Any,
     ) -> Answer:
-        """Answer `message`, and add both to `messages`. `stream` and the other keywords are as for `Document.ask`.
+        """Answer a user's text, or a dict with a tool's result, and add both to `messages`.
 
-        An interrupt is passed on, and keeps the turn if part of its answer was streamed. An error keeps nothing.
+        The keywords are as for `Document.ask`. An interrupt is passed on, and keeps the turn if part of its answer
+        was streamed. An error keeps nothing.
         """
-        check_text(message, "The message")
-        decoder = ReplyDecoder(self._tokenizer, follows_text=False, stop=self._format.transcriber.template.stop)
-        streamer = None if stream is None else ReplyStreamer(decoder, stream)
-        generation["max_new_tokens"] = max_new_tokens
-        options = generation_options(self._model, self._tokenizer, self._patch.config.conv_type, streamer, generation)
-        turn = Turn(self._format, self._content, [*_texts_of(self.messages), message], self._patch.sizes)
+        if not isinstance(message, dict):
+            check_text(message, "The message")
+            message = {"role": "user", "content": message}
+        system, messages = self._conversation_with(message)
+        prompt = self._format.varied(system, chat_template_kwargs)
+        if self._document is not None and prompt.opening != self._opening:
+            self._start_from(with_prompt(self._document, system, chat_template_kwargs, self._progress), prompt)
+        turn = Turn(prompt, self._content, messages, self._patch.sizes)
+        generation |= {"max_new_tokens": max_new_tokens, "max_reasoning_tokens": max_reasoning_tokens}
+        generation |= {"stream": stream, "stream_reasoning": stream_reasoning}
+        reply = prepare_reply(self._model, prompt, turn.cue, generation, prompt.template.stops)
         self._content.check_file()
         self._prefix.advance(turn.ids[: turn.lasting])
         try:
-            reply = generate_reply(self._model, self._prefix.cache, turn.ids, turn.question_start, decoder, options)
-            passages, length = turn.passages(reply.attended)
+            attended = generate_reply(self._model, self._prefix.cache, turn.ids, turn.question_start, reply)
+            passages, length = turn.passages(attended)
         except KeyboardInterrupt:
-            if streamer is not None and streamer.sent:
-                self._keep(message, streamer.sent)
+            if stream is not None and reply.parser.text:
+                self.messages += [message, reply.parser.message()]
             raise
-        self._keep(message, reply.text)
-        return Answer(message, reply.text, passages, length, is_cut=reply.is_cut)
+        self.messages += [message, reply.parser.message()]
+        return answer_of(reply.parser, messages[-1]["content"], passages, length)
 
     def stats(self) -> CacheStats:
         """The memory held between turns, the document's included. The latest turn is read when the next one comes."""
@@ -87,19 +102,19 @@ class Chat:
     def __repr__(self) -> str:
         return f"Chat({len(self.messages)} messages)"
 
-    def _keep(self, message: str, reply: str) -> None:
-        # A model can emit a NUL byte, which no message may hold.
-        texts = (message, reply.replace("\0", "\ufffd"))
-        self.messages += [{"role": role, "content": text} for role, text in zip(ROLES, texts, strict=True)]
+    def _start_from(self, document: Document | None, prompt: PromptFormat) -> None:
+        self._content = Content("", (), int_array([]), int_array([])) if document is None else document._content
+        cache = MemoryCache(self._model) if document is None else document._cache
+        self._prefix, self._opening = PrefixCache(self._model, cache, self._content.ids, self._progress), prompt.opening
 
-
-def _texts_of(messages: list[dict[str, str]]) -> list[str]:
-    roles = [message.get("role") if isinstance(message, dict) else None for message in messages]
-    if roles != [*ROLES] * (len(messages) // 2):
-        raise InputError(
-            "chat.messages must hold whole turns: a dict with the role 'user', then one with the role 'assistant'. "
-            "Correct it, and give a system prompt as Chat(..., system=...)."
-        )
-    for number, message in enumerate(messages):
-        check_text(message.get("content"), f"The content of chat.messages[{number}]", may_be_blank=True)
-    return [message["content"] for message in messages]
+    def _conversation_with(self, message: Message) -> tuple[str | None, list[Message]]:
+        """The system prompt that the first messages give, if they do, and the other messages."""
+        messages = checked_messages([*self.messages, message], "chat.messages")
+        system = [entry["content"] for entry in takewhile(lambda entry: entry["role"] == "system", messages)]
+        roles = [entry["role"] for entry in messages[len(system) :]]
+        if roles[:1] != ["user"] or roles[-1] not in ("user", "tool") or ("user", "user") in pairwise(roles):
+            raise InputError(
+                "chat.messages must hold whole turns, each of which starts with a user's message and has an answer. "
+                "Correct it, and send a user's text or a tool's result."
+            )
+        return "\n\n".join(system) if system else None, messages[len(system) :]

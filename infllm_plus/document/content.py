@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass
+from typing import Any
 
 from infllm_plus.document.storage import TensorFile
 from infllm_plus.files import Source
@@ -9,13 +10,17 @@ from infllm_plus.files import Source
 
 @dataclass(frozen=True)
 class Content:
-    """`starts[i]` is the character of `text` at which the token `ids[i]` starts."""
+    """`starts[i]` is the character of `text` at which the token `ids[i]` starts.
+
+    `options` are the `chat_template_kwargs` in force, or None for those of the model's config.
+    """
 
     text: str
     sources: tuple[Source, ...]
     ids: array
     starts: array
     system: str | None = None
+    options: dict[str, Any] | None = None
     file: TensorFile | None = None  # Of a loaded document, whose blocks lie in it.
 
     def check_file(self) -> None:

@@ -1,36 +1,102 @@
 """The prompt around a document: tokenized once, then continued with each question as if written in one piece."""
 
 from array import array
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from infllm_plus.errors import InputError, UnsupportedModelError
-from infllm_plus.text.templates import encode_chat
+from infllm_plus.text.messages import checked_messages, turns
+from infllm_plus.text.reply_formats import answer_opening
+from infllm_plus.text.templates import Options, merged_options, with_tools
 from infllm_plus.text.tokens import Piece, encoder_of, int_array
-from infllm_plus.text.transcript import Transcriber
+from infllm_plus.text.transcript import Transcriber, Transcript
 
 # Tokens can merge across the join with the question, so this much of the document's end is tokenized again.
 REJOINED_CHARACTERS = 512
 
 
+class ChatPrompt(NamedTuple):
+    """A conversation's tokens. `starts[i]` is the character of `transcript.text` at which `ids[i]` starts.
+
+    `transcript.places` says where each message stands in that text, and `transcript.cue` is for `ReplyParser`.
+    """
+
+    ids: array
+    starts: array
+    transcript: Transcript
+
+    def token_at(self, character: int) -> int:
+        """The first token that holds part of this character."""
+        index = max(0, bisect_right(self.starts, character) - 1)
+        return bisect_left(self.starts, self.starts[index])
+
+    @property
+    def question_start(self) -> int:
+        """The first token of the last message that has any text."""
+        places = self.transcript.places
+        return self.token_at(places[max(places)].start) if places else 0
+
+
+def encode_messages(
+    tokenizer: Any,
+    messages: Any,
+    *,
+    tools: Any = None,
+    chat_template_kwargs: Options | None = None,
+    conv_type: str | None = None,
+    most_tokens: int | None = None,
+) -> ChatPrompt:
+    """The prompt for messages in OpenAI's form. Control tokens quoted in any argument stay text.
+
+    Whatever is wrong with the arguments is an `InputError`. So is a prompt of over `most_tokens`, found early.
+    """
+    options = merged_options(None, with_tools(chat_template_kwargs, tools))
+    try:
+        transcript = Transcriber(tokenizer, conv_type, None, options).transcribe(checked_messages(messages), False)
+    except UnsupportedModelError as error:
+        raise InputError(str(error)) from None
+    return ChatPrompt(*encoder_of(tokenizer).encode(transcript.pieces, most_tokens), transcript)
+
+
 class PromptFormat:
     """The template's opening, the document, the conversation that follows, and any start of the answer."""
 
-    def __init__(self, tokenizer: Any, conv_type: str | None, system: str | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        conv_type: str | None,
+        system: str | None = None,
+        options: Options | None = None,
+        now: datetime | None = None,
+    ) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise UnsupportedModelError(
                 "Passages need a fast tokenizer, which reports character offsets. "
                 "Set tokenizer_path to a checkpoint that has a tokenizer.json."
             )
+        self.tokenizer, self.conv_type, self.system, self.options = tokenizer, conv_type, system, dict(options or {})
         self._encoder = encoder_of(tokenizer)
-        self.transcriber = Transcriber(tokenizer, conv_type, system)
-        self._opening = self.transcriber.transcribe(["x"], has_document=True).opening
-        self._trims = encode_chat(tokenizer, "\n x \n", conv_type) == encode_chat(tokenizer, "x", conv_type)
-        if system is not None:  # A template with no system role puts that prompt in front, where it shields the text.
-            self._trims &= not self.transcriber.template.folds_system
+        self.transcriber = Transcriber(tokenizer, conv_type, system, self.options, now)
+        self.template = self.transcriber.template
+        self.template.warn_of_unused_options()
+        probe = self.transcriber.transcribe(turns("x"), has_document=True)
+        self.opening, self._cue = probe.opening, probe.cue
+        self._trims = self.transcriber.trims()
+
+    def varied(self, system: str | None, options: Options | None) -> "PromptFormat":
+        """Under this system prompt, if it is not None, and with these options over its own."""
+        system, options = self.system if system is None else system, merged_options(self.options, options)
+        if (system, options) == (self.system, self.options):
+            return self
+        return PromptFormat(self.tokenizer, self.conv_type, system, options, self.template.now)
+
+    def cue(self, answer_prefix: str) -> str:
+        """The template's text between a question and its `answer_prefix`, which may be empty."""
+        return self._cue + self._answer_opening(answer_prefix)
 
     def encode_document(self, text: str) -> tuple[array, array]:
         """The prompt's ids up to the end of `text`, and the character of `text` at which each token starts."""
@@ -45,11 +111,12 @@ class PromptFormat:
         self, text: str, ids: Sequence[int], question: str, answer_prefix: str, n_local: int | None = None
     ) -> tuple[int, array]:
         """How many of the document's `ids` stay as they are, and the ids that follow those: at most `n_local`."""
-        if self.transcriber.template.is_completion and answer_prefix and not answer_prefix[0].isspace():
+        if self.template.is_completion and answer_prefix and not answer_prefix[0].isspace():
             answer_prefix = " " + answer_prefix
         if n_local is None or not self._encoder.is_longer(question.strip() + answer_prefix, n_local):
-            pieces = self.transcriber.transcribe([question], has_document=True).pieces
-            kept, rest, _ = self.encode_sequel(text, ids, [*pieces, Piece(answer_prefix, is_literal=True)])
+            pieces = self.transcriber.transcribe(turns(question), has_document=True).pieces
+            pieces += [Piece(self._answer_opening(answer_prefix)), Piece(answer_prefix, is_literal=True)]
+            kept, rest, _ = self.encode_sequel(text, ids, pieces)
             if n_local is None or len(rest) <= n_local:
                 return kept, rest
         raise InputError(
@@ -77,8 +144,11 @@ class PromptFormat:
         ids, starts = self._encoder.encode(pieces)
         return ids, int_array(np.asarray(starts) - sum(len(piece.text) for piece in pieces))
 
+    def _answer_opening(self, answer_prefix: str) -> str:
+        return answer_opening(self.tokenizer, self._cue) if answer_prefix else ""
+
     def _up_to_the_end_of(self, text: str) -> list[Piece]:
-        return [*self._opening, Piece(text.lstrip() if self._trims else text, is_literal=True)]
+        return [*self.opening, Piece(text.lstrip() if self._trims else text, is_literal=True)]
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:

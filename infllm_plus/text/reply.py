@@ -1,79 +1,265 @@
-"""From the generated tokens to the answer's text, whole or as it comes."""
+"""From generated tokens to a reply's reasoning, text and tool calls, whole or as they come."""
 
-from collections.abc import Callable
-from typing import Any
+import json
+import secrets
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from infllm_plus.text.tokens import encode_text
+from infllm_plus.text.detokenizer import Detokenizer
+from infllm_plus.text.messages import Message, tool_call
+from infllm_plus.text.reply_formats import KINDS, reply_format
+from infllm_plus.text.tokens import any_of
 
-CONTEXT_TOKENS = 32  # A token changes the text of far fewer tokens before it.
+DEFAULT_REASONING_TOKENS = 4096
+# Put inside a fence that the model spelt with ordinary tokens, as when it quotes the document, so that it stays text.
+_BREAK = "\ufdd0"
 
 
-class ReplyDecoder:
-    """The reply ends before `stop`, if there is one."""
+class Delta(NamedTuple):
+    """`kind` is "reasoning" or "text", with a piece of that, or "tool_call", with a whole call."""
 
-    def __init__(self, tokenizer: Any, follows_text: bool, stop: str | None = None) -> None:
-        self._tokenizer, self.stop = tokenizer, stop
-        # Sentencepiece drops the space that opens a text, which a reply needs when it continues an answer prefix.
-        self._anchor = encode_text(tokenizer, "x") if follows_text else []
-        self._anchor_length = len(tokenizer.decode(self._anchor))
+    kind: str
+    value: Any
 
-    def decode(self, ids: list[int]) -> str:
-        text = self._whole(ids)
-        return text.partition(self.stop)[0] if self.stop else text
 
-    def settled(self, ids: list[int]) -> str:
-        """What no later token can change: it may complete a character or the stop, or take back a space."""
-        text, stop = self.decode(ids), self.stop or ""
-        begun = next((stop[:length] for length in range(len(stop), 0, -1) if text.endswith(stop[:length])), "")
-        return text.removesuffix(begun).rstrip("\ufffd ")
+class ReplyParser:
+    """Feed it the tokens until `is_done`, and call `finish`. The deltas add up to `reasoning`, `text` and `tool_calls`.
 
-    def has_stopped(self, ids: list[int]) -> bool:
-        return self.stop is not None and self.stop in self._whole(ids)
+    `cue` is the template's text at the end of the prompt, which may have opened the reasoning. With None, all is text.
+    Calls are looked for only if there are `tools`. One that is cut or malformed is given as text.
+    The text ends before any of `stops`, or at one of `end_ids`. `max_reasoning_tokens` gives reasoning a budget of its
+    own, and with None it counts towards `max_new_tokens`. `is_cut` says that one of those limits ended the reply.
+    """
 
-    def _whole(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(self._anchor + ids, skip_special_tokens=True)[self._anchor_length :]
+    def __init__(
+        self,
+        tokenizer: Any,
+        cue: str | None,
+        *,
+        tools: Sequence[Message] | None = None,
+        stops: Sequence[str] = (),
+        end_ids: Collection[int] = (),
+        max_new_tokens: int | None = None,
+        max_reasoning_tokens: int | None = None,
+        follows_text: bool = False,
+    ) -> None:
+        form, added = reply_format(tokenizer, cue, bool(tools)), tokenizer.added_tokens_decoder
+        self._parser = tokenizer.get_response_parser(form.template, prefix=form.prefix, tools=tools)
+        self._detokenizer = Detokenizer(tokenizer, follows_text)
+        self._fences = {token: added[token].content for token in tokenizer.convert_tokens_to_ids(list(form.fences))}
+        self._unspoken = any_of([_BREAK, *(text for token, text in self._fences.items() if added[token].special)])
+        self._spellings, self._stops, self._end_ids = _Watch(form.fences), _Watch(stops), end_ids
+        self._limits = (max_new_tokens, max_reasoning_tokens if form.may_reason else None)
+
+        self.tokens = self.reasoning_tokens = 0
+        self.is_done = self.is_cut = False
+        self.tool_calls: list[Message] = []
+        self._deltas: list[Delta] = []
+        self._taken = 0  # Of those deltas.
+        self._kind = "text"  # Of the latest piece.
+        self._space: str | None = ""  # White space that waits for a word. None drops it, as after reasoning.
+        self._call: str | None = None  # The text of a call that is still open.
+        self._has_words = {"reasoning": False, "text": False}
+        edges = [event for event in self._parser.initial_events if event["type"] != "region_chunk"]
+        self.is_reasoning = any(
+            event["type"] == "region_open" and KINDS.get(event["field"]) == "reasoning" for event in edges[-1:]
+        )
+
+    @property
+    def most_tokens(self) -> int:
+        """Of reasoning and answer together, if there is a `max_new_tokens`."""
+        return sum(filter(None, self._limits))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(value for kind, value in self._deltas if kind == "reasoning")
+
+    @property
+    def text(self) -> str:
+        return "".join(value for kind, value in self._deltas if kind == "text")
+
+    def message(self) -> Message:
+        """The reply as a later prompt takes it. A model can emit a NUL byte, which no message may hold."""
+        texts = {"content": self.text, "reasoning_content": self.reasoning}
+        message: Message = {key: text.replace("\0", "\ufffd") for key, text in texts.items() if text}
+        return (
+            {"role": "assistant", "content": ""}
+            | message
+            | ({"tool_calls": self.tool_calls} if self.tool_calls else {})
+        )
+
+    def feed(self, ids: Iterable[int]) -> list[Delta]:
+        """What is new and certain. Tokens after the reply's end, such as padding, are ignored."""
+        for token in ids:
+            if self.is_done:
+                break
+            if token in self._fences:
+                self._parse(self._as_text(self._detokenizer.flush(), is_last=True))
+                # The headers between reasoning and answer must not use up a short answer's limit.
+                self.is_reasoning |= not (self._has_words["text"] or self.tool_calls or self._call is not None)
+                self._parse(self._fences[token])
+            elif token not in self._end_ids:
+                self._parse(self._as_text(self._detokenizer.add(token)))
+            self._count(token)
+        return self._take()
+
+    def finish(self) -> list[Delta]:
+        """What was held back."""
+        self._parse(self._as_text(self._detokenizer.flush(), is_last=True))
+        if self.is_cut and self._call is not None:
+            self._give_up_call()
+        self._parse("", is_last=True)
+        if self._kind == "text":
+            self._emit_text(self._space or "", is_last=True)
+        self.is_done = True
+        return self._take()
+
+    def _count(self, token: int) -> None:
+        most, most_reasoning = self._limits
+        self.tokens += 1
+        self.reasoning_tokens += self.is_reasoning
+        self.is_done |= token in self._end_ids
+        if most is None or self.is_done:
+            return
+        if most_reasoning is None:
+            self.is_done = self.is_cut = self.tokens >= most
+        else:
+            is_spent = self.is_reasoning and self.reasoning_tokens >= most_reasoning
+            self.is_done = self.is_cut = is_spent or self.tokens - self.reasoning_tokens >= most
+
+    def _as_text(self, piece: str, is_last: bool = False) -> str:
+        return self._spellings.pattern.sub(
+            lambda m: m[0][0] + _BREAK + m[0][1:], self._spellings.pass_on(piece, is_last)
+        )
+
+    def _parse(self, piece: str, is_last: bool = False) -> None:
+        if self._parser is None:
+            self._emit("text", piece)
+            return
+        was_in_call = self._call is not None
+        if self._call is not None:
+            self._call += piece
+        try:
+            for event in self._parser.finalize()[1] if is_last else self._parser.feed(piece):
+                kind = KINDS.get(event["field"])
+                if kind != "tool_call":
+                    if event["type"] == "region_chunk" and kind:
+                        self._emit(kind, event["text"])
+                    self.is_reasoning |= event["type"] == "region_open" and kind == "reasoning"
+                elif event["type"] == "region_open":
+                    self._call, self.is_reasoning, was_in_call = "", False, False
+                elif event["type"] == "region_close":
+                    self._emit_calls(event["value"])
+                elif not was_in_call:
+                    self._call += event["text"]
+        except (ValueError, KeyError, RecursionError):
+            self._give_up_call()
+
+    def _give_up_call(self) -> None:
+        """The parser cannot go on after a failure, so the rest of the reply is text too."""
+        self._emit("text", self._call or "")
+        self._parser = self._call = None
+
+    def _emit_calls(self, value: Any) -> None:
+        value = json.loads(json.dumps(value, ensure_ascii=False).replace(_BREAK, ""))
+        # Mistral's template wants an id of nine letters or digits.
+        calls = [
+            tool_call(call) | {"id": secrets.token_hex(5)[:9]}
+            for call in (value if isinstance(value, list) else [value])
+        ]
+        self._switch("tool_call")
+        self._call = None
+        if self._stops.has_matched:
+            return
+        self.tool_calls += calls
+        self._deltas += [Delta("tool_call", call) for call in calls]
+
+    def _emit(self, kind: str, piece: str) -> None:
+        """White space beside a fence is layout, and is dropped. A reply without fences keeps every character."""
+        piece = self._unspoken.sub("", piece)
+        if not (words := piece.rstrip()):
+            if kind == self._kind and self._space is not None:
+                self._space += piece
+            return
+        self._switch(kind)
+        lead = "\n\n" * self._has_words[kind] + words.lstrip() if self._space is None else self._space + words
+        self._space, self._has_words[kind], self.is_reasoning = piece[len(words) :], True, kind == "reasoning"
+        if kind == "text":
+            self._emit_text(lead)
+        elif not self._stops.has_matched:
+            self._deltas.append(Delta(kind, lead))
+
+    def _switch(self, kind: str) -> None:
+        if kind != self._kind:
+            self._emit_text("", is_last=True)
+            self._kind, self._space = kind, None
+
+    def _emit_text(self, piece: str, is_last: bool = False) -> None:
+        if self._stops.has_matched:
+            return
+        piece = self._stops.pass_on(piece, is_last)
+        if found := self._stops.pattern.search(piece):
+            piece = piece[: found.start()]
+            self._stops.has_matched, self.is_done, self.is_cut = True, True, False
+        if piece:
+            self._deltas.append(Delta("text", piece))
+
+    def _take(self) -> list[Delta]:
+        new, self._taken = self._deltas[self._taken :], len(self._deltas)
+        return new
+
+
+class _Watch:
+    """Holds back the end of a text while it may be the start of one of `strings`."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings = sorted(filter(None, strings))
+        self._held = ""
+        self.pattern, self.has_matched = any_of(self._strings), False
+
+    def pass_on(self, piece: str, is_last: bool) -> str:
+        """Any match lies wholly in one of the returned texts."""
+        text = self._held + piece
+        matched = max((found.end() for found in self.pattern.finditer(text)), default=0)
+        begun = (start for start in range(matched, len(text)) if self._starts_one(text[start:]))
+        end = len(text) if is_last else next(begun, len(text))
+        self._held = text[end:]
+        return text[:end]
+
+    def _starts_one(self, text: str) -> bool:
+        index = bisect_left(self._strings, text)
+        return index < len(self._strings) and self._strings[index].startswith(text)
 
 
 class ReplyStreamer:
-    """A streamer for `generate()` whose pieces add up to the answer. `TextStreamer` loses a space after a newline."""
+    """Feeds a parser for each row of `generate()`. Pass it as the streamer, and as a stopping criterion."""
 
-    def __init__(self, decoder: ReplyDecoder, callback: Callable[[str], object]) -> None:
-        self._decoder, self._callback = decoder, callback
+    def __init__(
+        self, parsers: Sequence[ReplyParser], callback: Callable[[Delta], object] | None = None, inner: Any = None
+    ) -> None:
+        """`inner` is another streamer, which gets the same tokens."""
+        self._parsers, self._callback, self._inner = parsers, callback, inner
         self._has_prompt = False
-        self._pieces: list[str] = []
-        self._ids: list[int] = []  # The latest only, so that a token costs the same however long the reply is.
-        self._sent_length = 0  # Of the text of those.
-
-    @property
-    def sent(self) -> str:
-        return "".join(self._pieces)
 
     def put(self, tokens: Any) -> None:
-        if not self._has_prompt:  # It comes first.
-            self._has_prompt = True
-            return
-        self._ids += tokens.flatten().tolist()
-        self._send(self._decoder.settled(self._ids))
-        if len(self._ids) > 2 * CONTEXT_TOKENS and not self._decoder.has_stopped(self._ids):
-            self._forget_early_tokens()
+        if self._inner is not None:
+            self._inner.put(tokens)
+        if self._has_prompt:  # It comes first.
+            for parser, row in zip(self._parsers, tokens.reshape(len(self._parsers), -1).tolist(), strict=True):
+                self._send(parser.feed(row))
+        self._has_prompt = True
 
     def end(self) -> None:
-        self._send(self._decoder.decode(self._ids))
+        if self._inner is not None:
+            self._inner.end()
+        for parser in self._parsers:
+            self._send(parser.finish())
 
-    def _send(self, text: str) -> None:
-        if piece := text[self._sent_length :]:
-            self._sent_length = len(text)
-            self._pieces.append(piece)
-            self._callback(piece)
+    def __call__(self, rows: Any, *_: Any, **__: Any) -> Any:
+        return rows.new_tensor([parser.is_done for parser in self._parsers]).bool()
 
-    def _forget_early_tokens(self) -> None:
-        """Cut where the rest reads as it does in the whole, and so not inside a character."""
-        text = self._decoder.decode(self._ids)
-        unsent = len(text) - self._sent_length
-        if unsent < 0 or text.endswith("\ufffd"):
-            return
-        for kept in range(CONTEXT_TOKENS, 2 * CONTEXT_TOKENS):
-            ending = self._decoder.decode(self._ids[-kept:])
-            if len(ending) > unsent and text.endswith(ending):
-                self._ids, self._sent_length = self._ids[-kept:], len(ending) - unsent
-                return
+    def _send(self, deltas: list[Delta]) -> None:
+        if self._callback is not None:
+            for delta in deltas:
+                self._callback(delta)

@@ -1,18 +1,20 @@
 """A whole conversation in the tokenizer's chat template, in that of `conv_type`, or as plain questions and answers."""
 
+import inspect
 import re
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
-from jinja2 import TemplateError
-
-from infllm_plus.errors import ConfigError, UnsupportedModelError
+from infllm_plus.errors import ConfigError, InputError, UnsupportedModelError
 from infllm_plus.text.conv_types import CONV_TYPES, ConvType
+from infllm_plus.text.messages import Message, check_tools, turns
 from infllm_plus.text.tokens import Piece, any_of, control_tokens, encode, encode_text, leading_ids
 
-ROLES = ("user", "assistant")
+Options = Mapping[str, Any]  # chat_template_kwargs. Any tools are among them, under "tools".
 _PLACEHOLDER = "INFLLM-PLUS-MESSAGE"
 _PROBE = "INFLLM-PLUS-SYSTEM"
 _DATE_CALL = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
@@ -20,88 +22,140 @@ _COMPLETION = ConvType("", "\nAnswer:", "{system}\n\n", " {reply}\n\nQuestion: "
 
 
 class ChatTemplate:
-    """`joint` stands between a document and the first question. `stop` ends a reply where no token does."""
+    """`joint` stands between a document and the first question. `stops` end a reply where no token does.
 
-    def __init__(self, tokenizer: Any, conv_type: str | None) -> None:
-        self._tokenizer, self._conv_type = tokenizer, conv_type
-        frame = chat_frame(tokenizer, conv_type)
-        self.is_completion = frame is None
+    `source` is the tokenizer's template, or empty if that is not used. Some print the date, which is that of `now`
+    throughout, since midnight would otherwise change every token after it.
+    """
+
+    def __init__(
+        self, tokenizer: Any, conv_type: str | None, options: Options | None = None, now: datetime | None = None
+    ) -> None:
+        self._tokenizer, self._conv_type, self._options = tokenizer, conv_type, dict(options or {})
+        self.now = now or datetime.now()
+        self.is_completion = conv_type is None and not tokenizer.chat_template
         self.joint = "\n\nQuestion: " if self.is_completion else "\n\n"
-        self.stop = "\nQuestion:" if self.is_completion else None
-        self._bos = tokenizer.decode(leading_ids(tokenizer))
-        self._before: str = frame[0] if frame else self._bos
-        self._after = frame[1] if frame else _COMPLETION.after
-        self._started = datetime.now()
+        self.stops = ["\nQuestion:"] * self.is_completion
+        self.source = ""
+        if conv_type is not None:
+            self._frames = _named_template(tokenizer, conv_type)
+        elif self.is_completion:
+            self._frames = _COMPLETION
+        else:
+            source = tokenizer.get_chat_template(tools=self._options.get("tools"))
+            self.source = _DATE_CALL.sub(lambda call: repr(self.now.strftime(call[2])), source)
+        self._check_options()
+
+    @property
+    def unused_options(self) -> list[str]:
+        return [name for name in self._options if not re.search(rf"\b{re.escape(name)}\b", self.source)]
+
+    def warn_of_unused_options(self) -> None:
+        if unused := self.unused_options:
+            warnings.warn(
+                f"The chat template in use has no option {' or '.join(unused)}, so that part of chat_template_kwargs "
+                "does nothing. Correct it, or leave it out.",
+                stacklevel=1,
+            )
 
     @cached_property
-    def folds_system(self) -> bool:
-        """Whether the tokenizer's template lacks a system role, so that such a prompt must head the first message."""
-        if self._conv_type is not None or self.is_completion:
-            return False
-        try:
-            return _PROBE not in self._apply([{"role": "system", "content": _PROBE}, {"role": "user", "content": "x"}])
-        except TemplateError:
-            return True
-
-    def render(self, system: str | None, texts: Sequence[str]) -> str:
-        """`texts` are the user's and the model's in turn, and the model is to speak next."""
-        if self._conv_type is not None or self.is_completion:
-            return self._in_frames(system, texts)
-        messages = [{"role": ROLES[number % 2], "content": text} for number, text in enumerate(texts)]
-        if system is not None and self.folds_system:
-            messages[0]["content"] = f"{system}\n\n{texts[0]}"
-        elif system is not None:
-            messages.insert(0, {"role": "system", "content": system})
-        try:
-            return self._apply(messages)
-        except TemplateError as error:
+    def frame(self) -> tuple[str, str]:
+        """The text before and after one user message. The first part holds any BOS token."""
+        parts = self.render(turns(_PLACEHOLDER)).split(_PLACEHOLDER)
+        if len(parts) != 2:
             raise UnsupportedModelError(
-                f"The tokenizer's chat template refuses this conversation ({error}). Set conv_type to use another."
+                "The tokenizer's chat template does not show the message once. "
+                f"Set conv_type to one of {list(CONV_TYPES)}."
+            )
+        return parts[0], parts[1]
+
+    def encode_message(self, message: str) -> list[int]:
+        """One user message, ready for the reply. A model without a chat template gets it as plain text."""
+        tokenizer = self._tokenizer
+        if self.is_completion:
+            return leading_ids(tokenizer) + encode_text(tokenizer, message)
+        before, after = self.frame
+        if any_of(control_tokens(tokenizer)).search(message):
+            return encode(tokenizer, [Piece(before), Piece(message, is_literal=True), Piece(after)])
+        return encode(tokenizer, [Piece(self.render(turns(message)))])  # A template may trim the message.
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The model is to speak next."""
+        if any("tool_calls" in message for message in messages) and "tool_calls" not in self.source:
+            warnings.warn("The chat template in use leaves out tool_calls. Put them in the content.", stacklevel=1)
+        if not self.source:
+            return self._in_frames(messages)
+        if any(message["role"] == "system" for message in messages) and not self._has_system_role:
+            messages = _joined([_as_user(message) for message in messages], "user")
+        return self._apply(_joined(messages, "system"))
+
+    @cached_property
+    def _has_system_role(self) -> bool:
+        try:
+            return _PROBE in self._apply([{"role": "system", "content": _PROBE}, *turns("x")])
+        except UnsupportedModelError:
+            return False
+
+    def _check_options(self) -> None:
+        """An option is a variable of the template, and must not reach the code that renders it."""
+        if not self._options:
+            return
+        reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters} - {"tools", "documents"}
+        reserved |= {"self", "messages", "conversations", "raise_exception", *self._tokenizer.special_tokens_map}
+        if named := sorted(reserved & self._options.keys()):
+            raise InputError(f"chat_template_kwargs cannot set {' or '.join(named)}. Leave that out.")
+        if "tools" in self._options:
+            check_tools(self._options["tools"])
+            if "tools" in self.unused_options:
+                raise InputError("The chat template in use cannot show tools. Leave them out, or use another model.")
+
+    def _in_frames(self, messages: Sequence[Message]) -> str:
+        if any(message["role"] == "tool" for message in messages):
+            raise InputError("The chat template in use has no role 'tool'. Send the result as a user's message.")
+        frames, eos = self._frames, self._tokenizer.eos_token or ""
+        first, *rest = messages = _joined(messages, "system")
+        has_system = first["role"] == "system"
+        parts = [self._tokenizer.decode(leading_ids(self._tokenizer))]
+        parts.append(frames.opening.format(system=first["content"]) if has_system else frames.before)
+        said = []
+        for message in rest if has_system else messages:
+            if message["role"] != "assistant":
+                said.append(message["content"])
+                continue
+            parts += ["\n\n".join(said), frames.after, frames.between.format(reply=message["content"].strip(), eos=eos)]
+            said = []
+        return "".join([*parts, "\n\n".join(said), frames.after])
+
+    def _apply(self, messages: Sequence[Message]) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(map(_with_thinking, messages)),
+                chat_template=self.source,
+                tokenize=False,
+                add_generation_prompt=True,
+                **self._options,
+            )
+        except Exception as error:  # A template is a program, and fails in any way on what it does not expect.
+            raise UnsupportedModelError(
+                f"The tokenizer's chat template refuses this conversation ({str(error)[:300]}). "
+                "Correct the messages and options, or set conv_type to use another template."
             ) from None
 
-    def _in_frames(self, system: str | None, texts: Sequence[str]) -> str:
-        turns = _COMPLETION if self._conv_type is None else CONV_TYPES[self._conv_type]
-        eos = self._tokenizer.eos_token or ""
-        parts = [self._before if system is None else self._bos + turns.opening.format(system=system)]
-        for number, text in enumerate(texts):
-            parts.append(turns.between.format(reply=text.strip(), eos=eos) if number % 2 else text + self._after)
-        return "".join(parts)
 
-    def _apply(self, messages: list[dict[str, str]]) -> str:
-        # Some templates print the date, and midnight would otherwise change every token after it.
-        source = _DATE_CALL.sub(lambda call: repr(self._started.strftime(call[2])), self._tokenizer.get_chat_template())
-        return self._tokenizer.apply_chat_template(
-            messages, chat_template=source, tokenize=False, add_generation_prompt=True
-        )
+def merged_options(base: Options | None, changes: Options | None) -> dict[str, Any]:
+    """`changes` over `base`. A value of None takes an option back."""
+    options = {**(base or {}), **_checked(changes)}
+    return {key: value for key, value in options.items() if value is not None and (key, value) != ("tools", [])}
 
 
-def chat_frame(tokenizer: Any, conv_type: str | None = None) -> tuple[str, str] | None:
-    """The text before and after one user message, or None for a model without a chat template.
-
-    The first part holds any BOS token, so tokenize both with `add_special_tokens=False`.
-    """
-    if conv_type is not None:
-        template = _named_template(tokenizer, conv_type)
-        return tokenizer.decode(leading_ids(tokenizer)) + template.before, template.after
-    if not tokenizer.chat_template:
-        return None
-    parts = _render(tokenizer, _PLACEHOLDER).split(_PLACEHOLDER)
-    if len(parts) != 2:
-        raise UnsupportedModelError(
-            f"The tokenizer's chat template does not show the message once. Set conv_type to one of {list(CONV_TYPES)}."
-        )
-    return parts[0], parts[1]
+def with_tools(options: Options | None, tools: Any) -> Options:
+    return _checked(options) if tools is None else {**_checked(options), "tools": tools}
 
 
-def encode_chat(tokenizer: Any, message: str, conv_type: str | None = None) -> list[int]:
-    """One user message, ready for the reply. A model without a chat template gets it as plain text."""
-    frame = chat_frame(tokenizer, conv_type)
-    if frame is None:
-        return leading_ids(tokenizer) + encode_text(tokenizer, message)
-    before, after = frame
-    if conv_type or any_of(control_tokens(tokenizer)).search(message):
-        return encode(tokenizer, [Piece(before), Piece(message, is_literal=True), Piece(after)])
-    return encode(tokenizer, [Piece(_render(tokenizer, message))])  # A template may trim the message.
+def _checked(options: Any) -> Options:
+    if options is not None and not (isinstance(options, Mapping) and all(isinstance(key, str) for key in options)):
+        raise InputError("chat_template_kwargs must be a dict, such as {'enable_thinking': False}. Correct it.")
+    return options or {}
 
 
 def stop_ids(model: Any, tokenizer: Any, conv_type: str | None = None) -> list[int]:
@@ -125,6 +179,23 @@ def _named_template(tokenizer: Any, conv_type: str) -> ConvType:
     return template
 
 
-def _render(tokenizer: Any, message: str) -> str:
-    turn = [{"role": "user", "content": message}]
-    return tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+def _as_user(message: Message) -> Message:
+    return message | {"role": "user"} if message["role"] == "system" else message
+
+
+def _joined(messages: Sequence[Message], role: str) -> list[Message]:
+    """Neighbouring messages of this role become one."""
+    joined = []
+    for is_of_role, group in groupby(messages, lambda message: message["role"] == role):
+        run = list(group)
+        joined += [run[0] | {"content": "\n\n".join(message["content"] for message in run)}] if is_of_role else run
+    return joined
+
+
+def _with_thinking(message: Message) -> Message:
+    """gpt-oss looks for reasoning under this key, and refuses it beside both a text and a tool call."""
+    if "reasoning_content" not in message:
+        return message
+    return message | {
+        "thinking": "" if message["content"] and "tool_calls" in message else message["reasoning_content"]
+    }

@@ -11,9 +11,13 @@ from benchmark.suites.examples import read_examples
 from benchmark.suites.recipes import Recipe, load_recipe
 from benchmark.suites.tasks import GROUPS, TASKS
 from infllm_plus import ConfigError
-from infllm_plus.text.templates import chat_frame, encode_chat, stop_ids
+from infllm_plus.text.templates import ChatTemplate, stop_ids
 from infllm_plus.text.tokens import encode_text
 from tests.support.tiny import tiny_tokenizer
+
+
+def encode_chat(tokenizer, message, conv_type=None):
+    return ChatTemplate(tokenizer, conv_type).encode_message(message)
 
 
 def infinitebench_fields(tmp_path, task, **row):
@@ -96,7 +100,7 @@ def test_named_templates_and_plain_text_start_with_one_bos():
     tokenizer.chat_template = None
     bos = TemplateProcessing(single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)])
     tokenizer.backend_tokenizer.post_processor = bos
-    assert chat_frame(tokenizer) is None
+    assert ChatTemplate(tokenizer, None).is_completion
     assert tokenizer.decode(encode_chat(tokenizer, "Hi")) == "<|im_start|>Hi"
     assert tokenizer.decode(encode_chat(tokenizer, "Hi", "mistral-inst")) == "<|im_start|>[INST] Hi [/INST]"
 
@@ -104,7 +108,7 @@ def test_named_templates_and_plain_text_start_with_one_bos():
 def test_a_template_needs_its_end_of_turn_token_and_stops_there():
     tokenizer = tiny_tokenizer()
     with pytest.raises(ConfigError, match="eot_id"):
-        chat_frame(tokenizer, "llama-3-inst")
+        ChatTemplate(tokenizer, "llama-3-inst")
     tokenizer.add_tokens(["<|eot_id|>"], special_tokens=True)
     model = SimpleNamespace(generation_config=SimpleNamespace(eos_token_id=[7]))
     assert stop_ids(model, tokenizer, "llama-3-inst") == [tokenizer.eos_token_id, 7, len(tokenizer) - 1]

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from infllm_plus import InputError
 from infllm_plus.text import tokens
 from infllm_plus.text.prompt import PromptFormat
-from infllm_plus.text.templates import encode_chat
+from infllm_plus.text.templates import ChatTemplate
 from infllm_plus.text.tokens import Piece, encode, encode_text, encoder_of
 from tests.support.tiny import tiny_tokenizer
 
@@ -29,6 +29,10 @@ KINDS = {  # The normalizer and the pre-tokenizer.
     "metaspace": (None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
     "prepend": (normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]), None),
 }
+
+
+def encode_chat(tokenizer, message, conv_type=None):
+    return ChatTemplate(tokenizer, conv_type).encode_message(message)
 
 
 @cache
