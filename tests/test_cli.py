@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from infllm_plus.facts import generate_facts
 from infllm_plus.files import Source
 from infllm_plus.files.escaping import printable
 from infllm_plus.files.reading import MAX_FILE_BYTES
+from tests.support.chats import forced
 from tests.support.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
 from tests.support.documents import SIZES, TEXT
 from tests.support.pdfs import pdf_of
@@ -167,12 +169,20 @@ def test_bad_input_is_refused_in_one_line_before_the_model_loads(tmp_path, capsy
     assert not output and cause in error
 
 
-def test_the_demo_prints_true_answers_and_scores_the_models(model_options, capsys):
-    assert main(["demo", *model_options, "--set=n_local=160", "--tokens", "400", "--facts", "2", "--seed", "3"]) == 0
+def test_the_demo_plants_its_facts_and_scores_the_models_answers(model_options, capsys, monkeypatch):
+    """The weights are random, so the model is made to say what the text says, except for the second fact."""
+    facts, ask = generate_facts(3, seed=3), Document.ask
+
+    def copying(document, question, tokens, prefix):
+        said = re.search(rf"{re.escape(prefix)}( \w+)", document.text)[1]
+        return ask(document, question, tokens, prefix, **forced(" nobody" if question == facts[1].question else said))
+
+    monkeypatch.setattr(Document, "ask", copying)
+    assert main(["demo", *model_options, "--set=n_local=160", "--tokens", "400", "--facts", "3", "--seed", "3"]) == 0
     output = capsys.readouterr().out
-    assert all(fact.question in output and f"true:  {fact.answer}" in output for fact in generate_facts(2, seed=3))
+    assert all(fact.question in output and f"true:  {fact.answer}" in output for fact in facts)
+    assert re.findall(r"\[(right|wrong)\]", output) == ["right", "wrong", "right"] and "Recalled 2 of 3" in output
     assert "400 tokens" in output and "Device memory" in output and "Host memory" in output
-    assert "Recalled 0 of 2" in output  # the weights are random
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="needs a folder that even root cannot write in")

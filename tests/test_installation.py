@@ -13,6 +13,7 @@ import pytest
 
 from infllm_plus import __version__
 from infllm_plus.config.sources import shipped_configs
+from infllm_plus.facts import generate_facts
 from tests.support.tiny import save_tiny_checkpoint
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -87,5 +88,6 @@ def test_demo_and_ask_run_from_another_folder_with_a_shipped_config(environment,
     checkpoint = save_tiny_checkpoint(tmp_path / "tiny", max_position_embeddings=8192)
     (tmp_path / "book.txt").write_text("The captain is Ahab.")
     *demo, answer = run(environment / "bin/python", "-c", COMMANDS, checkpoint, cwd=tmp_path).stdout.splitlines()
-    assert "Recalled 0 of 1." in demo  # The weights are random.
+    [fact] = generate_facts(1, seed=0)
+    assert any(re.fullmatch(rf"{re.escape(fact.question)}.*passage 1 of 1\)", line) for line in demo)
     assert [passage["text"] for passage in json.loads(answer)["passages"]] == ["The captain is Ahab."]

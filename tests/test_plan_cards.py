@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from infllm_plus import patch_model, plan_memory
+from infllm_plus import MemoryCache, patch_model, plan_memory
 from infllm_plus.hf import admission
 from infllm_plus.hf.patch import patch_of
 from infllm_plus.plan import machine
 from infllm_plus.plan.card import split_bytes
 from tests.support.pretend_card import pretend_card
-from tests.support.runs import patched
+from tests.support.runs import feed, patched
 from tests.support.tiny import TINY, random_ids, tiny_config, tiny_model
 
 MIB, GIB = 2**20, 2**30
@@ -25,12 +25,23 @@ def on_a_card(tokens="64k", host_memory="64GiB", **settings):
     return plan_memory(tiny_config(**shape), sizes, tokens=tokens, **budgets, **settings)
 
 
+@pytest.mark.parametrize("is_saved", [True, False], ids=["fetched from a save", "relayed to unpinned slabs"])
+def test_the_pinned_memory_through_which_blocks_pass_is_planned(is_saved):
+    settings = TINY | {"topk": 6, "chunk_size": 64, "backend": "torch", "pin_memory": is_saved}
+    model, ids = patch_model(tiny_model(head_dim=128), settings), random_ids(296)
+    feed(model, cache := MemoryCache(model), ids[:, :292], read_only=True)
+    with pretend_card() as card:
+        model = patch_model(tiny_model(head_dim=128).cuda(), settings)
+        cache = MemoryCache.import_state(model, *cache.export_state()) if is_saved else MemoryCache(model)
+        feed(model, cache, ids[:, cache.get_seq_length() :].cuda())
+        # This card copies at once, so it holds one batch where a real one may hold four.
+        assert card.pinned.peak_bytes <= plan_memory(model, tokens=296).staging_bytes <= 4 * card.pinned.peak_bytes
+        cache.reset()  # Gives the pinned memory back while there is a card.
+
+
 def test_fetched_blocks_are_staged_inside_the_hosts_budget():
-    batch = 48 * 2 * 2 * 64 * 128 * 2
-    assert on_a_card(pin_memory=False, async_global_stream=False).staging_bytes == batch
     assert on_a_card(tokens=100).staging_bytes == on_a_card(type="stream-llm").staging_bytes == 0
     plan = on_a_card()
-    assert plan.staging_bytes == 4 * 4 * MIB
     assert on_a_card(host_memory=plan.host_bytes + plan.staging_bytes).fits
     short = on_a_card(host_memory=plan.host_bytes)
     assert not short.fits
@@ -38,9 +49,10 @@ def test_fetched_blocks_are_staged_inside_the_hosts_budget():
 
 
 def test_a_graph_has_a_pool_and_a_second_workspace_and_a_cpu_has_neither():
-    without_kernels = on_a_card(backend="torch", cuda_graphs=True)
-    assert on_a_card().items["workspace"] == without_kernels.items["workspace"] == 32 * MIB
-    assert on_a_card(cuda_graphs=True).items["workspace"] > 86 * MIB
+    """Only a real card can show their sizes."""
+    plain, graphed = on_a_card(), on_a_card(cuda_graphs=True)
+    assert on_a_card(backend="torch", cuda_graphs=True).items["workspace"] == plain.items["workspace"] > 0
+    assert graphed.device_bytes - plain.device_bytes > plain.items["workspace"]
     on_the_cpu = plan_memory(tiny_config(), TINY, tokens=500, device_map="cpu")
     assert ("workspace" in on_the_cpu.items, on_the_cpu.staging_bytes) == (False, 0)
 

@@ -61,7 +61,8 @@ def _relay_bytes(shape: Shape, setup: Setup, tokens: int) -> int:
         return 0
     piece = min(blocks, -(-sizes.chunk_size // sizes.block_size)) * block_bytes(shape, setup)
     stored = blocks * block_bytes(shape, setup) * sum(layer.retrieves for layer in setup.layers)
-    return -(-min(stored, MOST_BATCHES * (BATCH_BYTES + piece)) // piece) * _as_pinned(piece)
+    # A piece is cut where a slab ends, so it may have any size, which pinning rounds up to less than twice as much.
+    return 2 * min(stored, MOST_BATCHES * (BATCH_BYTES + piece))
 
 
 def _as_pinned(size: int) -> int:

@@ -146,7 +146,7 @@ def test_scoring_the_gold_answer_changes_no_prediction(inputs, tmp_path, kind):
     pred.main(arguments(inputs, tmp_path / "plain", f"type={kind}"))
     pred.main(arguments(inputs, tmp_path / "gold", f"type={kind}", "--gold_logprob"))
     rows = rows_of(tmp_path / "gold")
-    assert all(row.pop("gold_logprob") < 0 for row in rows)
+    assert len(rows) == ROWS and all(row.pop("gold_logprob") < 0 for row in rows)
     assert rows == rows_of(tmp_path / "plain")
 
 
