@@ -5,8 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
-from benchmark.provenance import check_same_revision
-from benchmark.provenance import resumed_config
+from benchmark.provenance import check_same_revision, resumed_config
 from infllm_plus.errors import InputError
 from infllm_plus.files.json_files import encode_row, field, read_rows, replacing
 

@@ -7,8 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from benchmark.provenance import check_same_revision
-from benchmark.provenance import resumed_config
+from benchmark.provenance import check_same_revision, resumed_config
 from infllm_plus.errors import ConfigError, InputError
 from infllm_plus.files.json_files import Row, encode_row, field, read_json, read_rows, replacing, write_json
 

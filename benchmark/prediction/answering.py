@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from benchmark.provenance import describe_heads
-from benchmark.replies import generate_replies
-from benchmark.replies import is_cut_in_reasoning
+from benchmark.replies import generate_replies, is_cut_in_reasoning
 from benchmark.suites.examples import Example
 from benchmark.suites.recipes import Recipe
 from benchmark.suites.tasks import Task

@@ -25,9 +25,7 @@ from infllm_plus import ConfigError, Document, InputError, load_model, patch_mod
 from infllm_plus.files.escaping import printable_name
 from infllm_plus.files.json_files import digest
 from infllm_plus.question_sets.forms import Entry
-from infllm_plus.question_sets.texts import Question
-from infllm_plus.question_sets.texts import Text
-from infllm_plus.question_sets.texts import join_entries
+from infllm_plus.question_sets.texts import Question, Text, join_entries
 from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS
 from infllm_plus.text.tokens import encode_text
 

@@ -5,16 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
-from benchmark.intervals import Interval
-from benchmark.intervals import mean_interval
-from benchmark.intervals import mean_of_intervals
+from benchmark.intervals import Interval, mean_interval, mean_of_intervals
 from benchmark.scoring.predictions import ScoredFolder
 from benchmark.scoring.scorer import Scorer
 from benchmark.suites.tasks import Task
-from infllm_plus.files.json_files import Row
-from infllm_plus.files.json_files import write_json
-from infllm_plus.versions import package_versions
-from infllm_plus.versions import source_commit
+from infllm_plus.files.json_files import Row, write_json
+from infllm_plus.versions import package_versions, source_commit
 
 FORMAT_VERSION = 1
 DETAILS_NAME = "result_details.json"

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from benchmark.intervals import Bounds
-from benchmark.intervals import Interval
-from benchmark.intervals import paired_interval
+from benchmark.intervals import Bounds, Interval, paired_interval
 from benchmark.markdown import markdown_table
 from benchmark.scoring.predictions import ScoredFolder
 from benchmark.scoring.summary import breakdown, by_category, category_means, percent, summarize
