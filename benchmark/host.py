@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmark.command import run_command
 from infllm_plus import MemoryCache, patch_model
+from infllm_plus.engine.batch import BatchAttention
 from infllm_plus.hf.cache import CACHE_ARGUMENT
-from infllm_plus.hf.passes import Pass
 from infllm_plus.ops.backends import triton_backend
 
 _CHUNK = 2048
@@ -47,7 +47,7 @@ def host_seconds(layers: int = 32, chunks: int = 40) -> float:
     from infllm_plus.ops.kernels.launch import Card
 
     spent: list[float] = []
-    attend, backend = Pass.attend, triton_backend()
+    attend, backend = BatchAttention.attend, triton_backend()
 
     def timed(*arguments: Any) -> torch.Tensor:
         start = time.perf_counter()
@@ -56,7 +56,7 @@ def host_seconds(layers: int = 32, chunks: int = 40) -> float:
         return output.zero_()
 
     with ExitStack() as stubs:
-        stubs.enter_context(patch.object(Pass, "attend", timed))
+        stubs.enter_context(patch.object(BatchAttention, "attend", timed))
         stubs.enter_context(patch("infllm_plus.methods.setup.choose_backend", lambda *_: backend))
         for name in ("attention", "lowbit", "span", "splits"):
             module = import_module(f"infllm_plus.ops.kernels.{name}")

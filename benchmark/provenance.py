@@ -19,7 +19,7 @@ def describe_environment(model_name: str) -> dict[str, Any]:
     """Plain JSON data, free of host and user names."""
     import torch  # Slow to import, and benchmark.pred checks its input first.
 
-    from infllm_plus.hf.loading.revision import model_revision
+    from infllm_plus.loading.revision import model_revision
     from infllm_plus.plan.machine import host_memory
 
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
@@ -40,7 +40,7 @@ def describe_environment(model_name: str) -> dict[str, Any]:
 
 def describe_heads(model: Any) -> dict[str, Any]:
     """For each result, since a model's retrieval heads are found only when it first needs them."""
-    from infllm_plus.hf.installed import patch_of  # Slow to import.
+    from infllm_plus.engine.patch import patch_of  # Slow to import.
 
     heads = (patch := patch_of(model)) and patch.setup.retriever.head_names
     return {"retrieval_heads": list(heads)} if heads else {}

@@ -4,17 +4,16 @@ import argparse
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from infllm_plus.config import Config, derive_sizes, load_config, parse_overrides
+from infllm_plus.config import Config, derive_sizes, load_config, parse_overrides, types
 from infllm_plus.config.counts import at_least
-from infllm_plus.config.schema import RETRIEVING_TYPES, AttentionType
 from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import ConfigError
 from infllm_plus.facts import default_haystack
 from infllm_plus.files import read_text
 
-TYPES = get_args(AttentionType)
+TYPES = tuple(types.TYPES)
 WINDOW_TYPES = ("stream-llm", "infinite-lm")
 MODEL_SETTINGS = ("path", "tokenizer_path", "dtype", "quantization", "conv_type", "chat_template_kwargs")
 
@@ -34,7 +33,7 @@ class Setup:
 
     def patch_config(self, trained_window: int) -> Config:
         """A window-only type made from a retrieving config gets the retrieved tokens as more window: an equal span."""
-        if self.method not in WINDOW_TYPES or self.config.type not in RETRIEVING_TYPES:
+        if self.method not in WINDOW_TYPES or not types.TYPES[self.config.type].selects_blocks:
             return load_config(self.config, type=self.method)
         sizes = derive_sizes(self.config, trained_window)
         n_local = sizes.n_local + sizes.topk * sizes.block_size

@@ -19,9 +19,9 @@ from infllm_plus.errors import (
 if TYPE_CHECKING:
     from infllm_plus.document import Chat, Document
     from infllm_plus.hf.cache import MemoryCache
-    from infllm_plus.hf.loading import load_model, plan_memory
     from infllm_plus.hf.patch import patch_model, unpatch_model
     from infllm_plus.hf.settings import settings_of
+    from infllm_plus.loading import load_model, plan_memory
 
 __version__ = "0.1.0"
 
@@ -52,9 +52,9 @@ _LAZY_MODULES = {
     "Chat": "infllm_plus.document",
     "Document": "infllm_plus.document",
     "MemoryCache": "infllm_plus.hf.cache",
-    "load_model": "infllm_plus.hf.loading",
+    "load_model": "infllm_plus.loading",
     "patch_model": "infllm_plus.hf.patch",
-    "plan_memory": "infllm_plus.hf.loading",
+    "plan_memory": "infllm_plus.loading",
     "settings_of": "infllm_plus.hf.settings",
     "unpatch_model": "infllm_plus.hf.patch",
 }

@@ -13,12 +13,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from infllm_plus.document.reading import read_into
+from infllm_plus.engine.heads import calibrate
+from infllm_plus.engine.patch import Patch, require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.facts import generate_facts, plant
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, open_cache
-from infllm_plus.hf.heads import calibrate
-from infllm_plus.hf.installed import Patch, decoder_of, require_patch
 from infllm_plus.hf.patch import patch_model
+from infllm_plus.models.decoder import decoder_of
 from infllm_plus.question_sets.texts import Question, Text
 from infllm_plus.retrieval.heads import Head, Queries, best_heads
 from infllm_plus.retrieval.retriever import Retriever
@@ -50,14 +51,14 @@ def score_layers(model: Any, tokenizer: Any, haystack: str, facts: int = 16, see
     depths = torch.linspace(*_DEPTHS, facts, device="cpu").tolist()
     planted = plant(haystack, [fact.statement for fact in drawn], depths=depths)
     questions = [Question(0, fact.question, [], [span]) for fact, span in zip(drawn, planted.spans, strict=True)]
-    candidates = tuple(layer.number for layer in require_patch(model).setup.layers if layer.retrieves)
+    candidates = tuple(layer.number for layer in require_patch(model).setup.layers if layer.is_global)
     with _patched_afresh(model, retrieval_layers=candidates) as patch:
         retriever = patch.setup.retriever
         alone = {number: replace(retriever, ropes={number: retriever.ropes[number]}) for number in candidates}
         if retriever.needs_calibration:
-            trials, make_head = calibrate(patch, patch.setup, patch.sizes.chunk_size, progress=True)
+            grades, make_head = calibrate(patch, patch.setup, patch.sizes.chunk_size, progress=True)
             for number, own in alone.items():
-                own.heads = tuple(map(make_head, best_heads([trial for trial in trials if trial.layer == number])))
+                own.heads = tuple(map(make_head, best_heads([grade for grade in grades if grade.layer == number])))
             retriever.heads = tuple(head for own in alone.values() for head in own.heads or ())
         rankers = _ask(model, tokenizer, Text(planted.text, questions), [fact.answer_prefix for fact in drawn])
         if len(rankers) < facts:
@@ -73,9 +74,9 @@ def refine_heads(model: Any, tokenizer: Any, text: Text) -> Refined:
     """Start from the calibrated heads, and add or drop one at a time while that ranks the evidence higher."""
     with _patched_afresh(model, block_scorer=None) as patch:
         retriever = patch.setup.retriever
-        trials, make_head = calibrate(patch, patch.setup, patch.sizes.chunk_size, progress=True)
-        calibrated = frozenset(map(make_head, best_heads(trials)))
-        retriever.heads = _in_order(calibrated | set(map(make_head, best_heads(trials, _CANDIDATES_FOR_A_HEAD))))
+        grades, make_head = calibrate(patch, patch.setup, patch.sizes.chunk_size, progress=True)
+        calibrated = frozenset(map(make_head, best_heads(grades)))
+        retriever.heads = _in_order(calibrated | set(map(make_head, best_heads(grades, _CANDIDATES_FOR_A_HEAD))))
         rankers = _ask(model, tokenizer, text, [""] * len(text.questions))
         if len(rankers) < _FEWEST_QUESTIONS:
             raise InputError(
@@ -130,7 +131,7 @@ def _ask(model: Any, tokenizer: Any, text: Text, prefixes: Sequence[str]) -> lis
         return []
     cache, state = open_cache(MemoryCache(model), patch, decoder_of(model))
     read_into(cache, model, ids[:read], progress=True)
-    layers = dict(enumerate(state.rows[0].layers))
+    layers = state.sequences[0].method.searchable
 
     def block_at(character: int) -> int:
         return (bisect_right(starts, character) - 1 - sizes.n_init) // sizes.block_size
@@ -150,7 +151,8 @@ def _ask(model: Any, tokenizer: Any, text: Text, prefixes: Sequence[str]) -> lis
         evidence = [slice(block_at(start), block_at(end - 1) + 1) for start, end in question.evidence]
         if all(blocks.start >= 0 and blocks.stop <= evicted for blocks in evidence):
             fork, forked = open_cache(cache.fork(), patch, decoder_of(model))
-            forked.report_queries = (queries := {}).update
+            queries: dict[int, Queries] = {}
+            forked.report_queries = queries.update
             prompt = torch.tensor([[*ids[read:kept], *question_ids]], device=model.device)
             model(prompt, logits_to_keep=1, **{CACHE_ARGUMENT: fork})
             rankers.append(ranker(queries, evidence))

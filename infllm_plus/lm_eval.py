@@ -12,10 +12,10 @@ from infllm_plus import __version__
 from infllm_plus.config import ConfigSource
 from infllm_plus.errors import ConfigError, InputError, MissingDependencyError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
-from infllm_plus.hf.loading import load_model
-from infllm_plus.hf.loading.revision import model_revision
 from infllm_plus.hf.loss import POSITIONS_AT_ONCE
 from infllm_plus.hf.patch import patch_of
+from infllm_plus.loading import load_model
+from infllm_plus.loading.revision import model_revision
 from infllm_plus.versions import source_commit
 
 try:

@@ -28,7 +28,7 @@ class Rope:
         return 2 * len(self.frequencies)
 
     def table(self, start: int, count: int, device: torch.device) -> Table:
-        """Cosines and signed sines for `count` positions, each [count, rotated features]."""
+        """Cosines and signed sines for `count` positions, each [count, rotated head_dim]."""
         return self.table_of_runs((start,), count, device)
 
     def table_of_runs(self, starts: Sequence[int], count: int, device: torch.device) -> Table:
@@ -58,7 +58,7 @@ class Rope:
         return self._means[distances, device]
 
     def rotate(self, states: Tensor, table: Table) -> Tensor:
-        """Rotate `states` [heads, tokens, features] in float32, and return them in their own dtype."""
+        """Rotate `states` [heads, tokens, head_dim] in float32, and return them in their own dtype."""
         cos, sin = table
         width = cos.shape[-1]
         if width == 0:

@@ -16,7 +16,7 @@ from infllm_plus import Chat, Document, MemoryBudgetError, MemoryCache, load_mod
 from infllm_plus.calibration import score_layers
 from infllm_plus.facts import default_haystack
 from infllm_plus.hf.cache import CACHE_ARGUMENT
-from infllm_plus.ops.trial import Trial
+from infllm_plus.ops.self_test import SelfTest
 from tests.support.pretend_card import pretend_card
 from tests.support.runs import assert_close, feed, in_calls
 from tests.support.tiny import TINY, TYPES, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
@@ -161,7 +161,7 @@ FLOWS = {
     "prompt lookup": partial(generate, prompt_lookup_num_tokens=3),
     "int8 store": partial(read_and_decode, kv_dtype="int8"),
     "index on the host": partial(read_and_decode, faiss=True),
-    "relayed copies": partial(read_and_decode, pin_memory=False),
+    "staged copies": partial(read_and_decode, pin_memory=False),
     "plain copies": partial(read_and_decode, pin_memory=False, async_global_stream=False),
     "question_first": partial(read_and_decode, question_first=True),
     "best_last": partial(read_and_decode, best_last=True),
@@ -178,14 +178,14 @@ FLOWS = {
 
 
 @pytest.fixture
-def no_trial(monkeypatch):
-    """Each new card would try its backend again, which takes as long as a flow. The 16-bit tests keep the trial."""
-    monkeypatch.setattr(Trial, "run", lambda trial, backend: None)
+def no_self_test(monkeypatch):
+    """Each new card would try its backend again, which takes as long as a flow. The 16-bit tests keep the self-test."""
+    monkeypatch.setattr(SelfTest, "run", lambda test, backend: None)
 
 
 @pytest.mark.filterwarnings("ignore:The tokenizer of", "ignore:spill_dir")
 @pytest.mark.parametrize("name", FLOWS)
-def test_a_flow_gives_what_it_gives_on_the_cpu(name, tmp_path, no_trial):
+def test_a_flow_gives_what_it_gives_on_the_cpu(name, tmp_path, no_self_test):
     expected = FLOWS[name]("cpu", tmp_path)
     for default_device in (False, True):
         with pretend_card(default_device=default_device) as card:
@@ -211,7 +211,7 @@ def test_16_bit_models_run_on_the_cards_that_people_have(description, dtype, bac
     assert_close(got[0].float(), expected[0], tolerance)
 
 
-def test_triton_s_kernels_get_only_tensors_on_the_card(no_trial):
+def test_triton_s_kernels_get_only_tensors_on_the_card(no_self_test):
     def run(device, backend):
         model = model_on(device, backend=backend, n_local=8, topk=1, exc_block_size=8)
         return in_calls(model, IDS[:1, :37].to(device), [36, 1])
@@ -247,7 +247,7 @@ def test_blocks_are_stored_in_pinned_memory_and_the_index_on_the_card():
     [{}, {"kv_dtype": "int8"}, {"best_last": True}, *({"type": kind} for kind in TYPES if "inf-llm" not in kind)],
     ids=str,
 )
-def test_decoding_waits_only_to_vote(settings, no_trial):
+def test_decoding_waits_only_to_vote(settings, no_self_test):
     """More than a block is decoded, so there is an eviction. inf-llm is absent, since it selects at every token."""
     with pretend_card() as card:
         model, ids = model_on("cuda", renew_every=10, **settings), IDS[:1].cuda()

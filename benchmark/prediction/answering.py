@@ -10,10 +10,10 @@ from benchmark.replies import generate_replies, is_cut_in_reasoning
 from benchmark.suites.examples import Example
 from benchmark.suites.recipes import Recipe
 from benchmark.suites.tasks import Task
+from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.files.json_files import Row, digest
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
-from infllm_plus.hf.installed import require_patch
 from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS, ReplyParser
 from infllm_plus.text.reply_formats import answer_opening
 from infllm_plus.text.templates import ChatTemplate, stop_ids

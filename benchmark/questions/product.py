@@ -19,8 +19,8 @@ from infllm_plus.document.content import Content
 from infllm_plus.document.document import UNREAD_TOKENS
 from infllm_plus.document.identity import stored_settings
 from infllm_plus.document.passages import Extent, attended_tokens, cut_passages
+from infllm_plus.engine.patch import require_patch
 from infllm_plus.hf.cache import CACHE_ARGUMENT, Selection
-from infllm_plus.hf.installed import require_patch
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.reply import ReplyParser
 from infllm_plus.text.templates import stop_ids

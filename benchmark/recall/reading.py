@@ -9,8 +9,8 @@ from transformers import DynamicCache
 
 from infllm_plus.document.identity import stored_settings
 from infllm_plus.document.reading import read_into
+from infllm_plus.engine.patch import require_patch
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
-from infllm_plus.hf.installed import require_patch
 from infllm_plus.hf.patch import patch_of
 
 AfterPiece = Callable[[MemoryCache], None]

@@ -15,13 +15,14 @@ from benchmark.speed.clock import timed
 from benchmark.speed.contenders import ALL_MISS, NO_CONTEXT, OFFLOADED, Contender, Workload
 from benchmark.speed.shapes import SHAPES
 from infllm_plus.config import Config
+from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, state_of
-from infllm_plus.hf.installed import require_patch
-from infllm_plus.hf.loading import load_model
-from infllm_plus.hf.loading.placement import choose_dtype
 from infllm_plus.hf.patch import patch_model, unpatch_model
-from infllm_plus.methods.inf_llm_plus import SpanLayer
+from infllm_plus.loading import load_model
+from infllm_plus.loading.placement import choose_dtype
+from infllm_plus.methods.inf_llm_plus import InfLLMPlus
+from infllm_plus.methods.span import SpanLayer
 from infllm_plus.text.tokens import encode_text
 
 CPU_WARM_UP_TOKENS = 256
@@ -102,8 +103,11 @@ class Runner:
     def _empty_block_caches_before_a_renewal(self) -> None:
         state = state_of(self.cached[CACHE_ARGUMENT])
         assert state is not None
-        for row in state.rows:
-            for layer in row.layers if row.length == row.selector.state.renew_at else ():
+        for sequence in state.sequences:
+            renews = (
+                isinstance(method := sequence.method, InfLLMPlus) and sequence.length == method.selector.state.renew_at
+            )
+            for layer in method.layers if renews else ():
                 if isinstance(layer, SpanLayer):
                     layer.forget_cached_blocks()
 

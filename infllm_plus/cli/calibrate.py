@@ -54,8 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _print_heads(model: Any) -> None:
     from infllm_plus.calibration import require_selection
-    from infllm_plus.hf.heads import find_heads
-    from infllm_plus.hf.installed import require_patch
+    from infllm_plus.engine.heads import find_heads
+    from infllm_plus.engine.patch import require_patch
 
     require_selection(patch := require_patch(model))
     if patch.config.block_scorer is not None:
@@ -79,7 +79,7 @@ def _print_refined(model: Any, tokenizer: Any, entries: list[Entry], tokens: int
 
 def _print_layers(model: Any, tokenizer: Any, haystack: str, arguments: argparse.Namespace) -> None:
     from infllm_plus.calibration import score_layers
-    from infllm_plus.hf.installed import require_patch
+    from infllm_plus.engine.patch import require_patch
 
     haystack, _ = first_tokens(tokenizer, haystack, arguments.tokens or _SPANS_READ * require_patch(model).sizes.span)
     scores = score_layers(model, tokenizer, haystack, arguments.facts or _FACTS)

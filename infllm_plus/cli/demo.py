@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     haystack, name = haystack_from(arguments)
 
     from infllm_plus import Document, load_model
-    from infllm_plus.hf.installed import require_patch
+    from infllm_plus.engine.patch import require_patch
 
     print(f"Loading {printable_name(str(config.path))}", flush=True)
     model, tokenizer = load_model(config)

@@ -15,7 +15,7 @@ SUMMARY = "Print the versions and devices, and try each backend against the refe
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), help="(default: what suits each device)")
-    parser.add_argument("--head-size", type=at_least(2), default=128, metavar="N", help="features (default: 128)")
+    parser.add_argument("--head-size", type=at_least(2), default=128, metavar="N", help="head_dim (default: 128)")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"{name:<14}{versions.get(name, 'not installed')}", flush=True)
     import torch
 
-    from infllm_plus.hf.loading.placement import native_dtype
+    from infllm_plus.loading.placement import native_dtype
 
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
     if torch.backends.mps.is_available():
@@ -58,7 +58,7 @@ def _describe(device: "torch.device") -> str:
     return f"{device}: {name}, {free} free of {total}"
 
 
-def _try_backends(device: "torch.device", dtype: "torch.dtype", features: int) -> list[str]:
+def _try_backends(device: "torch.device", dtype: "torch.dtype", head_dim: int) -> list[str]:
     """Print each one's result, and return those that fail."""
     from infllm_plus.ops.choosing import order, try_backend, unsuited
 
@@ -66,7 +66,7 @@ def _try_backends(device: "torch.device", dtype: "torch.dtype", features: int) -
     for name in order(dtype):
         if reason := unsuited(name, device, dtype):
             result = f"not tried: {reason}"
-        elif isinstance(found := try_backend(name, device, dtype, features), str):
+        elif isinstance(found := try_backend(name, device, dtype, head_dim), str):
             result = f"FAILS: {found}"
             failed.append(name)
         elif name == "flash-attn":

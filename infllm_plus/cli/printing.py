@@ -3,10 +3,9 @@
 import json
 import re
 import sys
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import PurePath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from infllm_plus.cli.terminal import excerpt, excerpt_lines
 from infllm_plus.files.escaping import printable
@@ -24,7 +23,7 @@ def print_piece(text: str) -> None:
     print(printable(text), end="", flush=True)
 
 
-def printers() -> dict[str, Callable[[str], None]]:
+def printers() -> dict[str, Any]:
     """`stream` and `stream_reasoning` for one answer. Reasoning is no part of it, so that goes to standard error."""
     is_reasoning = False
 

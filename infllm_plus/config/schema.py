@@ -10,19 +10,17 @@ from infllm_plus.config.heads import head_names
 from infllm_plus.config.limits import check_limits
 from infllm_plus.config.scorers import find_scorer
 from infllm_plus.config.template_options import TemplateOptions
+from infllm_plus.config.types import TypeName
 from infllm_plus.config.values import convert
 
-AttentionType = Literal["inf-llm-plus", "inf-llm", "stream-llm", "infinite-lm", "origin"]
 CacheStrategy = Literal["lru", "fifo", "lru-s"]
-RETRIEVING_TYPES = ("inf-llm-plus", "inf-llm")  # These store blocks, and select among them.
-SINGLE_SPAN_TYPES = ("inf-llm-plus", "origin")  # Every layer attends to one buffer, which a kernel can address.
 
 
 @dataclass(frozen=True)
 class Config:
     """An experiment file, flattened. `None` means "derive it from the model"."""
 
-    type: AttentionType = "inf-llm-plus"
+    type: TypeName = "inf-llm-plus"
 
     n_init: int | None = None
     n_local: int | None = None

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from infllm_plus.config.schema import RETRIEVING_TYPES, Config
+from infllm_plus.config.schema import Config
+from infllm_plus.config.types import TYPES
 from infllm_plus.errors import ConfigError
 
 LARGEST_DERIVED_SPAN = 8192
@@ -54,7 +55,7 @@ def derive_sizes(config: Config, trained_window: int) -> Sizes:
     budget = config.span or min(trained_window, LARGEST_DERIVED_SPAN)
     # A longer span goes to the window and the selection: larger blocks and steps would make selecting coarser.
     scale = min(budget, LARGEST_DERIVED_SPAN)
-    retrieves = config.type in RETRIEVING_TYPES
+    retrieves = TYPES[config.type].selects_blocks
 
     n_init = _set_or(config.n_init, max(1, scale // 64))
     block_size = _set_or(config.block_size, max(2, scale // 128, config.repr_topk or 0))
@@ -79,7 +80,7 @@ def derive_sizes(config: Config, trained_window: int) -> Sizes:
         max_cached_block=_set_or(config.max_cached_block, 2 * topk),
         chunk_size=_set_or(config.chunk_size, DEFAULT_CHUNK_SIZE),
     )
-    if config.span and config.type != "origin":
+    if config.span and TYPES[config.type].has_span:
         _check_span(config, config.span, sizes)
     if sizes.topk > sizes.max_cached_block:
         raise ConfigError(
@@ -91,7 +92,7 @@ def derive_sizes(config: Config, trained_window: int) -> Sizes:
 
 def is_span_fixed(config: Config) -> bool:
     """Whether the sizes that would follow `span` are all set."""
-    return config.n_local is not None and (config.topk is not None or config.type not in RETRIEVING_TYPES)
+    return config.n_local is not None and (config.topk is not None or not TYPES[config.type].selects_blocks)
 
 
 def _check_span(config: Config, span: int, sizes: Sizes) -> None:

@@ -15,6 +15,7 @@ from infllm_plus.config.amounts import Bytes, Fraction, as_bytes, as_fraction
 from infllm_plus.config.calibrated import LayersByModel, short_name
 from infllm_plus.config.counts import MULTIPLIERS
 from infllm_plus.config.template_options import TemplateOptions, as_template_options
+from infllm_plus.config.types import TYPES, TypeName
 from infllm_plus.errors import ConfigError
 
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -40,8 +41,9 @@ def convert(key: str, value: Any, annotation: Any) -> Any:
 
 
 def _reader(kind: Any) -> tuple[Callable[[Any], Any], str]:
-    if get_origin(kind) is Literal:
-        return partial(_as_choice, get_args(kind)), "one of " + ", ".join(get_args(kind))
+    if kind is TypeName or get_origin(kind) is Literal:
+        choices = tuple(TYPES) if kind is TypeName else get_args(kind)
+        return partial(_as_choice, choices), "one of " + ", ".join(choices)
     return _READERS[kind]
 
 

@@ -11,10 +11,10 @@ from infllm_plus.document.document import Document, with_prompt
 from infllm_plus.document.generation import generate_reply, prepare_reply
 from infllm_plus.document.reading import PrefixCache
 from infllm_plus.document.turn import Turn
+from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.files import check_text
 from infllm_plus.hf.cache import CacheStats, MemoryCache
-from infllm_plus.hf.installed import require_patch
 from infllm_plus.text.messages import Message, checked_messages
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.templates import Options, merged_options, with_tools

@@ -15,11 +15,11 @@ from infllm_plus.document.content import Content
 from infllm_plus.document.generation import as_tensor, generate_reply, prepare_reply
 from infllm_plus.document.passages import Extent, cut_passages
 from infllm_plus.document.reading import read_into
+from infllm_plus.engine.admission import admit
+from infllm_plus.engine.patch import Patch, require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.files import Source, check_question, check_text
-from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CacheStats, MemoryCache
-from infllm_plus.hf.installed import Patch, require_patch
 from infllm_plus.plan.shape import Workload
 from infllm_plus.text.prompt import REJOINED_CHARACTERS, PromptFormat
 from infllm_plus.text.templates import Options, merged_options
@@ -77,7 +77,7 @@ class Document:
         state = {name.removeprefix(_CACHE_PREFIX): tensor for name, tensor in tensors.items()}
         cache = MemoryCache.import_state(model, state, saved["cache"]) if saved["cache"] else MemoryCache(model)
         # It keeps its template options, but for those that the config has changed since.
-        then, now = saved.get("configured_options") or {}, require_patch(model).config.chat_template_kwargs or {}
+        then, now = saved.get("configured_options") or {}, dict(require_patch(model).config.chat_template_kwargs or {})
         changes = {key: value for key, value in now.items() if (key, value) not in then.items()}
         return with_prompt(cls(model, tokenizer, content, cache), None, changes)
 
@@ -180,7 +180,7 @@ def check_question_fits(model: Any, tokenizer: Any, text: str, question: str, an
 
 
 def _room(patch: Patch) -> int | None:
-    return None if patch.config.type == "origin" else patch.sizes.n_local
+    return patch.sizes.n_local if patch.setup.method.is_bounded else None
 
 
 def _read_on(cache: MemoryCache, model: Any, ids: array, progress: bool) -> MemoryCache:

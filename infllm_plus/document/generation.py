@@ -10,10 +10,10 @@ from transformers import StoppingCriteriaList
 
 from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.document.passages import Extent, attended_tokens
+from infllm_plus.engine.admission import admit
+from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
-from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
-from infllm_plus.hf.installed import require_patch
 from infllm_plus.plan.shape import Workload
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS, Delta, ReplyParser, ReplyStreamer
@@ -93,7 +93,7 @@ def generate_reply(model: Any, start: MemoryCache, ids: array, question_start: i
     """
     parser, options = reply
     patch, beams, question = require_patch(model), beam_count(model, options), len(ids) - question_start
-    held, is_dense = min(question_start, start.get_seq_length()), patch.config.type == "origin"
+    held, is_dense = min(question_start, start.get_seq_length()), not patch.setup.method.is_bounded
     admit(patch, patch.setup, Workload(((held, len(ids)),), rows=beams, question=question))
     cache = start.fork()
     if held < cache.get_seq_length():

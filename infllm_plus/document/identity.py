@@ -5,12 +5,11 @@ from typing import Any
 
 import xxhash
 
-from infllm_plus.config.schema import RETRIEVING_TYPES
 from infllm_plus.document.storage import json_digest
+from infllm_plus.engine.patch import Patch
 from infllm_plus.errors import CacheError, UnsupportedModelError
-from infllm_plus.hf.fingerprint import weight_samples
-from infllm_plus.hf.installed import Patch
-from infllm_plus.hf.parallel import count_ranks
+from infllm_plus.models.fingerprint import weight_samples
+from infllm_plus.models.parallel import count_ranks
 from infllm_plus.text.tokens import encode_text, surrounding_ids
 
 # Named one by one, since a whole config changes with each release of transformers.
@@ -44,16 +43,9 @@ _TOKENIZER_PROBE = " Naïve DON'T  12345,\n\tｆｉ 三国 x_y()"
 
 
 def stored_settings(patch: Patch) -> dict[str, Any]:
-    """The settings that change what is stored. Those of the index, the vote and the device cache do not."""
-    config, sizes = patch.config, patch.sizes
-    settings = {name: getattr(config, name) for name in ("type", "base", "distance_scale", "conv_type")}
-    if config.type != "origin":
-        settings |= {key: getattr(sizes, key) for key in ("n_init", "n_local", "block_size", "topk", "exc_block_size")}
-    if config.type in RETRIEVING_TYPES:
-        settings["kv_dtype"] = config.kv_dtype
-    if config.type == "inf-llm":
-        settings |= {"repr_topk": sizes.repr_topk, "perhead": config.perhead}
-    return settings
+    """The settings that change what is stored. Those of the index, the selection and the device cache do not."""
+    names = ("type", "base", "distance_scale", "conv_type", *patch.setup.method.stored_settings)
+    return {name: getattr(patch.sizes, name, getattr(patch.config, name)) for name in names}
 
 
 def describe(model: Any, tokenizer: Any, patch: Patch) -> dict[str, Any]:

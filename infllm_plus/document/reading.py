@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from infllm_plus.engine.admission import admit
+from infllm_plus.engine.heads import find_heads
+from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import CacheError
-from infllm_plus.hf.admission import admit
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, state_of
-from infllm_plus.hf.heads import find_heads
-from infllm_plus.hf.installed import require_patch
 from infllm_plus.plan.shape import Workload
 from infllm_plus.text.prompt import shared_length
 
@@ -29,7 +29,7 @@ def read_into(
     sizes = patch.sizes
     assert state is not None
     if (end := cache.get_seq_length() + len(ids)) > sizes.span and state.setup.retriever.needs_calibration:
-        chunk = admit(patch, state.setup, Workload(((end - len(ids), end),)), state.rows)
+        chunk = admit(patch, state.setup, Workload(((end - len(ids), end),)), state.sequences)
         find_heads(patch, state.setup, chunk, progress)  # Here, so that its progress does not show within ours.
     step = sizes.exc_block_size
     whole = len(ids) - len(ids) % step

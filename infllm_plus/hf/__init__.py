@@ -1,1 +1,1 @@
-"""All that knows transformers: the patch, the cache, model families and loading."""
+"""The adapter to transformers: the patch, forward(), generate(), the Cache and padding."""

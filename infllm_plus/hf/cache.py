@@ -1,6 +1,6 @@
 """`MemoryCache`: all that a patched model remembers of a batch of sequences."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from infllm_plus.engine.admission import admit
+from infllm_plus.engine.heads import find_heads
+from infllm_plus.engine.patch import Patch, patch_of, require_patch
+from infllm_plus.engine.sequence import Sequence
 from infllm_plus.errors import CacheError
-from infllm_plus.hf.admission import admit
-from infllm_plus.hf.heads import find_heads
-from infllm_plus.hf.installed import Patch, decoder_of, patch_of, require_patch
-from infllm_plus.hf.placement import layer_devices, placement_of
-from infllm_plus.hf.seam import CACHE_ARGUMENT
 from infllm_plus.hf.state import BatchState, Selection
-from infllm_plus.methods.row import Row
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
+from infllm_plus.models.decoder import decoder_of
+from infllm_plus.models.placement import layer_devices, placement_of
 from infllm_plus.plan.shape import Workload
 
 __all__ = ["CACHE_ARGUMENT", "CacheStats", "MemoryCache"]
@@ -45,9 +46,11 @@ class MemoryCache(Cache):
 
     def stats(self) -> CacheStats:
         state = self._state
-        held = {id(entry.tensor): entry for row in dict.fromkeys(state.rows) for entry in row.held()}.values()
+        held = {
+            id(entry.tensor): entry for row in dict.fromkeys(state.sequences) for entry in row.method.held()
+        }.values()
         return CacheStats(
-            tokens=max((row.length for row in state.rows), default=0),
+            tokens=max((row.length for row in state.sequences), default=0),
             device_bytes=sum(entry.tensor.nbytes for entry in held if entry.on_device),
             index_bytes=sum(entry.tensor.nbytes for entry in held if entry.is_index),
             host_bytes=sum(entry.tensor.nbytes for entry in held if not (entry.on_device or entry.on_disk)),
@@ -85,21 +88,22 @@ class MemoryCache(Cache):
         """A text that was read with `read_only=True`, as plain CPU tensors. Stored blocks are not copied."""
         state = self._state
         state.check_whole()
-        if len(state.rows) != 1 or state.padding[0] or state.rows[0].selector.state.choice:
-            raise CacheError("Only one unpadded row that holds no vote can be exported. Read with read_only=True.")
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in state.rows[0].export().items()}
+        if len(state.sequences) != 1 or state.padding[0] or state.sequences[0].method.holds_selection:
+            raise CacheError("Only one unpadded row that holds no selection can be exported. Read with read_only=True.")
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in state.sequences[0].method.export().items()}
         return tensors, {"tokens": state.columns}
 
     @classmethod
     def import_state(cls, model: nn.Module, tensors: Mapping[str, Tensor], details: Mapping[str, Any]) -> "MemoryCache":
         """The reverse of `export_state`, for the same model and sizes. It keeps the given blocks, without a copy."""
         cache, decoder = cls(model), decoder_of(model)
-        state, row, tokens, patch = cache._state, Row(cache._state.setup), details["tokens"], require_patch(model)
+        state, row, tokens, patch = cache._state, Sequence(cache._state.setup), details["tokens"], require_patch(model)
         chunk = admit(patch, state.setup, Workload(((tokens, tokens + 1),)))
         if tokens > patch.sizes.span:
             find_heads(patch, state.setup, chunk)
-        row.restore(tensors, tokens, layer_devices(decoder))
-        state.rows, state.padding, state.columns, state.placement = [row], [()], row.length, placement_of(decoder)
+        row.method.load(tensors, tokens, layer_devices(decoder))
+        row.length = tokens
+        state.sequences, state.padding, state.columns, state.placement = [row], [()], row.length, placement_of(decoder)
         return cache
 
     # What generate() expects of a cache.
@@ -109,7 +113,7 @@ class MemoryCache(Cache):
 
     @property
     def batch_size(self) -> int:
-        return len(self._state.rows) or -1
+        return len(self._state.sequences) or -1
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self._state.columns
@@ -121,10 +125,10 @@ class MemoryCache(Cache):
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._state.keep_rows([number for number in range(len(self._state.rows)) for _ in range(repeats)])
+        self._state.keep_rows([number for number in range(len(self._state.sequences)) for _ in range(repeats)])
 
-    def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
-        numbers = torch.arange(len(self._state.rows), device="cpu")
+    def batch_select_indices(self, indices: Tensor | list[int]) -> None:
+        numbers = torch.arange(len(self._state.sequences), device="cpu")
         self._state.keep_rows(numbers[torch.as_tensor(indices, device="cpu")].tolist())
 
     def activate_past_recording(self, **unused: Any) -> None:
@@ -151,7 +155,7 @@ class MemoryCache(Cache):
 
     def __repr__(self) -> str:
         state = self._state
-        return f"MemoryCache({state.setup.config.type}, rows={len(state.rows)}, columns={state.columns})"
+        return f"MemoryCache({state.setup.config.type}, rows={len(state.sequences)}, columns={state.columns})"
 
 
 def open_cache(given: Any, patch: Patch, decoder: PreTrainedModel) -> tuple[MemoryCache, BatchState]:

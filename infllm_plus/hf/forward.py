@@ -1,24 +1,25 @@
 """The wrappers around the model's and its decoder's forward. They feed the stock code chunk by chunk."""
 
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+from infllm_plus.engine.finite import check_logits
+from infllm_plus.engine.patch import Patch
+from infllm_plus.engine.recovery import is_out_of_memory
 from infllm_plus.errors import InputError, MemoryBudgetError
-from infllm_plus.hf.batch import Request, make_jobs
-from infllm_plus.hf.cache import open_cache
-from infllm_plus.hf.finite import check_logits
-from infllm_plus.hf.installed import Patch, decoder_of
+from infllm_plus.hf.cache import open_cache, state_of
+from infllm_plus.hf.jobs import Request, make_jobs
 from infllm_plus.hf.loss import RunningLoss
-from infllm_plus.hf.overrides import Replacement
-from infllm_plus.hf.placement import input_device
-from infllm_plus.hf.recovery import is_out_of_memory, spoil_if_advanced
-from infllm_plus.hf.run import Run
-from infllm_plus.hf.seam import CACHE_ARGUMENT, NAME, register_attention
+from infllm_plus.hf.run import run_jobs
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT, NAME, register_attention
+from infllm_plus.models.decoder import decoder_of
+from infllm_plus.models.overrides import Replacement
+from infllm_plus.models.placement import input_device
 
 _IMPOSSIBLE_OUTPUTS = {
     "output_attentions": "it never forms attention matrices. Use cache.trace() to see where it looked",
@@ -51,7 +52,7 @@ class ModelForward(Replacement):
         kwargs = self.by_name(args, kwargs)
         if kwargs.get("pixel_values") is not None or any((kwargs.get("mm_encoder_outputs") or {}).values()):
             raise InputError("A patched model reads text only. Leave the images out, or call unpatch_model(model).")
-        _, inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+        inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
         rename_cache_argument(kwargs)
         unknown = tuple(name for name, value in kwargs.items() if value is not None and name not in self._keywords)
         keep, labels, loss = kwargs.get("logits_to_keep", 0), kwargs.get("labels"), None
@@ -61,7 +62,8 @@ class ModelForward(Replacement):
         request = Request(
             kwargs.get("attention_mask"), keep, read_only, score_from, unknown, logits, labels is not None, loss
         )
-        with spoil_if_advanced(kwargs.get(CACHE_ARGUMENT)):
+        state = state_of(kwargs.get(CACHE_ARGUMENT))
+        with state.spoilt_if_advanced() if state else nullcontext():
             output = self._call_stock(kwargs, request)
             if inputs.shape[1] > 1 and hasattr(output, "logits"):
                 check_logits(output.logits)
@@ -109,7 +111,7 @@ class DecoderForward(Replacement):
         for option, reason in _IMPOSSIBLE_OUTPUTS.items():
             if self._option(kwargs, option):
                 raise InputError(f"A patched model cannot honour {option}: {reason}.")
-        name, inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
+        inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
         given = kwargs.get(CACHE_ARGUMENT)
         cache, state = open_cache(given, self._patch, decoder)
         jobs = make_jobs(state, inputs, request, kwargs.get("position_ids"))
@@ -119,13 +121,12 @@ class DecoderForward(Replacement):
         every_layer = self._option(kwargs, "output_hidden_states")
         if every_layer:
             request = replace(request, last_columns=0, every_layer=True)
-        run = Run(self._patch, state, jobs, request, inputs.shape[1])
-        gathered = run.through(partial(self.stock, output_hidden_states=every_layer), decoder, name)
+        gathered = run_jobs(self._patch, state, jobs, request, inputs.shape[1])
         last, *layers = gathered.states
         if torch.is_grad_enabled():
             last = _NoGradient.apply(last.requires_grad_())
         returned = cache if given is not None or self._option(kwargs, "use_cache") else None
-        output = gathered.output_class(
+        output = gathered.states_class(
             last_hidden_state=last, hidden_states=tuple(layers) or None, **{CACHE_ARGUMENT: returned}
         )
         return output if self._option(kwargs, "return_dict") else output.to_tuple()
@@ -143,7 +144,7 @@ def rename_cache_argument(kwargs: dict[str, Any]) -> None:
             kwargs[CACHE_ARGUMENT] = cache
 
 
-def _check_inputs(ids: Tensor | None, embeddings: Tensor | None) -> tuple[str, Tensor]:
+def _check_inputs(ids: Tensor | None, embeddings: Tensor | None) -> Tensor:
     name, inputs, axes = ("inputs_embeds", embeddings, 3) if ids is None else ("input_ids", ids, 2)
     if inputs is None or (ids is not None and embeddings is not None):
         raise InputError("Pass exactly one of input_ids and inputs_embeds.")
@@ -151,7 +152,7 @@ def _check_inputs(ids: Tensor | None, embeddings: Tensor | None) -> tuple[str, T
         raise InputError(f"{name} must be a {axes}D tensor, with rows first. Tokenize with return_tensors='pt'.")
     if not inputs.numel():
         raise InputError("The prompt is empty. Pass at least one token.")
-    return name, inputs
+    return inputs
 
 
 def _count_logits(keep: Any, width: int) -> int:

@@ -5,14 +5,14 @@ from typing import Any
 from torch import nn
 from transformers import GenerationMixin, MaxLengthCriteria, PreTrainedModel
 
+from infllm_plus.engine.patch import Patch
 from infllm_plus.errors import InputError
 from infllm_plus.hf.cache import MemoryCache, open_cache
-from infllm_plus.hf.finite import check_decoded
 from infllm_plus.hf.forward import rename_cache_argument
-from infllm_plus.hf.installed import Patch, decoder_of
-from infllm_plus.hf.overrides import Overrides, Replacement
-from infllm_plus.hf.seam import CACHE_ARGUMENT
 from infllm_plus.hf.state import Generation
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
+from infllm_plus.models.decoder import decoder_of
+from infllm_plus.models.overrides import Overrides, Replacement
 
 # These only name the ordinary growing cache.
 _ORDINARY_CACHES = (None, "dynamic", "dynamic_full", "hybrid")
@@ -53,11 +53,11 @@ class _Generate(Replacement):
             output = self.stock(**{**kwargs, CACHE_ARGUMENT: cache})
         except RuntimeError as error:
             if "`nan`" in str(error):  # torch refuses to sample, and cannot say where they came from.
-                check_decoded(state, self.module.get_output_embeddings())
+                state.check_decoded(self.module.get_output_embeddings())
             raise
         finally:
             state.generation = state.undo_from = None
-        check_decoded(state)
+        state.check_decoded()
         return output
 
     def _check_options(self, kwargs: dict[str, Any]) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import nll_loss, pad
 
+from infllm_plus.engine.finite import check_logits
 from infllm_plus.errors import InputError
-from infllm_plus.hf.finite import check_logits
 
 POSITIONS_AT_ONCE = 256
 _IGNORED = -100

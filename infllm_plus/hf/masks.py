@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from infllm_plus.engine.sequence import Sequence
 from infllm_plus.errors import InputError
 from infllm_plus.hf.state import Padding
-from infllm_plus.methods.row import Row
 
 
 def new_columns(mask: Tensor | None, batch: int, width: int, past: int, paddings: list[Padding]) -> Tensor | None:
@@ -44,7 +44,7 @@ def check_prompt_ends(last_column: Tensor) -> None:
         )
 
 
-def check_positions(given: Tensor, mask: Tensor | None, rows: list[Row], past: int, width: int) -> None:
+def check_positions(given: Tensor, mask: Tensor | None, rows: list[Sequence], past: int, width: int) -> None:
     mask = torch.ones(len(rows), width, dtype=torch.bool, device="cpu") if mask is None else mask
     by_token = torch.tensor([row.length for row in rows], device="cpu")[:, None] + mask.cumsum(1) - 1
     by_column = torch.arange(past, past + width, device="cpu")

@@ -10,19 +10,20 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from infllm_plus.config import Config, ConfigSource, load_config
+from infllm_plus.engine.admission import fitted_setup
+from infllm_plus.engine.patch import ATTRIBUTE, Patch, patch_of
 from infllm_plus.errors import UnsupportedModelError
-from infllm_plus.hf import families
-from infllm_plus.hf.admission import fitted_setup
 from infllm_plus.hf.forward import DecoderForward, ModelForward
 from infllm_plus.hf.generation import patch_generation
-from infllm_plus.hf.installed import ATTRIBUTE, Patch, decoder_of, patch_of, unwrap
-from infllm_plus.hf.overrides import Overrides
-from infllm_plus.hf.parallel import Ranks
-from infllm_plus.hf.placement import layer_devices
-from infllm_plus.hf.rotary import switch_off_rotation, take_over_rotation
-from infllm_plus.hf.seam import redirect_attention
-from infllm_plus.hf.setups import describe_setup
-from infllm_plus.hf.unlisted import check_unlisted, sample_output
+from infllm_plus.models import families
+from infllm_plus.models.attention_hook import redirect_attention
+from infllm_plus.models.decoder import decoder_of, unwrap
+from infllm_plus.models.overrides import Overrides
+from infllm_plus.models.parallel import Ranks
+from infllm_plus.models.placement import layer_devices
+from infllm_plus.models.rotary import switch_off_rotation, take_over_rotation
+from infllm_plus.models.setups import describe_setup
+from infllm_plus.models.unlisted import check_unlisted, sample_output
 from infllm_plus.ops.cards import cpu_has_bfloat16
 
 __all__ = ["patch_model", "patch_of", "unpatch_model"]

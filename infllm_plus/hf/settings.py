@@ -1,13 +1,11 @@
-"""Telling the user which settings are in force."""
+"""The settings in force."""
 
-import logging
 from dataclasses import asdict, replace
 
 from torch import nn
 
 from infllm_plus.config import Config
-from infllm_plus.config.sizes import is_span_fixed
-from infllm_plus.hf.installed import Patch, require_patch
+from infllm_plus.engine.patch import require_patch
 
 
 def settings_of(model: nn.Module) -> Config:
@@ -16,29 +14,5 @@ def settings_of(model: nn.Module) -> Config:
     Patching with them changes nothing.
     """
     patch = require_patch(model)
-    span, heads = None if patch.config.type == "origin" else patch.sizes.span, patch.setup.retriever.head_names
+    span, heads = patch.sizes.span if patch.setup.method.is_bounded else None, patch.setup.retriever.head_names
     return replace(patch.config, **asdict(patch.sizes), span=span, retrieval_heads=heads)
-
-
-def tell_span_once(patch: Patch, tokens: int) -> None:
-    """It is logged, and no warning: a long text is no fault, and must not stop a program that runs with -W error."""
-    config, sizes = patch.config, patch.sizes
-    if patch.has_told_span or tokens <= sizes.span or config.type == "origin":
-        return
-    patch.has_told_span = True
-    # Where every layer has a sliding window, that window is all that the model learnt to attend to.
-    trained = min(
-        patch.trained_window, *(own.window or patch.trained_window for own in patch.setup.layers if own.retrieves)
-    )
-    selected = f", {sizes.topk:,} selected blocks of {sizes.block_size:,}" if sizes.topk else ""
-    message = (
-        f"This text exceeds the span of {sizes.span:,} tokens, so each step attends to the first {sizes.n_init:,} "
-        f"tokens{selected} and the latest {sizes.n_local:,}. The model was trained to attend to {trained:,}"
-    )
-    if sizes.span + sizes.block_size > trained:
-        message += ", which the span fills."
-    elif is_span_fixed(config):
-        message += f". To use more, raise n_local{' or topk' if sizes.topk else ''}."
-    else:
-        message += f". To use more, raise span, as in span={min(4 * sizes.span, trained)}."
-    logging.getLogger("infllm_plus").warning(message)

@@ -1,6 +1,6 @@
 """What lies behind a `MemoryCache`: the rows of a batch, and where their padding stood."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
+from infllm_plus.engine.sequence import Sequence
 from infllm_plus.errors import CacheError
 from infllm_plus.memory.allocation import Tally
-from infllm_plus.methods.row import Row
 from infllm_plus.methods.setup import Setup
 from infllm_plus.retrieval.heads import Queries
 
@@ -48,7 +48,7 @@ class Admitted(NamedTuple):
 class BatchState:
     setup: Setup
     model_identity: object
-    rows: list[Row] = field(default_factory=list)  # Rows that are still alike are one object.
+    sequences: list[Sequence] = field(default_factory=list)  # For each row. Rows that are still alike share one.
     padding: list[Padding] = field(default_factory=list)
     columns: int = 0
     placement: str | None = None
@@ -59,7 +59,6 @@ class BatchState:
     undo_from: int | None = None  # The column back to which drafts may be cropped.
     admitted: Admitted = Admitted()
     largest_chunk: int | None = None  # Since a larger one ran out of memory.
-    unchecked: torch.Tensor | None = None  # The latest decoded hidden states, which nobody has searched for NaN.
     is_whole: bool = True
     announced: int = 0  # Tokens that a reader in several calls has yet to send after this one.
 
@@ -70,9 +69,9 @@ class BatchState:
 
     def fork(self) -> "BatchState":
         self.check_whole()
-        forks = {row: row.fork() for row in dict.fromkeys(self.rows)}
-        rows = [forks[row] for row in self.rows]
-        twin = replace(self, rows=rows, tally=copy(self.tally), traces=[], generation=None, undo_from=None)
+        forks = {row: row.fork() for row in dict.fromkeys(self.sequences)}
+        sequences = [forks[row] for row in self.sequences]
+        twin = replace(self, sequences=sequences, tally=copy(self.tally), traces=[], generation=None, undo_from=None)
         twin.admitted, twin.announced = Admitted(), 0
         return twin
 
@@ -82,7 +81,7 @@ class BatchState:
             tuple(range(run.start, min(run.stop, columns)) for run in runs if run.start < columns)
             for runs in self.padding
         ]
-        lengths = {row: columns - sum(map(len, runs)) for row, runs in zip(self.rows, padding, strict=True)}
+        lengths = {row: columns - sum(map(len, runs)) for row, runs in zip(self.sequences, padding, strict=True)}
         for row, length in lengths.items():
             if obstacle := row.crop_obstacle(length):
                 raise CacheError(
@@ -93,15 +92,14 @@ class BatchState:
             for row, length in lengths.items():
                 row.crop(length)
             self.columns, self.padding = columns, padding
-        self.unchecked = None
         if self.undo_from is not None:
             self.undo_from = columns
 
-    def keep_rows(self, numbers: Sequence[int]) -> None:
-        self.rows, self.padding = [self.rows[n] for n in numbers], [self.padding[n] for n in numbers]
+    def keep_rows(self, numbers: list[int]) -> None:
+        self.sequences, self.padding = [self.sequences[n] for n in numbers], [self.padding[n] for n in numbers]
 
     def report(
-        self, rows: Iterable[int], position: int, layer: int | None, blocks: Sequence[int], scores: Sequence[float]
+        self, rows: Iterable[int], position: int, layer: int | None, blocks: Iterable[int], scores: Iterable[float]
     ) -> None:
         start = self.setup.sizes.block_start
         for trace in self.traces:
@@ -122,6 +120,21 @@ class BatchState:
             yield
         finally:
             self.announced = 0
+
+    @contextmanager
+    def spoilt_if_advanced(self) -> Iterator[None]:
+        """If the head fails, the cache has taken the tokens in, and the caller would feed them a second time."""
+        columns = self.columns
+        try:
+            yield
+        except BaseException:
+            self.is_whole &= self.columns == columns
+            raise
+
+    def check_decoded(self, head: Callable[[torch.Tensor], torch.Tensor] | None = None) -> None:
+        with self.changing():
+            for sequence in self.sequences:
+                sequence.check_decoded(head)
 
     def check_whole(self) -> None:
         if not self.is_whole:

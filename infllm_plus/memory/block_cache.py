@@ -14,14 +14,14 @@ from infllm_plus.ops.encoding import decode
 
 
 class BlockCache:
-    """Caches the KV heads `heads` of a store whose blocks are [2, KV heads, block size, features]."""
+    """Caches the KV heads `heads` of a store whose blocks are [2, KV heads, block size, head_dim]."""
 
     def __init__(self, slots: int, config: Config, host: Host, heads: slice = slice(None)) -> None:
         self.table = SlotTable(slots, config.cache_strategy, config.score_decay)
         self._slot_count = slots
         self._host = host
         self._heads = heads
-        self._pool: Tensor | None = None  # [2, KV heads, slots, block size, features]
+        self._pool: Tensor | None = None  # [2, KV heads, slots, block size, head_dim]
 
     def reserve(self, store: Slabs, device: torch.device) -> Tensor:
         if self._pool is None:
@@ -42,7 +42,7 @@ class BlockCache:
         return pool, numbers_on(device, slots)
 
     def fetch(self, store: Slabs, blocks: Sequence[int], like: Tensor, tally: Tally) -> Tensor:
-        """The keys and values of `blocks`, end to end: [2, KV heads, tokens, features], placed as `like` is."""
+        """The keys and values of `blocks`, end to end: [2, KV heads, tokens, head_dim], placed as `like` is."""
         pool, slots = self.load(store, blocks, like.device, tally)
         return decode(pool.index_select(2, slots), like.dtype).flatten(2, 3)
 

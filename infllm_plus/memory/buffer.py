@@ -27,7 +27,7 @@ def _with_slack(tokens: int) -> int:
 
 
 class TokenBuffer:
-    """Holds [heads, tokens, features] for the positions `start` to `end`. `most_tokens` is its size when sliding.
+    """Holds [heads, tokens, head_dim] for the positions `start` to `end`. `most_tokens` is its size when sliding.
 
     It grows past that for a long chunk, and shrinks again when the old tokens are dropped.
     """
@@ -42,7 +42,7 @@ class TokenBuffer:
 
     @property
     def like(self) -> Tensor:
-        """For the heads, features, dtype and device."""
+        """For the heads, head_dim, dtype and device."""
         assert self._data is not None
         return self._data
 
@@ -55,8 +55,8 @@ class TokenBuffer:
     def address(self, position: int) -> tuple[int, int]:
         """Where the first head's token lies, and the tokens between one head and the next. Cheaper than a view."""
         assert self._data is not None
-        _, capacity, features = self._data.shape
-        return self._data.data_ptr() + (position - self._origin) * features * self._data.itemsize, capacity
+        _, capacity, head_dim = self._data.shape
+        return self._data.data_ptr() + (position - self._origin) * head_dim * self._data.itemsize, capacity
 
     def append(self, states: Tensor) -> None:
         self.extend(states.shape[1], states)
@@ -106,3 +106,9 @@ class TokenBuffer:
         if self.end > self.start:
             data.narrow(1, 0, self.end - self.start).copy_(self.view())
         self._data, self._origin = data, self.start
+
+
+def planned_capacity(tokens: int, most_tokens: int | None, slides: bool = False, excess: int = 0) -> int:
+    """A buffer's room once `tokens` have passed. `excess` is how far it may be overfilled between two drops."""
+    held = tokens if most_tokens is None else min(tokens, most_tokens + excess)
+    return buffer_capacity(held, most_tokens, slides) if held else 0

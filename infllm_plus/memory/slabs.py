@@ -7,7 +7,7 @@ from copy import copy
 from torch import Tensor
 
 from infllm_plus.memory.allocation import Held
-from infllm_plus.memory.ledger import Ledger, Slab
+from infllm_plus.memory.allocator import Allocator, Slab
 
 _FEWEST_ENTRIES = 8
 _MOST_ENTRIES = 256
@@ -33,10 +33,10 @@ def slabs_bytes(entries: int, entry_bytes: int, is_index: bool = False) -> int:
 
 
 class Slabs:
-    """Entries are written once and never changed. The ledger says where each slab lives."""
+    """Entries are written once and never changed. The allocator says where each slab lives."""
 
-    def __init__(self, ledger: Ledger, is_index: bool = False) -> None:
-        self._ledger = ledger
+    def __init__(self, allocator: Allocator, is_index: bool = False) -> None:
+        self._allocator = allocator
         self._is_index = is_index
         self._slabs: list[Slab] = []
         self._firsts: list[int] = []
@@ -78,28 +78,28 @@ class Slabs:
             if self._is_index:
                 target.copy_(entries[:count])
             else:
-                self._ledger.host.offload(target, entries[:count])
+                self._allocator.host.offload(target, entries[:count])
             self._count += count
             self._room -= count
             entries = entries[count:]
 
     def pin_ahead(self, like: Tensor, expected: int) -> None:
         """Start to pin the slabs that will soon be needed, on the way to `expected` entries in all."""
-        if not self._ledger.pins(like):
+        if not self._allocator.pins(like):
             return
         own, entry_bytes = self._count - self._first_own, like.nbytes // len(like)
         wanted = min(expected - self._first_own, own + min(own, _MOST_ENTRIES))
         room = own + self._room + sum(len(slab.tensor) for slab in self._ahead)
         while _FEWEST_ENTRIES <= room < wanted:
             length = slab_entries(room, entry_bytes, self._is_index)
-            if not self._ledger.has_room(length * entry_bytes):
+            if not self._allocator.has_room(length * entry_bytes):
                 return
-            self._ahead.append(self._ledger.new_slab((length, *like.shape[1:]), like, self._is_index))
+            self._ahead.append(self._allocator.new_slab((length, *like.shape[1:]), like, self._is_index))
             room += length
 
     def adopt(self, entries: Tensor) -> None:
         """Take `entries` as a slab, without copying them."""
-        self._slabs.append(self._ledger.borrowed(entries))
+        self._slabs.append(self._allocator.borrowed(entries))
         self._firsts.append(self._count)
         self._count += len(entries)
         self._room, self._first_own = 0, self._count
@@ -127,7 +127,7 @@ class Slabs:
 
     def _settle(self) -> None:
         if not self._is_index:
-            self._ledger.host.settle()
+            self._allocator.host.settle()
 
     def _add_slab(self, like: Tensor) -> None:
         own = self._count - self._first_own
@@ -135,9 +135,9 @@ class Slabs:
         if self._first_own and own < _FEWEST_ENTRIES:
             length = min(length, len(like))  # Beams branch again at once, and would abandon any room.
         shape = (length, *like.shape[1:])
-        slab = self._ahead.pop(0) if self._ahead else self._ledger.new_slab(shape, like, self._is_index)
+        slab = self._ahead.pop(0) if self._ahead else self._allocator.new_slab(shape, like, self._is_index)
         if slab.pinning is not None:
-            self._ledger.host.finish_pinning(slab.pinning)
+            self._allocator.host.finish_pinning(slab.pinning)
         self._slabs.append(slab)
         self._firsts.append(self._count)
         self._room = len(slab.tensor)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from infllm_plus.config import Sizes
 from infllm_plus.memory.allocation import Held
+from infllm_plus.memory.allocator import Allocator
 from infllm_plus.memory.buffer import TokenBuffer
-from infllm_plus.memory.ledger import Ledger
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.ops.backends import Backend
-from infllm_plus.ops.encoding import decode, stored_dtype
+from infllm_plus.ops.encoding import decode, stored_dtype, stored_feature_bytes
 
 
 class Tiers:
@@ -21,14 +21,14 @@ class Tiers:
     `values` keeps `lead` more positions before the window, which the owner may overwrite.
     """
 
-    def __init__(self, sizes: Sizes, ledger: Ledger, kv_dtype: str | None, lead: int = 0) -> None:
+    def __init__(self, sizes: Sizes, allocator: Allocator, kv_dtype: str | None, lead: int = 0) -> None:
         self._sizes = sizes
         self._kv_dtype = kv_dtype
         self._lead = lead
         self.keys = TokenBuffer(window_tokens(sizes))
         self.values = TokenBuffer(window_tokens(sizes) + lead)
-        self.initial: Tensor | None = None  # [2, KV heads, n_init, features]
-        self.store = Slabs(ledger)  # Entries are encoded blocks of [2, KV heads, block size, features].
+        self.initial: Tensor | None = None  # [2, KV heads, n_init, head_dim]
+        self.store = Slabs(allocator)  # Entries are encoded blocks of [2, KV heads, block size, head_dim].
 
     @property
     def dtype(self) -> torch.dtype:
@@ -74,7 +74,7 @@ class Tiers:
         self.values.drop_before(self._window_start() - self._lead)
 
     def keys_of(self, entries: Tensor) -> Tensor:
-        """[blocks, KV heads, block size, features], as a fetch would bring them."""
+        """[blocks, KV heads, block size, head_dim], as a fetch would bring them."""
         return decode(entries[:, 0].to(self.keys.like.device), self.dtype)
 
     def crop(self, length: int) -> bool:
@@ -106,7 +106,7 @@ class Tiers:
             tensors["initial"] = self.initial
         return tensors | {f"blocks.{number}": piece for number, piece in enumerate(self.store.fork().pieces())}
 
-    def restore(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+    def load(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
         for number in range(sum(name.startswith("blocks.") for name in tensors)):
             self.store.adopt(tensors[f"blocks.{number}"])
         if len(self.store):
@@ -134,3 +134,8 @@ class Tiers:
 def window_tokens(sizes: Sizes) -> int:
     """The most tokens that wait on the device to be evicted."""
     return sizes.n_init + sizes.n_local + sizes.block_size + sizes.exc_block_size
+
+
+def block_bytes(sizes: Sizes, numbers_in_a_key: int, dtype: torch.dtype, kv_dtype: str | None) -> int:
+    """One layer's block, as it is stored."""
+    return 2 * numbers_in_a_key * stored_feature_bytes(sizes.block_size, stored_dtype(kv_dtype, dtype))

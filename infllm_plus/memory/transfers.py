@@ -10,7 +10,7 @@ from torch import Tensor
 
 from infllm_plus.memory.allocation import allocate, map_pages
 from infllm_plus.memory.pinning import PinnablePages, Pinner, release_staging_memory
-from infllm_plus.memory.relay import Relay
+from infllm_plus.memory.staging import StagingBuffer
 
 _Streams = dict[torch.device, torch.cuda.Stream]
 
@@ -24,7 +24,7 @@ class Host:
         self._asynchronous = asynchronous
         self._offloading: _Streams = {}
         self._fetching: _Streams = {}
-        self._relays: dict[torch.device, Relay] = {}
+        self._staging_buffers: dict[torch.device, StagingBuffer] = {}
         self._has_staged = False
         self._pinner = Pinner(partial(_synchronize, self._offloading, self._fetching))
 
@@ -56,15 +56,17 @@ class Host:
             if target.is_pinned():
                 target.copy_(source, non_blocking=True)
             else:
-                relay = self._relays.get(source.device) or self._relays.setdefault(source.device, Relay(stream))
-                relay.send(target, source)
+                staging = self._staging_buffers.get(source.device) or self._staging_buffers.setdefault(
+                    source.device, StagingBuffer(stream)
+                )
+                staging.send(target, source)
                 self._has_staged = True
         source.record_stream(stream)
 
     def settle(self) -> None:
         _synchronize(self._offloading)
-        for relay in list(self._relays.values()):
-            relay.drain()
+        for staging in list(self._staging_buffers.values()):
+            staging.drain()
 
     def release(self) -> None:
         """When the last cache has gone, give back the pinned memory through which its blocks passed."""

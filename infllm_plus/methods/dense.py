@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from infllm_plus.memory.allocation import Held
-from infllm_plus.memory.buffer import TokenBuffer
+from infllm_plus.memory.buffer import TokenBuffer, planned_capacity
+from infllm_plus.methods.layer import HeadShape, Layer, Stored
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Partial, Scoring, with_sinks
@@ -18,16 +19,12 @@ from infllm_plus.rope import Rope
 CROP_MARGIN = 64
 
 
-def kept_tokens(window: int) -> int:
-    return window + min(window, CROP_MARGIN)
-
-
-class DenseLayer:
-    def __init__(self, setup: Setup, layer: LayerSetup, window: int | None) -> None:
+class DenseLayer(Layer):
+    def __init__(self, setup: Setup, layer: LayerSetup) -> None:
         self._setup = setup
         self._layer = layer
-        self._window = window
-        self._kept = None if window is None else kept_tokens(window)
+        self._window = window = layer.window
+        self._kept = None if window is None else window + min(window, CROP_MARGIN)
         most_tokens = None if self._kept is None else self._kept + setup.longest_step
         self._keys = TokenBuffer(most_tokens)  # Rotated to their true positions.
         self._values = TokenBuffer(most_tokens)
@@ -94,7 +91,7 @@ class DenseLayer:
     def export(self) -> dict[str, Tensor]:
         return {"rotated_keys": self._keys.view().clone(), "values": self._values.view().clone()}
 
-    def restore(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None:
+    def load(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None:
         first = length - tensors["values"].shape[1]
         self._keys.refill(tensors["rotated_keys"].to(device), first)
         self._values.refill(tensors["values"].to(device), first)
@@ -102,3 +99,11 @@ class DenseLayer:
     def held(self) -> Iterator[Held]:
         yield from self._keys.held()
         yield from self._values.held()
+
+    def planned_bytes(self, shape: HeadShape, tokens: int, question: int = 0) -> Stored:
+        """A probe pass must be undone, so the window holds the whole `question` meanwhile."""
+        if self._kept is None:
+            return Stored(2 * planned_capacity(tokens, None) * shape.key_bytes)
+        step = self._setup.longest_step
+        capacity = planned_capacity(tokens, self._kept + step, tokens > self._kept, excess=max(0, question - step))
+        return Stored(2 * capacity * shape.key_bytes)

@@ -8,23 +8,34 @@ from torch import Tensor
 
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.block_cache import BlockCache
-from infllm_plus.memory.buffer import TokenBuffer
-from infllm_plus.memory.slabs import Slabs
-from infllm_plus.memory.tiers import Tiers, window_tokens
+from infllm_plus.memory.buffer import TokenBuffer, planned_capacity
+from infllm_plus.memory.slabs import Slabs, slabs_bytes
+from infllm_plus.memory.tiers import Tiers, block_bytes, window_tokens
 from infllm_plus.methods.far import at_distance
+from infllm_plus.methods.layer import HeadShape, Layer, Stored
+from infllm_plus.methods.method import Method
 from infllm_plus.methods.representatives import best_blocks, similarities
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Band, Group, Scoring
 
 
-class InfLLMLayer:
+class InfLLM(Method):
+    stores_blocks = selects_at_each_step = True
+    stored_settings = (*Method.stored_settings, "kv_dtype", "repr_topk", "perhead")
+
+    @staticmethod
+    def make_layer(setup: Setup, layer: LayerSetup) -> Layer:
+        return InfLLMLayer(setup, layer)
+
+
+class InfLLMLayer(Layer):
     def __init__(self, setup: Setup, layer: LayerSetup) -> None:
         self._setup = setup
         self._layer = layer
-        self._tiers = Tiers(setup.sizes, setup.ledger, setup.config.kv_dtype)
+        self._tiers = Tiers(setup.sizes, setup.allocator, setup.config.kv_dtype)
         self._scores = TokenBuffer(window_tokens(setup.sizes))  # [heads, tokens, 1]
-        self._representatives = Slabs(setup.ledger, is_index=True)  # Entries are [heads, features].
+        self._representatives = Slabs(setup.allocator, is_index=True)  # Entries are [heads, head_dim].
         self._caches: list[BlockCache] = []
         self._scores_before: dict[int, tuple[int, Tensor]] = {}  # For each draft token, so that it can be undone.
 
@@ -107,11 +118,11 @@ class InfLLMLayer:
             return
         backend = self._setup.backend(self._tiers.keys.like)
         keys = self._tiers.keys_of(self._tiers.evict(backend, step.call.final_length))
-        blocks, kv_heads, block_size, features = keys.shape
+        blocks, kv_heads, block_size, head_dim = keys.shape
         stop = self._tiers.keys.start
         scores = self._scores.view(stop - blocks * block_size, stop).view(-1, blocks, block_size).transpose(0, 1)
         best = scores.topk(self._setup.sizes.repr_topk).indices.reshape(blocks, kv_heads, -1, 1)
-        chosen = keys.gather(2, best.expand(-1, -1, -1, features)).view(blocks, scores.shape[1], -1, features)
+        chosen = keys.gather(2, best.expand(-1, -1, -1, head_dim)).view(blocks, scores.shape[1], -1, head_dim)
         self._representatives.extend(chosen.float().mean(2).to(keys.dtype))
         self._scores.drop_before(stop)
         for cache in self._caches_for(scores.shape[1]):
@@ -151,8 +162,8 @@ class InfLLMLayer:
             tensors["representatives"] = torch.cat(list(self._representatives.pieces()))
         return tensors
 
-    def restore(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None:
-        self._tiers.restore(tensors, device)
+    def load(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None:
+        self._tiers.load(tensors, device)
         self._scores.refill(tensors["scores"].to(device), self._tiers.keys.start)
         if len(self._tiers.store):
             self._representatives.extend(tensors["representatives"].to(device))
@@ -163,3 +174,15 @@ class InfLLMLayer:
         for cache in self._caches:
             yield from cache.held()
         yield from (Held(scores, on_device=True) for _, scores in self._scores_before.values())
+
+    def planned_bytes(self, shape: HeadShape, tokens: int) -> Stored:
+        sizes, blocks = self._setup.sizes, self._setup.sizes.evicted_blocks(tokens)
+        waiting = planned_capacity(tokens, window_tokens(sizes), slides=blocks > 0)
+        block = block_bytes(sizes, shape.kv_heads * shape.head_dim, shape.dtype, self._setup.config.kv_dtype)
+        return Stored(
+            2 * (waiting + sizes.n_init * (blocks > 0)) * shape.key_bytes
+            + waiting * shape.heads * torch.float32.itemsize,
+            sizes.max_cached_block * block if blocks else 0,
+            slabs_bytes(blocks, shape.heads * shape.head_dim * shape.dtype.itemsize, is_index=True),
+            slabs_bytes(blocks, block),
+        )

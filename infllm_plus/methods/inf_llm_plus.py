@@ -1,267 +1,171 @@
-"""`inf-llm-plus`: ordinary causal attention over the initial tokens, the selected blocks and the window.
+"""`inf-llm-plus`: all layers attend to the initial tokens, one shared selection of blocks, and the window.
 
-The span lies ready in one buffer. Window keys are rotated once, to their true positions, and the initial tokens and
-the blocks to the positions just before them. Rotation is relative, so that equals numbering the span from zero.
-A lift changes only to which positions keys are rotated, not where they lie in the buffer.
+A text is prefilled under a sliding window. Its question then runs twice: a probe pass yields the queries that select
+the blocks, the layers are restored, and the question runs again with those blocks in view.
 """
 
-from collections.abc import Iterator, Mapping
-from copy import copy
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from infllm_plus.memory.allocation import Held, Tally
-from infllm_plus.memory.block_cache import BlockCache
-from infllm_plus.memory.buffer import TokenBuffer
-from infllm_plus.memory.tiers import Tiers
-from infllm_plus.methods.setup import LayerSetup, Setup
-from infllm_plus.methods.step import Step
-from infllm_plus.ops.backends import Backend
-from infllm_plus.ops.partial import Partial, Scoring, with_sinks
-from infllm_plus.ops.span import Span, token_addresses
-from infllm_plus.ops.steps import Stairs, attend_step, concatenate, with_initial_tokens
-from infllm_plus.retrieval.index import KeyIndex
-from infllm_plus.retrieval.selection import Choice, Reposition
-from infllm_plus.rope import Rope
-
-_BLOCKS_INDEXED_AT_ONCE = 64
+from infllm_plus.config import Sizes
+from infllm_plus.memory.allocation import Held
+from infllm_plus.methods.method import Method
+from infllm_plus.methods.setup import Setup
+from infllm_plus.methods.span import SpanLayer
+from infllm_plus.methods.step import Call, Chunk, Phase, Step
+from infllm_plus.retrieval.heads import Queries, join_queries
+from infllm_plus.retrieval.selector import Selector
 
 
-class _Layout(NamedTuple):
-    """What the span buffer holds, and at which positions."""
+class InfLLMPlus(Method):
+    make_layer = SpanLayer
+    has_one_span = stores_blocks = selects_by_heads = True
+    stored_settings = (*Method.stored_settings, "kv_dtype")
 
-    rope: Rope
-    start: int
-    choice: Choice | None
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.selector = Selector(setup.retriever, setup.allocator)
+        # During a probe pass: the layers as they were before it, and its queries so far.
+        self._snapshots: tuple[Any, ...] = ()
+        self._probed: tuple[Mapping[int, Queries], ...] = ()
 
-    @property
-    def lift(self) -> Reposition | None:
-        return self.choice.reposition if self.choice else None
+    @staticmethod
+    def positions_used(sizes: Sizes) -> int:
+        return sizes.span
 
+    def check(self, call: Call) -> None:
+        if self.setup.config.question_first and not call.question_tokens and self._probe_start(call) < call.prompt_end:
+            self.selector.check_initial_queries(call.start)
 
-class SpanLayer:
-    def __init__(self, setup: Setup, layer: LayerSetup) -> None:
-        sizes = setup.sizes
-        self._setup = setup
-        self._layer = layer
-        self._tiers = Tiers(sizes, setup.ledger, setup.config.kv_dtype, lead=sizes.lead)
-        self._span_keys = TokenBuffer(sizes.span)
-        self._layout: _Layout | None = None
-        self._cache = self._empty_cache()
-        self._index: KeyIndex | None = None
+    def needs_heads(self, call: Call) -> bool:
+        renews = call.stop > call.prompt_end and self.selector.must_choose(call.stop)
+        return renews or self._probe_start(call) < call.prompt_end or call.final_length > self.setup.sizes.span
 
-    @property
-    def like(self) -> Tensor:
-        return self._tiers.keys.like
+    def begin(self, call: Call) -> Phase | None:
+        if call.start < (probe := self._probe_start(call)):
+            self.selector.slide(call.start)
+            if probe == call.prompt_end and not call.read_only:
+                self.selector.slide(self._question_start(call), call.prompt_end)
+        return self._enter(call, call.start)
 
-    def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        if step.cuts:
-            return self._attend_joined(step, queries, keys, values, scoring)
-        output = self._setup.backend(queries).span_output(self._span(step, keys), queries, keys, values, scoring)
-        self.finish(step)
-        return output
+    def next_chunk(self, call: Call, phase: Phase, position: int, most_tokens: int) -> Chunk:
+        selector, retriever = self.selector, self.setup.retriever
+        if phase is Phase.DECODE:
+            chunk = Chunk.of(phase, self._steps_under_selection(call, position), most_tokens)
+            first, renew_at = selector.first_renewing_token, selector.state.renew_at
+            renews = first is not None and renew_at is not None and selector.must_choose(renew_at)
+            return chunk.keeping_queries(first or 0, chunk.stop, retriever.layers) if renews else chunk
+        if position < (probe := self._probe_start(call)):
+            steps = self._prefill_steps(call, position, self._step_ends(call, position, probe), most_tokens)
+            # The initial tokens may be read before the heads are known, so every layer that could hold one keeps them.
+            return Chunk.of(phase, steps, most_tokens).keeping_queries(0, self.setup.initial_queries, retriever.ropes)
+        own = replace(call, undo_from=probe) if phase is Phase.PROBE else call
+        question = [
+            Step(own, start, stop - start, call.prompt_end, selector.state.choice)
+            for start, stop in pairwise([position, *self._step_ends(call, position, call.prompt_end)])
+        ]
+        question[-1].evicts = phase is not Phase.PROBE
+        chunk = Chunk.of(phase, question, most_tokens)
+        return chunk.keeping_queries(probe, call.prompt_end, retriever.layers) if phase is Phase.PROBE else chunk
 
-    def _attend_joined(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """Write all the steps' tokens, offload all that will be due, and then let the span slide over them."""
-        tiers, backend, span = self._tiers, self._setup.backend(queries), self._span(step, keys)
-        queries = backend.append(span, queries, keys, values)
-        # Before the attention, which may overwrite the values that have slid out of view.
-        entries = tiers.offload(backend, step.call.final_length) if tiers.must_evict else None
-        stairs = self._stairs(step, span.rope)
-        if entries is not None and tiers.rounds:
-            result = self._attend_while_rounding(step, span, stairs, entries, queries, scoring)
-        else:
-            result = backend.attend_steps(queries, span.keys, span.values, stairs, scoring)
-        if entries is not None:
-            self._finish_eviction(step, span.rope, entries)
-        return with_sinks(result, scoring).output
+    def advance(self, call: Call, chunk: Chunk, queries: Mapping[int, Queries]) -> tuple[Phase | None, int]:
+        if chunk.phase is Phase.PROBE:
+            self._probed += (queries,)
+            return (Phase.PROBE, chunk.stop) if chunk.stop < call.prompt_end else (Phase.PREFILL, self._select(call))
+        if queries and chunk.phase is Phase.DECODE:
+            self.selector.history.add_waiting(chunk.query_positions.start, queries)
+        elif queries:
+            states = {layer: own.states for layer, own in queries.items()}
+            self.selector.initial_queries = self.selector.initial_queries.extended(chunk.start, states)
+        return self._enter(call, chunk.stop), chunk.stop
 
-    def _attend_while_rounding(
-        self, step: Step, span: Span, stairs: Stairs, entries: Tensor, queries: Tensor, scoring: Scoring
-    ) -> Partial:
-        """Under `kv_dtype`, a step sees the blocks that were evicted before it as they are stored."""
-        attend, evicted, results = self._setup.backend(queries).attend, self._setup.sizes.evicted_blocks, []
-        first = rounded = evicted(step.start)
-        for due, stair in zip(map(evicted, step.starts), with_initial_tokens(stairs, *span[:2]), strict=True):
-            self._place_rounded(step, span.rope, entries[rounded - first : due - first], due)
-            results.append(attend_step(attend, queries, span.keys, span.values, stair, span.window, scoring))
-            rounded = due
-        return concatenate(results)
-
-    def _stairs(self, step: Step, rope: Rope) -> Stairs:
-        sizes, tiers, device = self._setup.sizes, self._tiers, self.like.device
-        firsts = tuple(max(0, sizes.block_start(sizes.evicted_blocks(start)) - sizes.lead) for start in step.starts)
-        stairs = step.stairs([first - firsts[0] for first in firsts], device)._replace(window=self._layer.window)
-        if tiers.initial is None or not sizes.n_init or firsts[0] == firsts[-1]:
-            return stairs
-        _, kv_heads, _, features = tiers.initial.shape
-        initial = tiers.initial.new_empty(2, kv_heads, len(firsts) * sizes.n_init, features)
-        target = Span(initial[0], initial[1], rope, step.table_of_runs(rope, device, firsts, sizes.n_init))
-        self._setup.backend(initial).place(target, tiers.initial.unsqueeze(2).expand(-1, -1, len(firsts), -1, -1), None)
-        return stairs._replace(initial=initial)
-
-    def begin_token(self, step: Step) -> tuple[Rope, list[int]]:
-        """For a kernel that writes and attends by address. `finish` must follow it."""
-        tiers, rope, window = self._tiers, self._make_room(step, self.like), self._layer.window
-        first = tiers.values.start if window is None else max(tiers.values.start, step.stop - window)
-        buffers = self._span_keys.address(first), tiers.values.address(first), tiers.keys.address(step.start)
-        return rope, token_addresses(*buffers, step.table(rope, self.like.device, step.start, 1), step.start - first)
-
-    def _span(self, step: Step, like: Tensor) -> Span:
-        tiers, rope = self._tiers, self._make_room(step, like)
-        table, unrotated = step.table(rope, like.device, step.start, step.count), tiers.keys.view(step.start)
-        return Span(self._span_keys.view(), tiers.values.view(), rope, table, unrotated, self._layer.window)
-
-    def _make_room(self, step: Step, like: Tensor) -> Rope:
-        """Arrange what the step sees, with room at the end for its own tokens."""
-        tiers, rope = self._tiers, self._layer.rope_for(min(step.reach, self._setup.sizes.span))
-        self._arrange(step, _Layout(rope, tiers.values.start, step.choice))
-        for buffer in (self._span_keys, tiers.keys, tiers.values):
-            buffer.extend(step.count, like)
-        return rope
-
-    def finish(self, step: Step) -> None:
-        """Evict the blocks that are due."""
-        assert self._layout is not None
-        if step.evicts and self._tiers.must_evict:
-            self._finish_eviction(step, self._layout.rope, self._tiers.offload(self.backend, step.call.final_length))
-
-    def _finish_eviction(self, step: Step, rope: Rope, entries: Tensor) -> None:
-        tiers = self._tiers
-        tiers.drop_stored()
-        self._span_keys.drop_before(tiers.values.start)
-        if tiers.rounds:
-            self._place_rounded(step, rope, entries, len(tiers.store))
-        self._cache.reserve(tiers.store, self.like.device)
-        self._update_index(entries)
-
-    def _place_rounded(self, step: Step, rope: Rope, entries: Tensor, stop_block: int) -> None:
-        """The newest blocks stay in a sliding span, and must equal what a fetch would bring."""
-        sizes = self._setup.sizes
-        kept, stop = entries[max(0, len(entries) - sizes.topk) :], sizes.block_start(stop_block)
-        self._place(step, rope, stop - len(kept) * sizes.block_size, stop, kept.movedim(0, 2))
+    def may_wait_after(self, chunk: Chunk) -> bool:
+        """A selection waits for the device anyway."""
+        state = self.selector.state
+        return state.start == chunk.start if state.choice and state.renew_at else super().may_wait_after(chunk)
 
     @property
-    def backend(self) -> Backend:
-        return self._setup.backend(self.like)
+    def searchable(self) -> dict[int, SpanLayer]:
+        return {number: layer for number, layer in enumerate(self.layers) if isinstance(layer, SpanLayer)}
 
-    def index(self) -> KeyIndex:
-        self._update_index()
-        assert self._index is not None
-        return self._index
+    @property
+    def holds_selection(self) -> bool:
+        return bool(self.selector.state.choice)
 
-    def window_keys(self, before: int) -> Tensor:
-        return self._tiers.keys.view(stop=before)
+    @property
+    def is_answering(self) -> bool:
+        return bool(self.selector.state.choice or self.selector.state.renew_at)
 
-    def evicted_keys(self, blocks: int) -> Iterator[Tensor]:
-        return map(self._tiers.keys_of, self._tiers.store.pieces(blocks))
+    def _enter(self, call: Call, position: int) -> Phase | None:
+        """Do what is due before the token at `position`."""
+        if position < call.prompt_end and position == self._probe_start(call):
+            self._snapshots = tuple(layer.snapshot(position) for layer in self.layers)
+            return Phase.PROBE
+        if call.prompt_end <= position < call.stop and position == self.selector.state.renew_at:
+            self.selector.renew(self.searchable, position, call.report)
+        return self._phase_at(call, position)
 
-    def _update_index(self, newest: Tensor | None = None) -> None:
-        """`newest` are the store's last entries, still on the device.
+    def _select(self, call: Call) -> int:
+        """Undo the probe pass, and select by its queries. Returns the position from which the question runs again."""
+        for layer, snapshot in zip(self.layers, self._snapshots, strict=True):
+            layer.restore(snapshot)
+        queries = {layer: join_queries(own[layer] for own in self._probed) for layer in self._probed[0]}
+        self._snapshots = self._probed = ()
+        if call.report_queries:
+            call.report_queries(queries)
+        question, is_known = range(self._probe_start(call), call.prompt_end), call.question_tokens is not None
+        self.selector.select(queries, self.searchable, question, is_known, call.report)
+        return question.start
 
-        Blocks that were evicted before the heads were known, or loaded from a file, come back from the store.
-        """
-        if self._index is None:
-            self._index = self._setup.retriever.new_index(self._layer.number, self._setup.ledger)
-        index, store = self._index, self._tiers.store
-        if index is None or len(index) == len(store):
-            return
-        is_enough = newest is not None and len(index) + len(newest) == len(store)
-        for entries in [newest] if is_enough else store.pieces(_BLOCKS_INDEXED_AT_ONCE, first=len(index)):
-            index.extend(self._tiers.keys_of(entries), self.backend)
+    def _question_start(self, call: Call) -> int:
+        length = 0 if call.read_only else call.question_tokens or self.setup.sizes.exc_block_size
+        return max(call.start, call.prompt_end - length)
 
-    def _arrange(self, step: Step, wanted: _Layout) -> None:
-        """Bring the span before the step up to date. Nothing is done between one eviction or vote and the next."""
-        previous, self._layout, tiers = self._layout, wanted, self._tiers
-        if wanted == previous or not step.start:
-            return
-        if previous is None or previous.rope is not wanted.rope:
-            previous = None
-        if previous is None or previous.lift != wanted.lift:
-            self._rotate_window(step, wanted)
-        if tiers.initial is None:
-            return
-        first_block = wanted.start + self._setup.sizes.n_init
-        self._place(step, wanted.rope, wanted.start, first_block, tiers.initial.unsqueeze(2))
-        # While the span only slides, its blocks already lie where they were as part of the window.
-        if previous is None or previous.choice or wanted.choice:
-            pool, slots = self._load(step, is_new=previous is None or previous.choice != wanted.choice)
-            lifted, before = wanted.lift or (0, 0)
-            staying, window = len(slots) - lifted, tiers.keys.start
-            edge = window - lifted * self._setup.sizes.block_size
-            self._place(step, wanted.rope, first_block, edge, pool, slots[:staying])
-            self._place(step, wanted.rope, edge, window, pool, slots[staying:], forward=max(0, before - window))
+    def _probe_start(self, call: Call) -> int:
+        """The question's first step that cannot see all blocks, or the prompt's end if there is none."""
+        start = self._question_start(call)
+        edges = [start, *self._step_ends(call, start, call.prompt_end)]
+        return next((edge for edge in edges if self.selector.must_choose(edge)), call.prompt_end)
 
-    def _rotate_window(self, step: Step, layout: _Layout) -> None:
-        keys = self._tiers.keys
-        self._span_keys.refill(step.rotate(layout.rope, keys.view(), keys.start), keys.start, start=layout.start)
-        if layout.lift and (passed := keys.view(stop=layout.lift.before)).shape[1]:
-            first = keys.start - layout.lift.blocks * self._setup.sizes.block_size
-            self._span_keys.view(keys.start, layout.lift.before).copy_(step.rotate(layout.rope, passed, first))
+    def _step_ends(self, call: Call, position: int, end: int) -> Iterator[int]:
+        """Steps are counted back from the question's start and from the prompt's end, so both lie on an edge."""
+        question, size = self._question_start(call), self.setup.sizes.exc_block_size
+        while position < end:
+            position += ((question if position < question else call.prompt_end) - position - 1) % size + 1
+            yield position
 
-    def _place(
-        self,
-        step: Step,
-        rope: Rope,
-        first: int,
-        stop: int,
-        entries: Tensor,
-        slots: Tensor | None = None,
-        forward: int = 0,
-    ) -> None:
-        """`forward` is how far their positions are ahead of their place in the buffer."""
-        if first < stop:
-            table = step.table(rope, entries.device, first + forward, stop - first)
-            span = Span(self._span_keys.view(first, stop), self._tiers.values.view(first, stop), rope, table)
-            self._setup.backend(self.like).place(span, entries, slots)
-
-    def _load(self, step: Step, is_new: bool) -> tuple[Tensor, Tensor]:
-        store, fetched = self._tiers.store, Tally()
-        blocks = step.choice.blocks if step.choice else range(max(0, len(store) - self._setup.sizes.topk), len(store))
-        pool, slots = self._cache.load(store, blocks, self.like.device, fetched)
-        step.call.tally.misses += fetched.misses
-        if is_new:  # Moving a held selection along is no new use of its blocks.
-            step.call.tally.hits += fetched.hits
-            if step.choice:
-                self._cache.table.credit(step.choice.blocks, step.choice.scores)
-        return pool, slots
-
-    def forget_cached_blocks(self) -> None:
-        """So that a benchmark can time a vote whose every block is a miss."""
-        self._cache.table.forget_from(0)
-
-    def _empty_cache(self) -> BlockCache:
-        return BlockCache(self._setup.sizes.max_cached_block, self._setup.config, self._setup.host)
-
-    def crop_obstacle(self, length: int) -> str | None:
-        return None
+    def _steps_under_selection(self, call: Call, start: int) -> Iterator[Step]:
+        """Decoded tokens share a step until a block is evicted, so that each sees what it would see alone."""
+        sizes, state = self.setup.sizes, self.selector.state
+        end = min(call.stop, state.renew_at or call.stop)
+        while start < end:
+            stop = min(end, sizes.block_start(sizes.evicted_blocks(start) + 1) + sizes.n_local)
+            for step in self._decoding_steps(call, start, stop, sizes.exc_block_size):
+                step.choice = state.choice
+                yield step
+            start = stop
 
     def crop(self, length: int) -> None:
-        if not self._tiers.crop(length):
-            self._span_keys.truncate(min(length, self._span_keys.end))
-            return
-        self._layout = None
-        self._span_keys = TokenBuffer(self._setup.sizes.span)
-        self._cache.table.forget_from(len(self._tiers.store))
-        if self._index is not None:
-            self._index.truncate(len(self._tiers.store))
+        super().crop(length)
+        self.selector.crop(length)
 
-    def fork(self) -> "SpanLayer":
-        twin = copy(self)
-        twin._tiers, twin._span_keys, twin._cache = self._tiers.fork(), self._span_keys.fork(), self._empty_cache()
-        twin._index = None if self._index is None else self._index.fork()
+    def fork(self) -> "InfLLMPlus":
+        twin = super().fork()
+        twin.selector = self.selector.fork()
         return twin
 
     def export(self) -> dict[str, Tensor]:
-        return self._tiers.export()
+        return self.selector.initial_queries.export() | super().export()
 
-    def restore(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None:
-        self._tiers.restore(tensors, device)
-        self._update_index()
+    def load(self, tensors: Mapping[str, Tensor], length: int, devices: Sequence[torch.device]) -> None:
+        super().load(tensors, length, devices)
+        self.selector.initial_queries = self.selector.initial_queries.restored(tensors, self.setup.retriever)
 
     def held(self) -> Iterator[Held]:
-        for part in (self._tiers, self._span_keys, self._cache, self._index):
-            if part is not None:
-                yield from part.held()
+        yield from super().held()
+        yield from self.selector.held()

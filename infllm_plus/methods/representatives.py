@@ -11,7 +11,7 @@ _BLOCKS_IN_A_TILE = 256
 
 
 def similarities(representatives: Slabs, query: Tensor) -> Tensor:
-    """Each head's product of `query` [heads, features] with each block: [heads, blocks]."""
+    """Each head's product of `query` [heads, head_dim] with each block: [heads, blocks]."""
     # Not a matrix product, whose rounding depends on the row: equal blocks must tie.
     return torch.cat([(tile * query).sum(-1) for tile in _tiles(representatives, query.device)]).T
 

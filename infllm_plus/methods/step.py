@@ -1,16 +1,16 @@
-"""A step, and what every kind of layer does with one."""
+"""The units of work: a call is cut into chunks, and a chunk into steps."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from infllm_plus.memory.allocation import Held, Tally
+from infllm_plus.memory.allocation import Tally
 from infllm_plus.memory.transfers import numbers_on
-from infllm_plus.ops.partial import Scoring
 from infllm_plus.ops.steps import Stair, Stairs
 from infllm_plus.retrieval.heads import Queries
 from infllm_plus.retrieval.selection import Choice
@@ -18,19 +18,30 @@ from infllm_plus.retrieval.selector import Report
 from infllm_plus.rope import Rope, Table
 
 
+class Phase(Enum):
+    PREFILL = auto()
+    PROBE = auto()  # The question runs only for its queries, and leaves no trace.
+    DECODE = auto()
+
+
 @dataclass(frozen=True)
 class Call:
-    """One row's part in a forward call: `prompt` tokens, then `decoded` ones."""
+    """What a sequence is to take in: a prompt from position `start` on, and then decoded tokens up to `stop`.
 
-    prompt: int
-    decoded: int
-    tally: Tally
+    A prompt's last tokens may choose what its earlier ones see. A decoded token never changes an earlier one's output.
+    """
+
+    start: int
+    prompt_end: int
+    stop: int
+    is_decoding: bool = False  # It is one of an answer's many short calls, which must not wait for the device.
+    tally: Tally = field(default_factory=Tally)
     read_only: bool = False
     question_tokens: int | None = None
     undo_from: int | None = None  # Draft tokens start here, and a crop may take them back.
     report: Report | None = None
     report_queries: Callable[[Mapping[int, Queries]], None] | None = None  # Those of a question.
-    final_length: int = 0  # The row is known to reach this many tokens, in this call or in the next ones.
+    final_length: int = 0  # The sequence is known to reach this many tokens, in this call or in the next ones.
 
 
 @dataclass
@@ -45,8 +56,6 @@ class Step:
     count: int
     reach: int  # Positions that the unpatched model would have in use.
     choice: Choice | None = None  # With none, the most recently evicted blocks.
-    ballots: dict[int, Queries] | None = None  # Where the retrieving layers leave their queries.
-    is_trial: bool = False  # It runs only to vote, and is then cropped away.
     evicts: bool = True
     cuts: tuple[int, ...] = ()  # In a joined step, the positions at which the second and later ones start.
     _tables: dict[tuple, Any] = field(default_factory=dict)
@@ -91,21 +100,46 @@ class Step:
         return self._tables[key]
 
 
-class Layer(Protocol):
-    """One row's memory in one layer."""
+class Chunk(NamedTuple):
+    """One sequence's steps that go through the model at once."""
 
-    def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """Take in the step's unrotated states, and return its attention output."""
+    phase: Phase
+    steps: list[Step]
+    query_positions: range = range(0)  # The method wants the queries of these tokens, in these layers.
+    query_layers: Collection[int] = ()
 
-    def crop_obstacle(self, length: int) -> str | None:
-        """Why the layer cannot go back to `length` tokens, if it cannot."""
+    @classmethod
+    def of(cls, phase: Phase, steps: Iterable[Step], most_tokens: int) -> "Chunk":
+        """The first of `steps`, and as many more as fit."""
+        taken: list[Step] = []
+        for step in steps:
+            if taken and step.stop - taken[0].start > most_tokens:
+                break
+            taken.append(step)
+        return cls(phase, taken)
 
-    def crop(self, length: int) -> None: ...
+    @property
+    def call(self) -> Call:
+        return self.steps[0].call
 
-    def fork(self) -> "Layer": ...
+    @property
+    def start(self) -> int:
+        return self.steps[0].start
 
-    def export(self) -> dict[str, Tensor]: ...
+    @property
+    def stop(self) -> int:
+        return self.steps[-1].stop
 
-    def restore(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None: ...
+    def keeping_queries(self, start: int, stop: int, layers: Collection[int]) -> "Chunk":
+        positions = range(max(start, self.start), min(stop, self.stop))
+        return self._replace(query_positions=positions, query_layers=layers) if positions else self
 
-    def held(self) -> Iterator[Held]: ...
+    def joined_steps(self) -> list[Step]:
+        """Join the steps under a sliding span. Each query still sees what it would have seen in its own step."""
+        joined = self.steps[:1]
+        for step in self.steps[1:]:
+            if (last := joined[-1]).reach == step.reach and not step.choice and self.phase is not Phase.PROBE:
+                joined[-1] = replace(last, count=last.count + step.count, cuts=(*last.cuts, step.start), _tables={})
+            else:
+                joined.append(step)
+        return joined

@@ -2,26 +2,50 @@
 
 from collections.abc import Iterator, Mapping
 from copy import copy
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from infllm_plus.config import Sizes
 from infllm_plus.memory.allocation import Held
-from infllm_plus.memory.buffer import TokenBuffer
+from infllm_plus.memory.buffer import TokenBuffer, planned_capacity
 from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.far import at_distance
+from infllm_plus.methods.layer import HeadShape, Layer, Stored
+from infllm_plus.methods.method import Method
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Band, Partial, Scoring, merge, with_sinks
 from infllm_plus.rope import Rope
 
 
-class StreamingLayer:
-    def __init__(self, setup: Setup, layer: LayerSetup) -> None:
+class StreamLLM(Method):
+    """The initial tokens stand in order, just before the window."""
+
+    @staticmethod
+    def make_layer(setup: Setup, layer: LayerSetup) -> Layer:
+        return StreamingLayer(setup, layer, keeps_order=True)
+
+    @staticmethod
+    def positions_used(sizes: Sizes) -> int:
+        return sizes.n_local + sizes.n_init
+
+
+class InfiniteLM(Method):
+    """The initial tokens all stand at the distance `n_local - 1`."""
+
+    @staticmethod
+    def make_layer(setup: Setup, layer: LayerSetup) -> Layer:
+        return StreamingLayer(setup, layer, keeps_order=False)
+
+
+class StreamingLayer(Layer):
+    def __init__(self, setup: Setup, layer: LayerSetup, keeps_order: bool) -> None:
         self._setup = setup
         self._rope_for = layer.rope_for
-        self._keeps_order = setup.config.type == "stream-llm"
-        self._window = DenseLayer(setup, layer, setup.sizes.n_local)
+        self._keeps_order = keeps_order
+        self._window = DenseLayer(setup, replace(layer, window=setup.sizes.n_local))
         self._initial_keys = TokenBuffer(setup.sizes.n_init)
         self._initial_values = TokenBuffer(setup.sizes.n_init)
 
@@ -74,8 +98,8 @@ class StreamingLayer:
             tensors["initial"] = torch.stack([self._initial_keys.view(), self._initial_values.view()])
         return tensors
 
-    def restore(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None:
-        self._window.restore(tensors, length, device)
+    def load(self, tensors: Mapping[str, Tensor], length: int, device: torch.device) -> None:
+        self._window.load(tensors, length, device)
         if self._setup.sizes.n_init:
             keys, values = tensors["initial"].to(device)
             self._initial_keys.append(keys)
@@ -84,3 +108,7 @@ class StreamingLayer:
     def held(self) -> Iterator[Held]:
         for part in (self._window, self._initial_keys, self._initial_values):
             yield from part.held()
+
+    def planned_bytes(self, shape: HeadShape, tokens: int) -> Stored:
+        initial = 2 * planned_capacity(tokens, self._setup.sizes.n_init) * shape.key_bytes
+        return Stored(self._window.planned_bytes(shape, tokens).window + initial)

@@ -1,1 +1,1 @@
-"""Stateless tensor functions. Queries are [heads, queries, features]; keys and values [KV heads, keys, features]."""
+"""Stateless tensor functions. Queries are [heads, queries, head_dim]; keys and values [KV heads, keys, head_dim]."""

@@ -10,7 +10,7 @@ from infllm_plus.errors import BackendError
 from infllm_plus.ops import backends
 from infllm_plus.ops.backends import REFERENCE, Backend
 from infllm_plus.ops.cards import is_ampere_or_later
-from infllm_plus.ops.trial import Traits, self_test
+from infllm_plus.ops.self_test import Traits, self_test
 
 _USUAL = Traits()
 
@@ -22,18 +22,18 @@ def order(dtype: torch.dtype) -> tuple[str, ...]:
 
 @cache
 def choose_backend(
-    name: str, fattn: bool, device: torch.device, dtype: torch.dtype, features: int, traits: Traits = _USUAL
+    name: str, fattn: bool, device: torch.device, dtype: torch.dtype, head_dim: int, traits: Traits = _USUAL
 ) -> Backend:
-    where = f"on {device} with {dtype} and heads of {features}"
+    where = f"on {device} with {dtype} and heads of {head_dim}"
     if name != "auto":
-        if isinstance(found := try_backend(name, device, dtype, features, _for(name, traits)), str):
+        if isinstance(found := try_backend(name, device, dtype, head_dim, _for(name, traits)), str):
             raise BackendError(f"The {name} backend fails {where}: {found}. Set backend to 'auto'.")
         return found
     failures = []
     for candidate in order(dtype):
         if unsuited(candidate, device, dtype) or (candidate == "flash-attn" and not fattn):
             continue
-        if not isinstance(found := try_backend(candidate, device, dtype, features, _for(candidate, traits)), str):
+        if not isinstance(found := try_backend(candidate, device, dtype, head_dim, _for(candidate, traits)), str):
             break
         failures.append(f"The {candidate} backend fails {where}: {found}.")
     assert isinstance(found, Backend)
@@ -67,15 +67,15 @@ def _for(name: str, traits: Traits) -> Traits:
 
 @cache
 def try_backend(
-    name: str, device: torch.device, dtype: torch.dtype, features: int, traits: Traits = _USUAL
+    name: str, device: torch.device, dtype: torch.dtype, head_dim: int, traits: Traits = _USUAL
 ) -> Backend | str:
     """The backend if it agrees with the reference, and otherwise the cause."""
     if name == "reference":
         return REFERENCE
     try:
-        backend = _build(name, device, dtype, features, traits)
+        backend = _build(name, device, dtype, head_dim, traits)
         with torch.autocast(device.type, enabled=False):
-            self_test(backend, device, dtype, features, traits)
+            self_test(backend, device, dtype, head_dim, traits)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton and its C compiler raise many kinds.
@@ -84,9 +84,9 @@ def try_backend(
     return backend
 
 
-def _build(name: str, device: torch.device, dtype: torch.dtype, features: int, traits: Traits) -> Backend:
+def _build(name: str, device: torch.device, dtype: torch.dtype, head_dim: int, traits: Traits) -> Backend:
     if name == "torch":
         return backends.torch_backend(device, dtype)
     if name == "triton":
         return backends.triton_backend()
-    return backends.flash_backend(choose_backend("auto", False, device, dtype, features, traits))
+    return backends.flash_backend(choose_backend("auto", False, device, dtype, head_dim, traits))

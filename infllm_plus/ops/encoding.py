@@ -1,6 +1,6 @@
-"""Blocks as `kv_dtype` stores them. A block is [..., tokens, features].
+"""Blocks as `kv_dtype` stores them. A block is [..., tokens, head_dim].
 
-In int8 each feature has its own centre and scale over the block's tokens, since a few features of a key can be a
+In int8 each feature has its own centre and scale over the block's tokens, since a few head_dim of a key can be a
 hundred times the rest. Those two are bfloat16, and their bytes follow the tokens as four more rows.
 """
 

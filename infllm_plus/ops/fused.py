@@ -43,7 +43,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: S
 
 def attend_chunk(queries: Tensor, keys: Tensor, values: Tensor, stairs: Stairs, scoring: Scoring) -> Partial:
     """Two kernels a step, one for the keys before it and one for its own, and one merge for the whole chunk."""
-    (heads, count, features), (kv_heads, total, _) = queries.shape, keys.shape
+    (heads, count, head_dim), (kv_heads, total, _) = queries.shape, keys.shape
     earlier, group = total - count, heads // kv_heads
     longest = max(earlier + step.stop_query - step.first_key for step in stairs.steps)
     is_plain = scoring.softcap is None and scoring.slopes is None and (stairs.window or longest) >= longest
@@ -51,7 +51,7 @@ def attend_chunk(queries: Tensor, keys: Tensor, values: Tensor, stairs: Stairs, 
         return steps.attend_steps(attend, queries, keys, values, stairs, scoring)
 
     # A token's heads that share a KV head become consecutive queries, so that its keys are read once.
-    folded = queries.view(1, kv_heads, group, count, features).transpose(2, 3).flatten(2, 3)
+    folded = queries.view(1, kv_heads, group, count, head_dim).transpose(2, 3).flatten(2, 3)
     lengths = [step.stop_query - step.first_query for step in stairs.steps]
     all_keys, all_values, before, within = keys[None], values[None], [], []
     own_states = (states.narrow(2, -count, count).split(lengths, 2) for states in (queries[None], all_keys, all_values))
@@ -71,7 +71,7 @@ def attend_chunk(queries: Tensor, keys: Tensor, values: Tensor, stairs: Stairs, 
         torch.cat(parts, 2).reshape(kv_heads, group, count, -1) for parts in zip(*within, strict=True)
     )
     output, lse = merge(Partial(own_output, own_lse.squeeze(-1)), Partial(output, lse.squeeze(-1)))
-    return Partial(output.reshape(heads, count, features), lse.reshape(heads, count))
+    return Partial(output.reshape(heads, count, head_dim), lse.reshape(heads, count))
 
 
 def _piece(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scale: float) -> Partial:
@@ -95,10 +95,10 @@ def _piece(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scale: flo
 
 def _folded(queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: Tensor | None) -> Partial:
     """Treat the heads that share a KV head as one long run of queries, so that its keys are read once."""
-    heads, count, features = queries.shape
-    batch = queries.reshape(1, keys.shape[0], -1, features), keys.unsqueeze(0), values.unsqueeze(0)
+    heads, count, head_dim = queries.shape
+    batch = queries.reshape(1, keys.shape[0], -1, head_dim), keys.unsqueeze(0), values.unsqueeze(0)
     output, lse = _kernel(*batch, scale, bias=bias)
-    return Partial(output.reshape(heads, count, features), lse.reshape(heads, count))
+    return Partial(output.reshape(heads, count, head_dim), lse.reshape(heads, count))
 
 
 def _kernel(

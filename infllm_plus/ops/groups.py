@@ -21,9 +21,9 @@ def suits(queries: Tensor, scoring: Scoring) -> bool:
 
 def attend_alone(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """One token that sees all of one group. For it, three plain ops cost less than the fused one."""
-    heads, _, features = query.shape
-    logits = torch.bmm(query.view(keys.shape[0], -1, features), keys.mT).mul_(scale)
-    return torch.bmm(logits.softmax(-1), values).view(heads, 1, features)
+    heads, _, head_dim = query.shape
+    logits = torch.bmm(query.view(keys.shape[0], -1, head_dim), keys.mT).mul_(scale)
+    return torch.bmm(logits.softmax(-1), values).view(heads, 1, head_dim)
 
 
 def attend(groups: Sequence[Group], scored: int) -> Attended:
@@ -58,20 +58,20 @@ def _attend_in_tiles(groups: Sequence[Group], scored: int, rest: Partial | None,
 
 
 def _attend_at_once(groups: Sequence[Group], scored: int, rest: Partial | None, weights: Tensor) -> Attended:
-    heads, count, features = groups[0].queries.shape
+    heads, count, head_dim = groups[0].queries.shape
     columns = weights.split_with_sizes(_widths(groups, rest), -1)
     folded = []  # The heads that share a KV head are one long run of queries, so that its keys are read once.
     for (queries, keys, _, band, scoring, _), logits in zip(groups, columns, strict=False):
         runs = keys.shape[0], heads // keys.shape[0] * count
         folded.append(logits.view(*runs, keys.shape[1]))
-        folded[-1].baddbmm_(queries.reshape(*runs, features), keys.mT, beta=0, alpha=scoring.scale)
+        folded[-1].baddbmm_(queries.reshape(*runs, head_dim), keys.mT, beta=0, alpha=scoring.scale)
         _hide(logits, band)
     if rest:
         weights[..., -1] = rest.lse
     torch.softmax(weights, -1, out=weights)
-    output = (rest.output * columns[-1]).contiguous() if rest else weights.new_zeros(heads, count, features)
+    output = (rest.output * columns[-1]).contiguous() if rest else weights.new_zeros(heads, count, head_dim)
     for group, shares in zip(groups, folded, strict=True):
-        output.view(shares.shape[0], -1, features).baddbmm_(shares, group.values)
+        output.view(shares.shape[0], -1, head_dim).baddbmm_(shares, group.values)
     return Attended(output, [shares.sum(1) for shares in columns[:scored]])
 
 

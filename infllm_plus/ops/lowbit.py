@@ -1,8 +1,8 @@
 """The 4-bit form of keys, and products against it.
 
-`codes` [..., features / 2] holds feature `i` in the low half of byte `i` and feature `i + features / 2` in the high
-half. `ranges` [..., 2] holds each key's minimum and scale. A scan takes queries [queries, features] and one KV head's
-codes [blocks, block size, features / 2], and gives each block's largest product: [blocks, queries].
+`codes` [..., head_dim / 2] holds feature `i` in the low half of byte `i` and feature `i + head_dim / 2` in the high
+half. `ranges` [..., 2] holds each key's minimum and scale. A scan takes queries [queries, head_dim] and one KV head's
+codes [blocks, block size, head_dim / 2], and gives each block's largest product: [blocks, queries].
 """
 
 from collections.abc import Callable
@@ -36,8 +36,8 @@ def scan_float32(queries: Tensor, codes: Tensor, ranges: Tensor) -> Tensor:
 
 def scan_int8(queries: Tensor, codes: Tensor, ranges: Tensor) -> Tensor:
     """Multiply the codes as they are, in integer arithmetic. The queries are rounded to 8 bits for it."""
-    count, features = queries.shape
-    if features % _INT8_ALIGNMENT:
+    count, head_dim = queries.shape
+    if head_dim % _INT8_ALIGNMENT:
         return scan_float32(queries, codes, ranges)
     if (blocks := len(codes)) * codes.shape[1] < _INT8_FEWEST_KEYS:  # A block must score the same in any company.
         return scan_int8(queries, *(part.repeat(_INT8_FEWEST_KEYS, 1, 1) for part in (codes, ranges)))[:blocks]

@@ -40,8 +40,8 @@ def tile_width(queries: int, on_cpu: bool) -> int:
 
 
 def _logit_tiles(queries: Tensor, keys: Tensor, band: Band, scoring: Scoring) -> Iterator[tuple[slice, Tensor]]:
-    heads, count, features = queries.shape
-    grouped = (queries.float() * scoring.scale).reshape(keys.shape[0], -1, features)
+    heads, count, head_dim = queries.shape
+    grouped = (queries.float() * scoring.scale).reshape(keys.shape[0], -1, head_dim)
     width = tile_width(heads * count, queries.is_cpu)
     seen = band.seen_by_any(count, keys.shape[1])
     for first in seen[::width]:

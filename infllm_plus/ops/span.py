@@ -43,7 +43,7 @@ def append(span: Span, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 
 def place(span: Span, entries: Tensor, slots: Tensor | None) -> None:
-    """Fill all of `span` with stored blocks, [2, KV heads, slots, block size, features]: those in `slots`, or all."""
+    """Fill all of `span` with stored blocks, [2, KV heads, slots, block size, head_dim]: those in `slots`, or all."""
     keys, values = decode(entries if slots is None else entries.index_select(2, slots), span.keys.dtype).flatten(2, 3)
     span.keys.copy_(span.rope.rotate(keys, span.table))
     span.values.copy_(values)

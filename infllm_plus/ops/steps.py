@@ -33,7 +33,7 @@ class Stairs(NamedTuple):
     steps: tuple[Stair, ...]
     table: Tensor  # The same numbers on the device: [steps, 3].
     window: int | None = None
-    initial: Tensor | None = None  # Keys and values: [2, KV heads, steps * initial tokens, features].
+    initial: Tensor | None = None  # Keys and values: [2, KV heads, steps * initial tokens, head_dim].
 
 
 def attend_steps(

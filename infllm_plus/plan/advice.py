@@ -8,7 +8,7 @@ from infllm_plus.methods.setup import Setup
 from infllm_plus.plan.budgets import Budgets
 from infllm_plus.plan.shape import Shape, Workload
 from infllm_plus.plan.usage import Usage, fit
-from infllm_plus.plan.working import vote_bytes
+from infllm_plus.plan.working import scoring_bytes
 
 LONGEST_SEARCHED = 1 << 32
 
@@ -81,12 +81,13 @@ def _device_remedies(shape: Shape, setup: Setup, work: Workload, budgets: Budget
     least = {key: value for key, value in least.items() if value < getattr(sizes, key)}
     if least and would_fit(replace(setup, sizes=replace(sizes, **least))):
         yield f"Set {' and '.join(f'{key}: {value}' for key, value in least.items())}. That costs only speed."
-    vote = vote_bytes(shape, setup, work)[1]
-    if vote and would_fit(replace(setup, retriever=replace(setup.retriever, ropes={}))):
+    scoring = scoring_bytes(shape, setup, work)[1]
+    if scoring and would_fit(replace(setup, retriever=replace(setup.retriever, ropes={}))):
         fewer = "Shorten the question" if work.question > sizes.exc_block_size else "Lower exc_block_size"
-        yield f"A vote takes {show_bytes(vote)} at this length. {fewer}, or raise block_size. That changes the output."
+        size = show_bytes(scoring)
+        yield f"A selection takes {size} at this length. {fewer}, or raise block_size. That changes the output."
     if device.total - device.items["window"] - device.items["block cache"] < device.budget:
-        smaller = "Choose a type other than origin" if config.type == "origin" else "Lower n_local or topk"
+        smaller = "Lower n_local or topk" if setup.method.is_bounded else f"Choose a type other than {config.type}"
         yield f"{smaller}. That changes the output."
 
 

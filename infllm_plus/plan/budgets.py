@@ -25,7 +25,7 @@ class Budgets:
 
 def find_budgets(shape: Shape, setup: Setup, taken: Sequence[int], card: int | None = None) -> Budgets:
     """`taken` is what the model and its caches already hold on each device. `card` stands in for a device's size."""
-    config, ledger = setup.config, setup.ledger
+    config, allocator = setup.config, setup.allocator
     devices, spared = [], 0
     for share, own in zip(shape.shares, taken, strict=True):
         if isinstance(config.device_memory, float):
@@ -44,9 +44,9 @@ def find_budgets(shape: Shape, setup: Setup, taken: Sequence[int], card: int | N
     shared, yet_to_spare = host is None and card_is_here and machine.is_unified(shape.shares[0].device), 0
     if host is None:
         memory = machine.host_memory()
-        host = max(0, memory.free - _spared(memory)) + shape.ranks * (ledger.used["host"] + shared * sum(taken))
+        host = max(0, memory.free - _spared(memory)) + shape.ranks * (allocator.used["host"] + shared * sum(taken))
         yet_to_spare = _spared(memory._replace(free=memory.total)) - _spared(memory)
-    disk = free_space(ledger.spill_dir) if ledger.spill_dir else 0
+    disk = free_space(allocator.spill_dir) if allocator.spill_dir else 0
     return Budgets(tuple(devices), spared, host, shared, disk, yet_to_spare)
 
 

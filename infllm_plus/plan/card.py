@@ -1,11 +1,10 @@
 """What only a GPU takes: scratch memory of its libraries and kernels, and the way of fetched blocks to it."""
 
-from infllm_plus.config.schema import RETRIEVING_TYPES, SINGLE_SPAN_TYPES
-from infllm_plus.memory.relay import BATCH_BYTES, MOST_BATCHES
+from infllm_plus.memory.staging import BATCH_BYTES, MOST_BATCHES
+from infllm_plus.memory.tiers import block_bytes
 from infllm_plus.methods.setup import Setup
 from infllm_plus.ops.cards import MOST_SPLIT_PROGRAMS, MOST_SPLITS
 from infllm_plus.plan.shape import Shape, Share, Workload
-from infllm_plus.plan.stored import block_bytes
 
 _FLOAT32 = 4
 _BLAS_WORKSPACE = 32 << 20  # torch gives one to each stream. This is an H100's; older cards take less.
@@ -22,7 +21,7 @@ def workspace_bytes(shape: Shape, setup: Setup, share: Share, work: Workload) ->
     config = setup.config
     if share.device.type != "cuda":
         return 0
-    if not config.cuda_graphs or config.type not in SINGLE_SPAN_TYPES or not may_have_kernels(setup):
+    if not config.cuda_graphs or not setup.method.has_one_span or not may_have_kernels(setup):
         return _BLAS_WORKSPACE
     token = (4 * shape.hidden + shape.mlp_states) * shape.dtype.itemsize
     return 2 * _BLAS_WORKSPACE + _POOL_SEGMENTS + work.rows * token + split_bytes(shape, work.rows)
@@ -34,14 +33,14 @@ def may_have_kernels(setup: Setup) -> bool:
 
 def split_bytes(shape: Shape, tokens: int) -> int:
     """The partial outputs of attention, before they are joined."""
-    return min(MOST_SPLITS * tokens * shape.heads, _MOST_SPLIT_QUERIES) * (shape.features + 1) * _FLOAT32
+    return min(MOST_SPLITS * tokens * shape.heads, _MOST_SPLIT_QUERIES) * (shape.head_dim + 1) * _FLOAT32
 
 
 def upload_bytes(shape: Shape, setup: Setup, tokens: int) -> int:
     """A layer's missing blocks go to the card in one batch."""
-    if shape.on_cpu or setup.config.type not in RETRIEVING_TYPES:
+    if shape.on_cpu or not setup.method.stores_blocks:
         return 0
-    return min(setup.sizes.topk, setup.sizes.evicted_blocks(tokens)) * block_bytes(shape, setup)
+    return min(setup.sizes.topk, setup.sizes.evicted_blocks(tokens)) * _block_bytes(shape, setup)
 
 
 def staging_bytes(shape: Shape, setup: Setup, tokens: int) -> int:
@@ -50,19 +49,23 @@ def staging_bytes(shape: Shape, setup: Setup, tokens: int) -> int:
     if shape.shares[0].device.type != "cuda":
         return 0
     gathered = _STAGED_BATCHES * _as_pinned(batch) if batch and config.pin_memory else batch
-    return gathered + _relay_bytes(shape, setup, tokens)
+    return gathered + _offload_staging_bytes(shape, setup, tokens)
 
 
-def _relay_bytes(shape: Shape, setup: Setup, tokens: int) -> int:
+def _offload_staging_bytes(shape: Shape, setup: Setup, tokens: int) -> int:
     """The pinned pieces in which evicted blocks wait to be carried to unpinned or spilt slabs."""
     config, sizes, blocks = setup.config, setup.sizes, setup.sizes.evicted_blocks(tokens)
-    is_relayed = config.async_global_stream and (config.spill_dir or not config.pin_memory)
-    if not (blocks and is_relayed and config.type in RETRIEVING_TYPES):
+    is_staged = config.async_global_stream and (config.spill_dir or not config.pin_memory)
+    if not (blocks and is_staged and setup.method.stores_blocks):
         return 0
-    piece = min(blocks, -(-sizes.chunk_size // sizes.block_size)) * block_bytes(shape, setup)
-    stored = blocks * block_bytes(shape, setup) * sum(layer.retrieves for layer in setup.layers)
+    piece = min(blocks, -(-sizes.chunk_size // sizes.block_size)) * _block_bytes(shape, setup)
+    stored = blocks * _block_bytes(shape, setup) * sum(layer.is_global for layer in setup.layers)
     # A piece is cut where a slab ends, so it may have any size, which pinning rounds up to less than twice as much.
     return 2 * min(stored, MOST_BATCHES * (BATCH_BYTES + piece))
+
+
+def _block_bytes(shape: Shape, setup: Setup) -> int:
+    return block_bytes(setup.sizes, shape.kv_heads * shape.head_dim, shape.dtype, setup.config.kv_dtype)
 
 
 def _as_pinned(size: int) -> int:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from infllm_plus.methods.layer import HeadShape
+
 
 class Share(NamedTuple):
     """The part of a model that one device computes."""
@@ -21,7 +23,7 @@ class Shape:
     hidden: int
     heads: int
     kv_heads: int
-    features: int
+    head_dim: int
     mlp_states: int  # Numbers for each token that an MLP holds at once.
     vocabulary: int
     dtype: torch.dtype
@@ -32,6 +34,10 @@ class Shape:
     has_kernels: bool = False  # Triton's, which keep their tiles on the chip. False if it is not known.
     routed_weights: int = 0  # Bytes of the experts through which one token goes in one layer.
     always_copies_experts: bool = False  # The model was loaded with experts_implementation="batched_mm".
+
+    @property
+    def of_heads(self) -> HeadShape:
+        return HeadShape(self.heads, self.kv_heads, self.head_dim, self.dtype)
 
     @property
     def on_cpu(self) -> bool:

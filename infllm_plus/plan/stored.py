@@ -1,16 +1,11 @@
-"""The bytes that one row of a cache holds."""
+"""The bytes that one sequence holds."""
 
-from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from infllm_plus.config.schema import RETRIEVING_TYPES
-from infllm_plus.memory.buffer import buffer_capacity
 from infllm_plus.memory.slabs import slabs_bytes
-from infllm_plus.memory.tiers import window_tokens
-from infllm_plus.methods.dense import kept_tokens
-from infllm_plus.methods.setup import Setup
-from infllm_plus.ops.encoding import stored_dtype, stored_feature_bytes
+from infllm_plus.methods.dense import DenseLayer
+from infllm_plus.methods.layer import Stored
+from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.ops.lowbit import RANGE_BYTES
 from infllm_plus.plan.shape import Shape, Share, Workload
 from infllm_plus.retrieval.heads import MOST_HEADS
@@ -19,74 +14,33 @@ from infllm_plus.retrieval.index import BIAS_BYTES
 _SCORE_BYTES = 4
 
 
-class Stored(NamedTuple):
-    window: int = 0
-    block_cache: int = 0
-    indexed: int = 0
-    blocks: int = 0
-
-
-def row_bytes(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
+def sequence_bytes(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
     """For the layers of `share`, once `tokens` have been read."""
     if not tokens:
         return Stored()
-    layers = (setup.layers[number] for number in share.layers)
-    kinds = Counter((layer.retrieves, layer.window) for layer in layers)
     parts = [_retrieval(shape, setup, share, tokens)]
-    for (retrieves, window), count in kinds.items():
-        if not retrieves:
-            one = Stored(_dense_window(shape, setup, window, tokens))
-        elif setup.config.type in RETRIEVING_TYPES:
-            one = _retrieving_layer(shape, setup, tokens)
-        else:
-            one = Stored(_streaming_window(shape, setup, tokens))
-        parts.append(Stored(*(count * size for size in one)))
+    for layer, count in _kinds(setup.layers[number] for number in share.layers):
+        parts += count * [setup.method.layer_for(setup, layer).planned_bytes(shape.of_heads, tokens)]
     return total(parts)
 
 
 def question_bytes(shape: Shape, setup: Setup, tokens: int, question: int) -> int:
-    """A layer with a window of its own keeps a whole question until it has voted, and shrinks again after that."""
-    windows = Counter(layer.window for layer in setup.layers if layer.window and not layer.retrieves)
-    return sum(
-        count * (_dense_window(shape, setup, window, tokens, question) - _dense_window(shape, setup, window, tokens))
-        for window, count in windows.items()
-    )
+    """What layers with a window of their own take during a probe pass, and give back after it."""
+    own = [(DenseLayer(setup, layer).planned_bytes, n) for layer, n in _kinds(setup.layers) if not layer.is_global]
+    heads = shape.of_heads
+    return sum(n * (planned(heads, tokens, question).window - planned(heads, tokens).window) for planned, n in own)
 
 
 def total(parts: Iterable[Stored]) -> Stored:
     return Stored(*map(sum, zip(*parts, strict=True)))
 
 
-def state_bytes(shape: Shape) -> int:
-    """One token's key, or its value, in one layer."""
-    return shape.kv_heads * shape.features * shape.dtype.itemsize
-
-
-def block_bytes(shape: Shape, setup: Setup) -> int:
-    """One layer's block, as it is stored."""
-    feature = stored_feature_bytes(setup.sizes.block_size, stored_dtype(setup.config.kv_dtype, shape.dtype))
-    return 2 * shape.kv_heads * shape.features * feature
-
-
-def _retrieving_layer(shape: Shape, setup: Setup, tokens: int) -> Stored:
-    sizes, blocks = setup.sizes, setup.sizes.evicted_blocks(tokens)
-    waiting = _capacity(window_tokens(sizes), tokens, slides=blocks > 0)
-    initial = 2 * sizes.n_init if blocks else 0
-    if setup.config.type == "inf-llm":
-        window = (2 * waiting + initial) * state_bytes(shape) + waiting * shape.heads * _SCORE_BYTES
-        index_entries = [shape.heads * shape.features * shape.dtype.itemsize]
-    else:
-        slides = blocks > sizes.topk
-        values = _capacity(window_tokens(sizes) + sizes.lead, tokens, slides)
-        window = (waiting + values + _capacity(sizes.span, tokens, slides) + initial) * state_bytes(shape)
-        index_entries = []
-    block = block_bytes(shape, setup)
-    return Stored(
-        window,
-        sizes.max_cached_block * block if blocks else 0,
-        sum(slabs_bytes(blocks, entry, is_index=True) for entry in index_entries),
-        slabs_bytes(blocks, block),
-    )
+def _kinds(layers: Iterable[LayerSetup]) -> list[tuple[LayerSetup, int]]:
+    """One of each kind of layer, and how many there are of it."""
+    alike: dict[object, list[LayerSetup]] = {}
+    for layer in layers:
+        alike.setdefault((layer.is_global, layer.window), []).append(layer)
+    return [(same[0], len(same)) for same in alike.values()]
 
 
 def _retrieval(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
@@ -98,8 +52,8 @@ def _retrieval(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
     else:
         own = [(layer, head) for layer, head in known if layer in share.layers and head in retriever.own_heads]
         heads, kv_heads = len(own), len({(layer, head // retriever.group) for layer, head in own})
-    entry = kv_heads * setup.sizes.block_size * (shape.features // 2 + RANGE_BYTES) + heads * BIAS_BYTES
-    queries = layers * min(tokens, setup.opening_tokens) * shape.heads * shape.features * shape.dtype.itemsize
+    entry = kv_heads * setup.sizes.block_size * (shape.head_dim // 2 + RANGE_BYTES) + heads * BIAS_BYTES
+    queries = layers * min(tokens, setup.initial_queries) * shape.heads * shape.head_dim * shape.dtype.itemsize
     return Stored(indexed=slabs_bytes(setup.sizes.evicted_blocks(tokens), entry, is_index=True), blocks=queries)
 
 
@@ -119,22 +73,4 @@ def query_bytes(shape: Shape, setup: Setup) -> int:
     retriever = setup.retriever
     layers = min(MOST_HEADS, len(retriever.ropes)) if retriever.needs_calibration else len(retriever.layers)
     layers = len(retriever.ropes) if setup.config.retrieval_heads else layers
-    return layers * shape.heads * shape.features * shape.dtype.itemsize
-
-
-def _dense_window(shape: Shape, setup: Setup, window: int | None, tokens: int, question: int = 0) -> int:
-    if window is None:
-        return 2 * buffer_capacity(tokens, None) * state_bytes(shape)
-    kept, step = kept_tokens(window), setup.longest_step
-    return 2 * _capacity(kept + step, tokens, tokens > kept, excess=max(0, question - step)) * state_bytes(shape)
-
-
-def _streaming_window(shape: Shape, setup: Setup, tokens: int) -> int:
-    n_init = setup.sizes.n_init
-    initial = buffer_capacity(min(tokens, n_init), n_init) if n_init else 0
-    return _dense_window(shape, setup, setup.sizes.n_local, tokens) + 2 * initial * state_bytes(shape)
-
-
-def _capacity(most_tokens: int, tokens: int, slides: bool, excess: int = 0) -> int:
-    """`excess` is how far what arrives between two drops can exceed a step."""
-    return buffer_capacity(min(tokens, most_tokens + excess), most_tokens, slides)
+    return layers * shape.heads * shape.head_dim * shape.dtype.itemsize

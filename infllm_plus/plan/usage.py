@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from infllm_plus.methods.layer import Stored
 from infllm_plus.methods.setup import Setup
 from infllm_plus.plan.budgets import Budgets
 from infllm_plus.plan.card import staging_bytes, workspace_bytes
 from infllm_plus.plan.shape import Shape, Share, Workload
-from infllm_plus.plan.stored import Stored, row_bytes, selection_bytes, total
+from infllm_plus.plan.stored import selection_bytes, sequence_bytes, total
 from infllm_plus.plan.working import activation_bytes, logit_bytes
 
 # Room is kept for a second window, since a question is put to a fork of its document.
@@ -82,11 +83,11 @@ def _chunks(shape: Shape, setup: Setup) -> Iterator[int]:
 
 
 def _usage(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, chunk: int) -> Usage:
-    used, devices = setup.ledger.used, []
+    used, devices = setup.allocator.used, []
     index, blocks, moved = 0, selection_bytes(shape, setup, work), 0
     for share, budget in zip(shape.shares, budgets.devices, strict=True):
-        row = row_bytes(shape, setup, share, work.tokens)
-        idle = total(row_bytes(shape, setup, share, tokens) for tokens in work.idle)
+        row = sequence_bytes(shape, setup, share, work.tokens)
+        idle = total(sequence_bytes(shape, setup, share, tokens) for tokens in work.idle)
         items = {
             "weights": share.weights,
             "window": work.rows * row.window,
@@ -122,7 +123,7 @@ def _growth(shape: Shape, setup: Setup, share: Share, before: int, after: int) -
     if not added:
         return Stored()
     lengths = (before, after, sizes.block_start(added) + sizes.n_local)
-    old, new, afresh = (row_bytes(shape, setup, share, tokens) for tokens in lengths)
+    old, new, afresh = (sequence_bytes(shape, setup, share, tokens) for tokens in lengths)
     return Stored(
         indexed=min(new.indexed - old.indexed, afresh.indexed), blocks=min(new.blocks - old.blocks, afresh.blocks)
     )

@@ -2,7 +2,6 @@
 
 from collections import Counter
 
-from infllm_plus.config.schema import SINGLE_SPAN_TYPES
 from infllm_plus.memory.slabs import slab_entries
 from infllm_plus.memory.tiers import window_tokens
 from infllm_plus.methods.setup import Setup
@@ -10,7 +9,7 @@ from infllm_plus.ops.lowbit import RANGE_BYTES
 from infllm_plus.ops.reference import tile_width
 from infllm_plus.plan.card import expert_copy_bytes, may_have_kernels, split_bytes, upload_bytes
 from infllm_plus.plan.shape import Shape, Workload
-from infllm_plus.plan.stored import query_bytes, question_bytes, state_bytes
+from infllm_plus.plan.stored import query_bytes, question_bytes
 from infllm_plus.retrieval.heads import MOST_HEADS, NULL_QUERIES
 from infllm_plus.retrieval.index import blocks_in_a_tile
 from infllm_plus.retrieval.scoring import queries_at_once
@@ -22,25 +21,25 @@ _ID_BYTES = 6 * 8  # generate() holds the ids, a mask and positions. transformer
 
 def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> int:
     size, sizes = shape.dtype.itemsize, setup.sizes
-    step = min(work.new_tokens, chunk if setup.config.type == "origin" else sizes.exc_block_size)
+    step = min(work.new_tokens, sizes.exc_block_size if setup.method.is_bounded else chunk)
     tokens = max(step, min(chunk, work.new_tokens))
-    queries, states = shape.heads * shape.features * size, state_bytes(shape)
+    queries, states = shape.heads * shape.head_dim * size, shape.of_heads.key_bytes
 
     residual = tokens * 3 * shape.hidden * size  # The embeddings, a layer's input, and its normed copy.
     # Each step keeps its cosines and sines for all layers. Those of inf-llm cover its whole window.
     positions = tokens + (
-        tokens // step * min(work.tokens, sizes.n_local + step) if setup.config.type == "inf-llm" else 0
+        tokens // step * min(work.tokens, sizes.n_local + step) if setup.method.selects_at_each_step else 0
     )
-    residual += positions * 2 * shape.features * _FLOAT32
+    residual += positions * 2 * shape.head_dim * _FLOAT32
     norm = tokens * shape.hidden * (size + 2 * _FLOAT32)
     mlp = tokens * (shape.hidden + shape.mlp_states) * size + shape.unpacked_weight
     mlp += expert_copy_bytes(shape, work.rows, max(tokens, work.rows))
     projections = tokens * (4 * queries + 3 * states)  # With the temporaries of the model's own rotation.
     attention = tokens * (2 * queries + 2 * states) + _step_bytes(shape, setup, work.tokens, step, tokens)
-    ballots, vote = vote_bytes(shape, setup, work)
+    kept, scoring = scoring_bytes(shape, setup, work)
     question = work.rows * question_bytes(shape, setup, work.tokens, work.question)
     ids = work.rows * work.tokens if work.generates else work.new_tokens
-    return max(residual + max(norm, mlp, projections, attention), vote) + ballots + ids * _ID_BYTES + question
+    return max(residual + max(norm, mlp, projections, attention), scoring) + kept + ids * _ID_BYTES + question
 
 
 def logit_bytes(shape: Shape, work: Workload) -> int:
@@ -50,61 +49,64 @@ def logit_bytes(shape: Shape, work: Workload) -> int:
 
 
 def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int, chunk: int) -> int:
-    sizes, kind, states = setup.sizes, setup.config.type, state_bytes(shape)
-    rotating = 2 * states + shape.kv_heads * shape.features * _FLOAT32
+    sizes, method, states = setup.sizes, setup.method, shape.of_heads.key_bytes
+    rotating = 2 * states + shape.kv_heads * shape.head_dim * _FLOAT32
     far = min(sizes.topk, sizes.evicted_blocks(tokens)) * sizes.block_size
-    joined = step if kind == "inf-llm" else chunk
+    joined = step if method.selects_at_each_step else chunk
     # Rotated queries. Without our kernels, also the outputs of two groups of keys, which are merged in float32.
     size = shape.dtype.itemsize
-    number = size if shape.has_kernels and kind in SINGLE_SPAN_TYPES else 4 * _FLOAT32
-    kept = joined * shape.heads * shape.features * number
-    if kind == "inf-llm":
+    number = size if shape.has_kernels and method.has_one_span else 4 * _FLOAT32
+    kept = joined * shape.heads * shape.head_dim * number
+    if method.selects_at_each_step:
         seen = min(tokens, sizes.n_local + step)
         copies = 2 * shape.heads // shape.kv_heads if setup.config.perhead else 1
         kept += (seen + 2 * far * copies) * states
         passing = seen * (rotating - states)
     else:
-        seen = tokens if kind == "origin" else min(tokens, sizes.span)
+        seen = min(tokens, sizes.span) if method.is_bounded else tokens
         placing = 0 if shape.has_kernels else far * (2 * states + rotating)
         passing = max(placing, seen * states)  # A new span, or a buffer's copy while it grows.
-        if kind != "origin":  # For the time of a chunk, a layer's buffers hold all of it. Its blocks leave together.
-            kept += (chunk - step) * (5 if kind == "inf-llm-plus" else 2) * states
-    if setup.config.kv_dtype == "int8" and (kind == "inf-llm" or not shape.has_kernels):  # Decoded in float32.
-        passing = max(passing, far * 2 * (shape.kv_heads * shape.features * (1 + _FLOAT32) + states))
+        if method.is_bounded:  # For the time of a chunk, a layer's buffers hold all of it. Its blocks leave together.
+            kept += (chunk - step) * (5 if method.stores_blocks else 2) * states
+    if setup.config.kv_dtype == "int8" and (
+        method.selects_at_each_step or not shape.has_kernels
+    ):  # Decoded in float32.
+        passing = max(passing, far * 2 * (shape.kv_heads * shape.head_dim * (1 + _FLOAT32) + states))
     if not shape.on_cpu and may_have_kernels(setup):
         passing = max(passing, split_bytes(shape, step))
     if not shape.has_kernels and (
-        kind == "inf-llm" or setup.config.backend == "reference" or not shape.fuses_attention
+        method.selects_at_each_step or setup.config.backend == "reference" or not shape.fuses_attention
     ):
         logits = shape.heads * step * min(seen, tile_width(shape.heads * step, shape.on_cpu))
         passing = max(passing, 2 * logits * _FLOAT32)
     return kept + passing + upload_bytes(shape, setup, tokens)  # A stream of its own has memory of its own.
 
 
-def vote_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]:
+def scoring_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]:
     """The retrieval queries, and those with a scan."""
     config, sizes, evicted = setup.config, setup.sizes, setup.sizes.evicted_blocks(work.tokens)
     if not setup.retriever.ropes or evicted <= sizes.topk:
         return 0, 0
     renewing = config.renew_queries if config.renew_every else 0
-    asking = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing, setup.opening_tokens)
+    asking = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing, setup.initial_queries)
     blocks = -(-work.tokens // sizes.block_size)
     together = min(asking, queries_at_once(config, blocks))
-    width = max(together, NULL_QUERIES, shape.features)
+    width = max(together, NULL_QUERIES, shape.head_dim)
     tile = min(blocks, blocks_in_a_tile(width, sizes.block_size, shape.on_cpu))
     keys = min(tile, max(slab_entries(evicted, 0, is_index=True), sizes.blocks_in_view)) * sizes.block_size
     in_view = sizes.blocks_in_view * sizes.block_size
     products = 2 if shape.dtype.itemsize == 2 else 1  # The int8 scan holds them unscaled too.
-    tiles = max(keys * (products * together + shape.features), in_view * (products * NULL_QUERIES + shape.features))
+    tiles = max(keys * (products * together + shape.head_dim), in_view * (products * NULL_QUERIES + shape.head_dim))
     tiles = 0 if shape.has_kernels else tiles * _FLOAT32
     if not shape.on_cpu:  # A piece of the index arrives from the host while the one before it is still held.
-        tiles += 2 * keys * (shape.features // 2 + RANGE_BYTES)
+        tiles += 2 * keys * (shape.head_dim // 2 + RANGE_BYTES)
     # The window's keys are cut into blocks and rounded to 4 bits, a layer at a time.
     kv_heads = {(layer, head // setup.retriever.group) for layer, head in setup.retriever.known_heads or ()}
     indexed = max(Counter(layer for layer, _ in kv_heads).values(), default=MOST_HEADS)
-    tiles = max(tiles, in_view * (state_bytes(shape) + 2 * min(indexed, shape.kv_heads) * shape.features * _FLOAT32))
+    rounded = 2 * min(indexed, shape.kv_heads) * shape.head_dim * _FLOAT32
+    tiles = max(tiles, in_view * (shape.of_heads.key_bytes + rounded))
     queries = query_bytes(shape, setup) * (asking + (work.rows - 1) * renewing)
     scan = tiles + blocks * (_COPIES_OF_LOGITS * together + _COPIES_OF_SCORES) * _FLOAT32
     if asking > sizes.exc_block_size:  # Before that, taking a long question back rebuilds the window.
-        scan = max(scan, 6 * window_tokens(sizes) * state_bytes(shape))
+        scan = max(scan, 6 * window_tokens(sizes) * shape.of_heads.key_bytes)
     return queries, queries + scan

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from infllm_plus.ops import lowbit, reference
 from infllm_plus.ops.partial import Band, Scoring, with_sinks
-from infllm_plus.retrieval.heads import NULL_QUERIES, Head, Trial, context_queries, word_queries
+from infllm_plus.retrieval.heads import NULL_QUERIES, Head, HeadGrade, context_queries, word_queries
 from infllm_plus.retrieval.retriever import Retriever
 from infllm_plus.rope import Rope
 
@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
 
 class Calibration:
-    """Run `passes` through the model with this object as the attender, and then read `trials`.
+    """Run `passes` through the model with this object as the attender, and then read `grades`.
 
     `layers` has each layer's rotation and its own sliding window. What is kept between passes lies on the host, but for
     the keys and values of one unfinished row.
@@ -48,7 +48,7 @@ class Calibration:
         self._sequences = _draw_ids(vocabulary, self._block)
         self._pieces: list[Piece] = []
         self._unfinished: dict[int, tuple[Tensor, Tensor]] = {}
-        self._keys: dict[int, list[tuple[Tensor, Tensor]]] = {layer: [] for layer in retriever.ropes}
+        self._keys: dict[int, list[tuple[Tensor, ...]]] = {layer: [] for layer in retriever.ropes}
         self._asked: dict[int, list[Tensor]] = {layer: [] for layer in retriever.ropes}
         self._results: dict[int, list[Tensor]] = {layer: [] for layer in retriever.ropes}
         self._null_queries: dict[int, list[Tensor]] = {layer: [] for layer in retriever.ropes}
@@ -72,24 +72,28 @@ class Calibration:
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         lengths = [stop - start for _, start, stop in self._pieces]
-        parts = zip(self._pieces, *(states.split(lengths, 1) for states in (queries, keys, values)), strict=True)
+        parts = zip(
+            self._pieces, queries.split(lengths, 1), keys.split(lengths, 1), values.split(lengths, 1), strict=True
+        )
         outputs = [self._attend_piece(layer, *part, scoring) for part in parts]
         return torch.cat(outputs, 1).transpose(0, 1).to(queries.dtype).contiguous()
 
-    def trials(self, heads_in_a_layer: int, device: torch.device) -> list[Trial]:
+    def grades(self, heads_in_a_layer: int, device: torch.device) -> list[HeadGrade]:
         """Of all ranks' heads. A head whose states were not finite has NaN."""
         layers, own = sorted(self._results), self._retriever.own_heads
         results = torch.zeros(len(layers), heads_in_a_layer, 2, device="cpu")
         results[:, own.start : own.stop] = torch.stack([torch.stack(self._results[n]).mean(0) for n in layers])
         table = self._retriever.sum_over_ranks(results.to(device)).tolist()
-        return [Trial(n, head, *pair) for n, row in zip(layers, table, strict=True) for head, pair in enumerate(row)]
+        return [
+            HeadGrade(n, head, *pair) for n, row in zip(layers, table, strict=True) for head, pair in enumerate(row)
+        ]
 
-    def head(self, trial: Trial, device: torch.device) -> Head:
-        if trial.is_word_head:
-            return Head(trial.layer, trial.number)
-        own, nulls = self._retriever.own_heads, torch.cat(self._null_queries[trial.layer], 1)[:, :NULL_QUERIES]
-        mine = nulls[trial.number - own.start] if trial.number in own else torch.zeros_like(nulls[0])
-        return Head(trial.layer, trial.number, self._retriever.sum_over_ranks(mine.nan_to_num().to(device)).cpu())
+    def head(self, grade: HeadGrade, device: torch.device) -> Head:
+        if grade.is_word_head:
+            return Head(grade.layer, grade.number)
+        own, nulls = self._retriever.own_heads, torch.cat(self._null_queries[grade.layer], 1)[:, :NULL_QUERIES]
+        mine = nulls[grade.number - own.start] if grade.number in own else torch.zeros_like(nulls[0])
+        return Head(grade.layer, grade.number, self._retriever.sum_over_ranks(mine.nan_to_num().to(device)).cpu())
 
     def _attend_piece(
         self, layer: int, piece: Piece, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring

@@ -59,7 +59,7 @@ class Head:
         return self.null_queries is None
 
 
-class Trial(NamedTuple):
+class HeadGrade(NamedTuple):
     """How well a head did in calibration: the probability that it gave the right block, as each kind of head."""
 
     layer: int
@@ -76,16 +76,16 @@ class Trial(NamedTuple):
         return max(self.as_word_head, self.as_context_head)
 
 
-def best_heads(trials: Sequence[Trial], times: int = 1) -> list[Trial]:
+def best_heads(grades: Sequence[HeadGrade], times: int = 1) -> list[HeadGrade]:
     """The heads to select with, or `times` as many."""
-    weakest = _WEAKEST_SHARE * max(trial.strength for trial in trials)
-    useful = [trial for trial in trials if trial.strength >= weakest]
-    words, contexts = ([trial for trial in useful if trial.is_word_head == kind] for kind in (True, False))
+    weakest = _WEAKEST_SHARE * max(grade.strength for grade in grades)
+    useful = [grade for grade in grades if grade.strength >= weakest]
+    words, contexts = ([grade for grade in useful if grade.is_word_head == kind] for kind in (True, False))
     # Later heads of this kind mostly copy what follows a word, and do worse on real questions than early ones.
-    words = sorted(words, key=lambda trial: trial.as_context_head - trial.as_word_head)[: 3 * WORD_HEADS * times]
-    words.sort(key=lambda trial: trial.layer)
+    words = sorted(words, key=lambda grade: grade.as_context_head - grade.as_word_head)[: 3 * WORD_HEADS * times]
+    words.sort(key=lambda grade: grade.layer)
     # One that does as well without its mean query matches only words, which the others do already.
-    contexts.sort(key=lambda trial: trial.as_word_head / 3 - trial.as_context_head)
+    contexts.sort(key=lambda grade: grade.as_word_head / 3 - grade.as_context_head)
     return sorted(words[: WORD_HEADS * times] + contexts[: CONTEXT_HEADS * times])
 
 

@@ -5,7 +5,7 @@ from copy import copy
 from typing import NamedTuple
 
 from infllm_plus.memory.allocation import Held
-from infllm_plus.memory.ledger import Ledger, Slab
+from infllm_plus.memory.allocator import Allocator, Slab
 from infllm_plus.retrieval.heads import Queries, join_queries
 from infllm_plus.retrieval.scoring import Centres
 from infllm_plus.retrieval.selection import Choice, TopBlock
@@ -32,8 +32,8 @@ class _Past(NamedTuple):
 
 
 class History:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator = allocator
         self._past = [_Past(SelectionState(-1))]
         # The decoded steps whose queries will take part in the next renewal, each with its first position.
         self._waiting: tuple[tuple[int, Mapping[int, Queries]], ...] = ()
@@ -44,7 +44,7 @@ class History:
 
     def begin(self, state: SelectionState) -> None:
         # Joined first, since each copy to the host waits for the device.
-        kept = {layer: (self._ledger.keep(own.states), own.scale) for layer, own in self.waiting().items()}
+        kept = {layer: (self._allocator.keep(own.states), own.scale) for layer, own in self.waiting().items()}
         self._past.append(_Past(state, self._waiting[0][0] if kept else 0, kept))
         self._waiting = ()
 

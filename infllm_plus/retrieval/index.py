@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from infllm_plus.memory.allocation import Held
-from infllm_plus.memory.ledger import Ledger
+from infllm_plus.memory.allocator import Allocator
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.reference import numbers_in_a_tile
@@ -25,11 +25,11 @@ def blocks_in_a_tile(width: int, block_size: int, on_cpu: bool) -> int:
 
 
 class KeyIndex:
-    def __init__(self, kv_head_of: Mapping[Head, int], ledger: Ledger) -> None:
+    def __init__(self, kv_head_of: Mapping[Head, int], allocator: Allocator) -> None:
         self._heads = list(kv_head_of)
         self._kv_heads = sorted(set(kv_head_of.values()))
         self._places = [self._kv_heads.index(kv_head) for kv_head in kv_head_of.values()]
-        self._parts = [Slabs(ledger, is_index=True) for _ in range(3)]  # As in `Entries`.
+        self._parts = [Slabs(allocator, is_index=True) for _ in range(3)]  # As in `Entries`.
 
     def __len__(self) -> int:
         return len(self._parts[0])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from infllm_plus.memory.allocation import Held
-from infllm_plus.memory.ledger import Ledger, Slab
+from infllm_plus.memory.allocator import Allocator, Slab
 from infllm_plus.retrieval.retriever import Retriever
 
 # In an exported tensor's name, these stand between its layer and its first position.
@@ -18,11 +18,11 @@ _ROTATED_NAME = ".opening."  # Version 0.1.0 kept them rotated to the distance n
 class InitialQueries(NamedTuple):
     """Each piece is a first position, and each layer's queries from there. Forks share it."""
 
-    ledger: Ledger
+    allocator: Allocator
     pieces: tuple[tuple[int, dict[int, Slab]], ...] = ()
 
     def extended(self, start: int, queries: Mapping[int, Tensor]) -> "InitialQueries":
-        kept = {layer: self.ledger.keep(states) for layer, states in queries.items()}
+        kept = {layer: self.allocator.keep(states) for layer, states in queries.items()}
         return self._replace(pieces=(*self.pieces, (start, kept)))
 
     def cropped(self, length: int) -> "InitialQueries":
@@ -51,7 +51,7 @@ class InitialQueries(NamedTuple):
                     states = rope.rotate(states, (cos / rope.magnitude**3, -sin / rope.magnitude**3))
                 own = pieces.setdefault(start, {})
                 if layer in retriever.ropes:
-                    own[layer] = self.ledger.borrowed(states)
+                    own[layer] = self.allocator.borrowed(states)
         return self._replace(pieces=tuple(sorted(pieces.items())))
 
     def held(self) -> Iterator[Held]:

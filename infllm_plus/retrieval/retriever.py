@@ -8,7 +8,7 @@ from torch import Tensor
 
 from infllm_plus.config import Config, Sizes
 from infllm_plus.config.heads import layer_and_head
-from infllm_plus.memory.ledger import Ledger
+from infllm_plus.memory.allocator import Allocator
 from infllm_plus.ops.backends import Backend
 from infllm_plus.retrieval.heads import Head
 from infllm_plus.retrieval.index import KeyIndex
@@ -69,6 +69,6 @@ class Retriever:
         own = (head for head in self.heads or () if head.layer == layer and head.number in self.own_heads)
         return {head: head.number - self.own_heads.start for head in own}
 
-    def new_index(self, layer: int, ledger: Ledger) -> KeyIndex | None:
+    def new_index(self, layer: int, allocator: Allocator) -> KeyIndex | None:
         kv_head_of = {head: place // self.group for head, place in self.heads_in(layer).items()}
-        return KeyIndex(kv_head_of, ledger) if kv_head_of else None
+        return KeyIndex(kv_head_of, allocator) if kv_head_of else None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from infllm_plus.errors import CacheError
 from infllm_plus.memory.allocation import Held
-from infllm_plus.memory.ledger import Ledger
+from infllm_plus.memory.allocator import Allocator
 from infllm_plus.retrieval.heads import Queries
 from infllm_plus.retrieval.history import History, SelectionState
 from infllm_plus.retrieval.initial_queries import InitialQueries
@@ -24,10 +24,15 @@ _ANSWER_WEIGHT = 0.3  # In a renewal, beside the question's 1.
 
 
 class Selector:
-    def __init__(self, retriever: Retriever, ledger: Ledger) -> None:
-        self._retriever, self._config, self._sizes, self._ledger = retriever, retriever.config, retriever.sizes, ledger
-        self.history = History(ledger)
-        self.initial_queries = InitialQueries(ledger)
+    def __init__(self, retriever: Retriever, allocator: Allocator) -> None:
+        self._retriever, self._config, self._sizes, self._allocator = (
+            retriever,
+            retriever.config,
+            retriever.sizes,
+            allocator,
+        )
+        self.history = History(allocator)
+        self.initial_queries = InitialQueries(allocator)
 
     @property
     def state(self) -> SelectionState:
@@ -65,7 +70,7 @@ class Selector:
             rivals = [block for block in choice.blocks if is_known or block >= self._sizes.initial_blocks]
             top = find_top_block(scores, rivals, evicted, start)
         choice, renew_at = self._adopt(start, choice, top, report), self._renewal_after(question.stop, question.stop)
-        kept = self._ledger.keep(scores[: None if self._config.block_scorer is None else evicted])
+        kept = self._allocator.keep(scores[: None if self._config.block_scorer is None else evicted])
         self.history.begin(SelectionState(start, choice, renew_at, question.stop, kept, centres, top))
 
     def renew(self, layers: Layers, position: int, report: Report | None) -> None:

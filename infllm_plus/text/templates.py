@@ -185,7 +185,7 @@ def _as_user(message: Message) -> Message:
 
 def _joined(messages: Sequence[Message], role: str) -> list[Message]:
     """Neighbouring messages of this role become one."""
-    joined = []
+    joined: list[Message] = []
     for is_of_role, group in groupby(messages, lambda message: message["role"] == role):
         run = list(group)
         joined += [run[0] | {"content": "\n\n".join(message["content"] for message in run)}] if is_of_role else run

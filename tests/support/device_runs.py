@@ -36,7 +36,7 @@ if ON_CUDA:
         "no blocks": {"topk": 0},
         "index on the host": {"faiss": True},
         "small block cache": {"max_cached_block": 3},
-        "relayed copies": {"pin_memory": False},
+        "staged copies": {"pin_memory": False},
         "plain copies": {"pin_memory": False, "async_global_stream": False},
         "spilt to disk": {"host_memory": "32KiB", "spill_dir": tempfile.gettempdir()},
         "no graphs": {"cuda_graphs": False},
@@ -131,7 +131,7 @@ def check_pinning():
     cache = MemoryCache(ours)
     for _ in range(3):
         feed(ours, cache, random_ids(2000).to(DEVICE), read_only=True, logits_to_keep=1)
-        stored = [held.tensor for held in state_of(cache).rows[0].held() if not held.on_device]
+        stored = [held.tensor for held in state_of(cache).sequences[0].method.held() if not held.on_device]
         assert stored and all(tensor.is_pinned() for tensor in stored)
         storages = [weakref.ref(tensor.untyped_storage()) for tensor in stored]
         del stored

@@ -41,11 +41,11 @@ def build(capability, kernel, *arguments, num_warps=4, num_stages=3):
     return triton.compile(ASTSource(kernel, types, constants, hints), GPUTarget("cuda", capability, 32), options)
 
 
-def call_every_op(dtype, features, with_options):
+def call_every_op(dtype, head_dim, with_options):
     ops, cpu = backends.triton_backend(), torch.device("cpu")
-    queries, (keys, values) = torch.empty(32, 512, features, dtype=dtype), torch.empty(2, 8, 512, features, dtype=dtype)
+    queries, (keys, values) = torch.empty(32, 512, head_dim, dtype=dtype), torch.empty(2, 8, 512, head_dim, dtype=dtype)
     scoring = Scoring(0.1, 30.0, torch.ones(32), torch.ones(32)) if with_options else Scoring(0.1)
-    rope = Rope(torch.ones(features // (4 if with_options else 2)), interleaved=with_options)
+    rope = Rope(torch.ones(head_dim // (4 if with_options else 2)), interleaved=with_options)
     span, blocks = (
         Span(keys, values, rope, rope.table(0, 512, cpu), keys),
         keys.expand(2, -1, -1, -1).unflatten(2, (8, -1)),

@@ -1,7 +1,7 @@
 """The five attention types for one row, written straight from their definitions: slow, and with no memory tiers.
 
 It shares nothing with the package but the reading of settings, so that it can judge the package. It is given the
-retrieval heads that calibration finds, which tests/test_heads.py judges on its own.
+retrieval heads that calibration finds, which tests/retrieval/test_heads.py judges on its own.
 """
 
 import warnings
@@ -11,7 +11,7 @@ import torch
 
 from infllm_plus import patch_model
 from infllm_plus.config import derive_sizes, load_config
-from infllm_plus.hf.installed import require_patch
+from infllm_plus.engine.patch import require_patch
 from tests.support.naive_host import HostModel
 from tests.support.runs import calibrated
 

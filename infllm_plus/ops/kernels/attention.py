@@ -32,11 +32,11 @@ def attend_chunk(queries: Tensor, keys: Tensor, values: Tensor, stairs: Stairs, 
 def _launch(
     queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: Scoring, stairs: Stairs | None
 ) -> Partial:
-    (heads, count, features), (kv_heads, total, _) = queries.shape, keys.shape
+    (heads, count, head_dim), (kv_heads, total, _) = queries.shape, keys.shape
     queries, keys, values = in_rows(queries), in_rows(keys), in_rows(values)
     card, group = card_of(queries.device), heads // kv_heads
     lengths = [step.stop_query - step.first_query for step in stairs.steps] if stairs else [count]
-    tiling = attention_tiling(card, max(lengths) * group <= SMALLEST_TILE, features, queries.itemsize)
+    tiling = attention_tiling(card, max(lengths) * group <= SMALLEST_TILE, head_dim, queries.itemsize)
     programs = len(lengths) * tiles(max(lengths) * group, tiling.rows)
     splits = count_splits(card, programs * kv_heads)
 
@@ -44,7 +44,7 @@ def _launch(
     if splits > 1:
         output, (parts, lse) = queries, empty_parts(queries, splits)
     else:
-        output = queries.new_empty(count, heads, features)
+        output = queries.new_empty(count, heads, head_dim)
         parts = lse = queries.new_empty(count, heads, dtype=torch.float32)
     table = stairs.table if stairs else _no_table(queries.device)
     initial, replaced = keys, 0
@@ -54,7 +54,7 @@ def _launch(
         _attend, (programs, kv_heads, splits), queries, keys, values, table, initial, output, parts, lse,
         *queries.stride()[:2], *keys.stride()[:2], *values.stride()[:2],
         len(lengths) if stairs else 0, replaced, count, total, group, *_numbers(band, scoring),
-        features, padded(features), tiling.rows, tiling.columns, num_warps=tiling.warps, num_stages=tiling.stages,
+        head_dim, padded(head_dim), tiling.rows, tiling.columns, num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return join_parts(parts, lse, queries.dtype) if splits > 1 else Partial(output.transpose(0, 1), lse.T)
 
@@ -65,15 +65,15 @@ def _no_table(device: torch.device) -> Tensor:
 
 
 def received_mass(queries: Tensor, keys: Tensor, band: Band, scoring: Scoring, lse: Tensor) -> Tensor:
-    (heads, count, features), (kv_heads, total, _) = queries.shape, keys.shape
+    (heads, count, head_dim), (kv_heads, total, _) = queries.shape, keys.shape
     mass = lse.new_empty(heads, total)
     if total:
         queries, keys = in_rows(queries), in_rows(keys)
-        side = SMALLEST_TILE if queries.itemsize > 2 else 64 if features <= 128 else 32
+        side = SMALLEST_TILE if queries.itemsize > 2 else 64 if head_dim <= 128 else 32
         launch(
             _received_mass, (tiles(total, side), heads), queries, keys, lse.contiguous(), mass,
             *queries.stride()[:2], *keys.stride()[:2], count, total, heads // kv_heads, *_numbers(band, scoring),
-            features, padded(features), side, num_stages=2,
+            head_dim, padded(head_dim), side, num_stages=2,
         )  # fmt: skip
     return mass
 
@@ -92,7 +92,7 @@ def _attend(
     value_head: tl.tensor, value_token: tl.tensor,
     steps: tl.tensor, replaced: tl.tensor, count: tl.tensor, total: tl.tensor, group: tl.tensor,
     offset: tl.tensor, window: tl.tensor, nearest: tl.tensor, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
-    FEATURES: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     """With `steps` above 0, `stairs` is a `Stairs.table`, and `initial` stands in for each step's first keys."""
     step_tiles = tl.num_programs(0) // tl.maximum(steps, 1)
@@ -106,11 +106,11 @@ def _attend(
     row = first_row + tl.arange(0, ROWS)
     token, head = row // group, kv_head * group + row % group
     present = token < stop_query
-    tile = load_rows(queries + head * query_head + token.to(tl.int64) * query_token, present, FEATURES, PADDED)
+    tile = load_rows(queries + head * query_head + token.to(tl.int64) * query_token, present, HEAD_DIM, PADDED)
     own_slopes = None if slopes is None else tl.load(slopes + head).to(tl.float32)
     keys, values = keys + kv_head * key_head, values + kv_head * value_head
-    initial_keys = initial + ((kv_head * steps + step) * replaced - first_key) * FEATURES
-    initial_values = initial_keys + tl.num_programs(1).to(tl.int64) * steps * replaced * FEATURES
+    initial_keys = initial + ((kv_head * steps + step) * replaced - first_key) * HEAD_DIM
+    initial_values = initial_keys + tl.num_programs(1).to(tl.int64) * steps * replaced * HEAD_DIM
 
     # The tiles from `inner` to `outer` are seen whole by every row, and lie in the buffer. They need no mask.
     earliest = offset + first_row // group
@@ -126,8 +126,8 @@ def _attend(
     whole = tl.full([COLUMNS], True, tl.int1)
     for start in range(inner, outer, COLUMNS):
         key = start + column
-        products = product(tile, tl.trans(load_rows(keys + key * key_token, whole, FEATURES, PADDED)), None)
-        value_tile = load_rows(values + key * value_token, whole, FEATURES, PADDED)
+        products = product(tile, tl.trans(load_rows(keys + key * key_token, whole, HEAD_DIM, PADDED)), None)
+        value_tile = load_rows(values + key * value_token, whole, HEAD_DIM, PADDED)
         if softcap is None and slopes is None:
             peak, mass, output = absorb(products, scale * LOG2_E, value_tile, peak, mass, output)
         else:
@@ -138,20 +138,20 @@ def _attend(
     for start in range(first, stop - (outer - inner), COLUMNS):
         key = tl.where(start < inner, start, start + outer - inner) + column
         is_initial = key < first_key + replaced
-        key_rows = tl.where(is_initial, initial_keys + key * FEATURES, keys + key * key_token)
-        products = product(tile, tl.trans(load_rows(key_rows, key < stop, FEATURES, PADDED)), None)
+        key_rows = tl.where(is_initial, initial_keys + key * HEAD_DIM, keys + key * key_token)
+        products = product(tile, tl.trans(load_rows(key_rows, key < stop, HEAD_DIM, PADDED)), None)
         distances = offset + token[:, None] - key[None, :]
         seen = (key < stop)[None, :] & (distances >= nearest) & (distances < window)
         logits = tl.where(seen, to_logits(products, distances, scale, softcap, own_slopes), float("-inf"))
-        value_rows = tl.where(is_initial, initial_values + key * FEATURES, values + key * value_token)
-        value_tile = load_rows(value_rows, key < stop, FEATURES, PADDED)
+        value_rows = tl.where(is_initial, initial_values + key * HEAD_DIM, values + key * value_token)
+        value_tile = load_rows(value_rows, key < stop, HEAD_DIM, PADDED)
         peak, mass, output = absorb(logits, 1.0, value_tile, peak, mass, output)
     output, lse = conclude(peak, mass, output)
     place = (token * tl.num_programs(1) * group + head) * tl.num_programs(2) + tl.program_id(2)
     if tl.num_programs(2) > 1:
-        store_rows(parts + place * FEATURES, output, present, FEATURES)
+        store_rows(parts + place * HEAD_DIM, output, present, HEAD_DIM)
     else:
-        store_rows(outputs + place * FEATURES, output, present, FEATURES)
+        store_rows(outputs + place * HEAD_DIM, output, present, HEAD_DIM)
     tl.store(lses + place, lse, present)
 
 
@@ -161,15 +161,15 @@ def _received_mass(
     query_head: tl.tensor, query_token: tl.tensor, key_head: tl.tensor, key_token: tl.tensor,
     count: tl.tensor, total: tl.tensor, group: tl.tensor,
     offset: tl.tensor, window: tl.tensor, nearest: tl.tensor, scale: tl.tensor, softcap: tl.tensor, slopes: tl.tensor,
-    FEATURES: tl.constexpr, PADDED: tl.constexpr, SIDE: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PADDED: tl.constexpr, SIDE: tl.constexpr,
 ) -> None:  # fmt: skip
     key, head = tl.program_id(0) * SIDE + tl.arange(0, SIDE), tl.program_id(1).to(tl.int64)
-    key_tile = load_rows(keys + head // group * key_head + key * key_token, key < total, FEATURES, PADDED)
+    key_tile = load_rows(keys + head // group * key_head + key * key_token, key < total, HEAD_DIM, PADDED)
     own_slopes = None if slopes is None else tl.load(slopes + head + tl.zeros([SIDE], tl.int32)).to(tl.float32)
     mass = tl.zeros([SIDE, SIDE], tl.float32)
     for first in range(0, count, SIDE):
         token = first + tl.arange(0, SIDE)
-        tile = load_rows(queries + head * query_head + token * query_token, token < count, FEATURES, PADDED)
+        tile = load_rows(queries + head * query_head + token * query_token, token < count, HEAD_DIM, PADDED)
         distances = offset + token[:, None] - key[None, :]
         logits = to_logits(product(tile, tl.trans(key_tile), None), distances, scale, softcap, own_slopes)
         lse = tl.load(lses + head * count + token, token < count, 0.0)

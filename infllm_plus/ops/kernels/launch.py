@@ -39,14 +39,14 @@ def card_of(device: torch.device) -> Card:
 
 
 @cache
-def attention_tiling(card: Card, has_few_rows: bool, features: int, itemsize: int) -> Tiling:
+def attention_tiling(card: Card, has_few_rows: bool, head_dim: int, itemsize: int) -> Tiling:
     """Shared memory holds a tile of queries, and one of keys and one of values for each stage of the pipeline."""
     if itemsize > 2:
-        return Tiling(SMALLEST_TILE if has_few_rows or features > 128 else 32, SMALLEST_TILE, 4, 1)
-    rows = SMALLEST_TILE if has_few_rows else 128 if features <= 128 else 64
+        return Tiling(SMALLEST_TILE if has_few_rows or head_dim > 128 else 32, SMALLEST_TILE, 4, 1)
+    rows = SMALLEST_TILE if has_few_rows else 128 if head_dim <= 128 else 64
     for columns, stages in ((64, 3), (64, 2), (32, 2)):
-        if (rows + 2 * columns * stages) * padded(features) * itemsize <= card.shared_bytes:
-            return Tiling(rows, columns, 4 if has_few_rows or features <= 64 else 8, stages)
+        if (rows + 2 * columns * stages) * padded(head_dim) * itemsize <= card.shared_bytes:
+            return Tiling(rows, columns, 4 if has_few_rows or head_dim <= 64 else 8, stages)
     return Tiling(rows, SMALLEST_TILE, 4, 1)
 
 

@@ -16,8 +16,8 @@ _BLOCKS_IN_A_PROGRAM = 4
 
 
 def quantize(keys: Tensor) -> tuple[Tensor, Tensor]:
-    blocks, kv_heads, size, features = keys.shape
-    keys, half = in_rows(keys), features // 2
+    blocks, kv_heads, size, head_dim = keys.shape
+    keys, half = in_rows(keys), head_dim // 2
     codes = keys.new_empty(blocks, kv_heads, size, half, dtype=torch.uint8)
     ranges = keys.new_empty(blocks, kv_heads, size, 2, dtype=torch.float32)
     grid = (blocks, kv_heads, tiles(size, SMALLEST_TILE))
@@ -28,10 +28,10 @@ def quantize(keys: Tensor) -> tuple[Tensor, Tensor]:
 def encode(blocks: Tensor, stored: torch.dtype) -> Tensor:
     if stored != torch.int8:
         return blocks.to(stored)
-    *leading, size, features = blocks.shape
-    entries = blocks.new_empty(*leading, size + encoding.RANGE_ROWS, features, dtype=stored)
-    grid = (blocks.numel() // (size * features), tiles(features, SMALLEST_TILE))
-    launch(_encode, grid, blocks.contiguous(), entries, size, padded(size), features, SMALLEST_TILE)
+    *leading, size, head_dim = blocks.shape
+    entries = blocks.new_empty(*leading, size + encoding.RANGE_ROWS, head_dim, dtype=stored)
+    grid = (blocks.numel() // (size * head_dim), tiles(head_dim, SMALLEST_TILE))
+    launch(_encode, grid, blocks.contiguous(), entries, size, padded(size), head_dim, SMALLEST_TILE)
     return entries
 
 
@@ -87,22 +87,22 @@ def _store_as_bfloat16(target: tl.tensor, exact: tl.tensor, wanted: tl.tensor) -
 @triton.jit
 def _encode(
     blocks: tl.tensor, entries: tl.tensor,
-    SIZE: tl.constexpr, TOKENS: tl.constexpr, FEATURES: tl.constexpr, COLUMNS: tl.constexpr,
+    SIZE: tl.constexpr, TOKENS: tl.constexpr, HEAD_DIM: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     block, token = tl.program_id(0).to(tl.int64), tl.arange(0, TOKENS)[:, None]
     feature = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    wanted, entry = (token < SIZE) & (feature < FEATURES)[None, :], entries + block * (SIZE + _RANGE_ROWS) * FEATURES
-    exact = tl.load(blocks + (block * SIZE + token) * FEATURES + feature[None, :], wanted, 0.0).to(tl.float32)
+    wanted, entry = (token < SIZE) & (feature < HEAD_DIM)[None, :], entries + block * (SIZE + _RANGE_ROWS) * HEAD_DIM
+    exact = tl.load(blocks + (block * SIZE + token) * HEAD_DIM + feature[None, :], wanted, 0.0).to(tl.float32)
     least = tl.min(tl.where(token < SIZE, exact, float("inf")), 0)
     most = tl.max(tl.where(token < SIZE, exact, float("-inf")), 0)
-    ranges = (entry + SIZE * FEATURES).to(tl.pointer_type(tl.int16)) + feature
-    centre = _store_as_bfloat16(ranges, (least + most) / 2, feature < FEATURES)
+    ranges = (entry + SIZE * HEAD_DIM).to(tl.pointer_type(tl.int16)) + feature
+    centre = _store_as_bfloat16(ranges, (least + most) / 2, feature < HEAD_DIM)
     scale = _store_as_bfloat16(
-        ranges + FEATURES, tl.maximum(most - centre, centre - least) / _LARGEST_CODE, feature < FEATURES
+        ranges + HEAD_DIM, tl.maximum(most - centre, centre - least) / _LARGEST_CODE, feature < HEAD_DIM
     )
     codes = _nearest_code(exact - centre[None, :], scale[None, :])
     codes = tl.minimum(tl.maximum(codes, -_LARGEST_CODE), _LARGEST_CODE)
-    tl.store(entry + token * FEATURES + feature[None, :], codes.to(tl.int8), wanted)
+    tl.store(entry + token * HEAD_DIM + feature[None, :], codes.to(tl.int8), wanted)
 
 
 @triton.jit(

@@ -24,18 +24,18 @@ def count_splits(card: Card, programs: int) -> int:
 
 
 def empty_parts(like: Tensor, splits: int) -> tuple[Tensor, Tensor]:
-    """For queries `like`: outputs [tokens, heads, splits, features] and their log-sum-exps."""
-    heads, count, features = like.shape
+    """For queries `like`: outputs [tokens, heads, splits, head_dim] and their log-sum-exps."""
+    heads, count, head_dim = like.shape
     return (
-        like.new_empty(count, heads, splits, features, dtype=torch.float32),
+        like.new_empty(count, heads, splits, head_dim, dtype=torch.float32),
         like.new_empty(count, heads, splits, dtype=torch.float32),
     )
 
 
 def join_parts(outputs: Tensor, lses: Tensor, dtype: torch.dtype, sinks: Tensor | None = None) -> Partial:
-    count, heads, splits, features = outputs.shape
-    output, lse = outputs.new_empty(count, heads, features, dtype=dtype), lses.new_empty(count, heads)
-    launch(_join, (count, heads), outputs, lses, sinks, output, lse, splits, features, padded(features), MOST_SPLITS)
+    count, heads, splits, head_dim = outputs.shape
+    output, lse = outputs.new_empty(count, heads, head_dim, dtype=dtype), lses.new_empty(count, heads)
+    launch(_join, (count, heads), outputs, lses, sinks, output, lse, splits, head_dim, padded(head_dim), MOST_SPLITS)
     return Partial(output.transpose(0, 1), lse.T)
 
 
@@ -50,7 +50,7 @@ def own_keys(first: tl.tensor, stop: tl.tensor, COLUMNS: tl.constexpr) -> tuple[
 @triton.jit(do_not_specialize=["splits"])
 def _join(
     outputs: tl.tensor, lses: tl.tensor, sinks: tl.tensor, output: tl.tensor, lse: tl.tensor, splits: tl.tensor,
-    FEATURES: tl.constexpr, PADDED: tl.constexpr, MOST: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PADDED: tl.constexpr, MOST: tl.constexpr,
 ) -> None:  # fmt: skip
     row, split = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1), tl.arange(0, MOST)
     masses = tl.load(lses + row * splits + split, split < splits, float("-inf"))
@@ -60,7 +60,7 @@ def _join(
     weights = tl.exp(masses - base)
     total = tl.sum(weights) + tl.exp(sink - base)
     total = tl.where(total == 0, 1.0, total)
-    parts = load_rows(outputs + (row * splits + split) * FEATURES, split < splits, FEATURES, PADDED)
+    parts = load_rows(outputs + (row * splits + split) * HEAD_DIM, split < splits, HEAD_DIM, PADDED)
     joined, feature = tl.sum(parts * weights[:, None], 0) / total, tl.arange(0, PADDED)
-    tl.store(output + row * FEATURES + feature, joined.to(output.dtype.element_ty), feature < FEATURES)
+    tl.store(output + row * HEAD_DIM + feature, joined.to(output.dtype.element_ty), feature < HEAD_DIM)
     tl.store(lse + row, peak + tl.log(total))

@@ -15,16 +15,16 @@ def product(left: tl.tensor, right: tl.tensor, addend: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_rows(rows: tl.tensor, present: tl.tensor, FEATURES: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+def load_rows(rows: tl.tensor, present: tl.tensor, HEAD_DIM: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
     """`rows` points at each row's first feature. What is absent is not read, and counts as zero."""
     feature = tl.arange(0, PADDED)[None, :]
-    return tl.load(rows[:, None] + feature, present[:, None] & (feature < FEATURES), 0.0)
+    return tl.load(rows[:, None] + feature, present[:, None] & (feature < HEAD_DIM), 0.0)
 
 
 @triton.jit
-def store_rows(rows: tl.tensor, tile: tl.tensor, present: tl.tensor, FEATURES: tl.constexpr) -> None:
+def store_rows(rows: tl.tensor, tile: tl.tensor, present: tl.tensor, HEAD_DIM: tl.constexpr) -> None:
     feature = tl.arange(0, tile.shape[1])[None, :]
-    tl.store(rows[:, None] + feature, tile.to(rows.dtype.element_ty), present[:, None] & (feature < FEATURES))
+    tl.store(rows[:, None] + feature, tile.to(rows.dtype.element_ty), present[:, None] & (feature < HEAD_DIM))
 
 
 @triton.jit
@@ -48,11 +48,11 @@ def turn(
 @triton.jit
 def load_rotated(
     rows: tl.tensor, cos: tl.tensor, sin: tl.tensor, present: tl.tensor,
-    FEATURES: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
+    HEAD_DIM: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr, INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     turns = present[:, None] & (tl.arange(0, PADDED)[None, :] < WIDTH)
     partners = tl.load(rows[:, None] + partner_features(WIDTH, INTERLEAVED, PADDED), turns, 0.0)
-    return turn(load_rows(rows, present, FEATURES, PADDED), partners, cos, sin, present, WIDTH)
+    return turn(load_rows(rows, present, HEAD_DIM, PADDED), partners, cos, sin, present, WIDTH)
 
 
 @triton.jit

@@ -109,7 +109,7 @@ def stand_ins(card):
             for name in ("triton", "infllm_plus.ops.kernels"):
                 patch.setitem(sys.modules, name, None)  # Python then finds no such module.
         # A replay runs no Python, so there is nothing here that could stand in for one.
-        patch.setattr("infllm_plus.hf.graphs.obstacle", lambda decoder: "a pretend card records no graphs")
+        patch.setattr("infllm_plus.engine.graphs.obstacle", lambda decoder: "a pretend card records no graphs")
         yield
 
 

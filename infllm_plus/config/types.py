@@ -1,0 +1,20 @@
+"""The values of `type`. A new attention type is one file in infllm_plus/methods, and one line here."""
+
+from typing import Annotated, NamedTuple
+
+TypeName = Annotated[str, "a key of TYPES"]
+
+
+class AttentionType(NamedTuple):
+    method: str  # Its subclass of `Method`, by name, so that settings load without torch.
+    selects_blocks: bool = False  # Otherwise topk is 0, and the window takes the whole span.
+    has_span: bool = True
+
+
+TYPES = {
+    "inf-llm-plus": AttentionType("infllm_plus.methods.inf_llm_plus:InfLLMPlus", selects_blocks=True),
+    "inf-llm": AttentionType("infllm_plus.methods.inf_llm:InfLLM", selects_blocks=True),
+    "stream-llm": AttentionType("infllm_plus.methods.streaming:StreamLLM"),
+    "infinite-lm": AttentionType("infllm_plus.methods.streaming:InfiniteLM"),
+    "origin": AttentionType("infllm_plus.methods.origin:Origin", has_span=False),
+}

@@ -1,0 +1,1 @@
+"""Runs sequences through the stock decoder: the scheduler, the runner, admission and recovery."""

@@ -1,0 +1,48 @@
+"""The loop that takes sequences through the model."""
+
+import torch
+from torch import Tensor
+
+from infllm_plus.engine.heads import find_heads
+from infllm_plus.engine.patch import Patch
+from infllm_plus.engine.recovery import recover
+from infllm_plus.engine.runner import Runner
+from infllm_plus.engine.scheduler import Scheduler
+from infllm_plus.engine.sequence import Output, Sequence
+from infllm_plus.methods.step import Call, Phase
+
+
+class Engine:
+    """Sequences may join and leave between any two steps. One that fails leaves with its `error`, and the rest go on.
+
+    `most_tokens` bounds a pass, and comes from `admit`. With `every_layer`, outputs have each layer's hidden states.
+    """
+
+    def __init__(self, patch: Patch, most_tokens: int, every_layer: bool = False) -> None:
+        self._patch = patch
+        self.scheduler = Scheduler(most_tokens)
+        self.runner = Runner(patch, every_layer)
+
+    def prepare(self, sequence: Sequence, call: Call) -> None:
+        """All that can refuse a call, or be interrupted, with the sequence left as it was."""
+        sequence.method.check(call)
+        if sequence.setup.retriever.needs_calibration and sequence.method.needs_heads(call):
+            find_heads(self._patch, sequence.setup, self.scheduler.most_tokens)
+
+    @torch.no_grad()
+    def add(self, sequence: Sequence, call: Call, inputs: Tensor) -> None:
+        """For a call that has been prepared. The sequence leaves by itself when its phase becomes None."""
+        sequence.start(call, inputs)
+        self.scheduler.add(sequence)
+
+    @torch.no_grad()
+    def step(self) -> list[Output]:
+        """Run one pass, and return the hidden states that it has settled."""
+        batch = self.scheduler.next_batch()
+        try:
+            outputs = self.runner.run(batch)
+        except Exception as error:
+            outputs = []
+            recover(self._patch, self.scheduler, batch, error)
+        self.scheduler.advance(outputs)
+        return [output for output in outputs if output.chunk.phase is not Phase.PROBE and not output.sequence.error]

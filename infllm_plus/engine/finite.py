@@ -1,0 +1,96 @@
+"""Tracing a NaN or an infinity to the layer that made it.
+
+One such number in a token's hidden state spoils all of its keys and values in the next layer. So the first layer with
+such a token is the one after the culprit, and nothing needs to be watched or run again.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from infllm_plus.errors import NotFiniteError
+from infllm_plus.methods.layer import Layer
+
+_SAMPLED_FEATURES = 4
+_PASSES_BETWEEN_CHECKS = 16
+
+
+def sample(keys: Tensor, values: Tensor) -> Tensor:
+    """A few numbers for each token, which tell as much as all would."""
+    return torch.cat([keys[0, :, :_SAMPLED_FEATURES], values[0, :, :_SAMPLED_FEATURES]], -1)
+
+
+def check_states(states: Tensor, samples: Iterable[Tensor]) -> None:
+    """`states` are the decoder's output, and `samples` come from each layer in turn. This waits for the device."""
+    if not states.isfinite().all():
+        _blame([bool(_is_spoilt(numbers)) for numbers in samples], states.dtype)
+
+
+class NanWatch:
+    """One sequence's evidence. It stays on the device for several passes, so that the host seldom waits for it."""
+
+    def __init__(self) -> None:
+        self._passes: tuple[tuple[Tensor, torch.dtype], ...] = ()
+        self._decoded: Tensor | None = None
+
+    def add(self, states: Tensor, samples: list[Tensor] | None, is_urgent: bool) -> None:
+        """Decoded tokens come with no `samples`, and wait for `check_decoded`."""
+        if samples is None:
+            self._decoded = states
+        elif states.is_cpu:
+            check_states(states, samples)
+        else:
+            spoilt = _is_spoilt(torch.stack([numbers.to(states.device) for numbers in samples]))
+            self._passes += ((torch.cat([states.isfinite().all()[None], spoilt]), states.dtype),)
+            if is_urgent or len(self._passes) == _PASSES_BETWEEN_CHECKS:
+                self.check()
+
+    def check(self) -> None:
+        passes, self._passes = self._passes, ()
+        if passes:
+            flags, dtypes = zip(*passes, strict=True)
+            for is_finite, *spoilt in torch.stack(flags).tolist():
+                if not is_finite:
+                    _blame(spoilt, dtypes[0])
+
+    def check_decoded(self, layers: Iterable[Layer], head: Callable[[Tensor], Tensor] | None = None) -> None:
+        """The latest token is enough: a spoilt one spoils those after it, and stays in the window."""
+        latest, self._decoded = self._decoded, None
+        if latest is not None:
+            check_states(latest, map(_window_sample, layers))
+            if head is not None:
+                check_logits(head(latest)[:, None])
+
+
+def _is_spoilt(samples: Tensor) -> Tensor:
+    """Whether a token of [..., tokens, numbers] has no finite number."""
+    return (~samples.isfinite()).all(-1).any(-1)
+
+
+def _blame(spoilt_layers: list[bool], dtype: torch.dtype) -> NoReturn:
+    if True not in spoilt_layers:
+        raise _error(f"layer {max(0, len(spoilt_layers) - 1)} or the norm after it", dtype)
+    layer = spoilt_layers.index(True)
+    raise _error(f"layer {layer - 1}" if layer else "the embeddings", dtype)
+
+
+def check_logits(logits: Tensor) -> None:
+    if not logits[:, -1].amax() < torch.inf:
+        raise _error("the head", logits.dtype)
+
+
+def _window_sample(layer: Layer) -> Tensor:
+    held = layer.export()
+    return sample(*(held["window"] if "window" in held else (held["rotated_keys"], held["values"])))
+
+
+def _error(place: str, dtype: torch.dtype) -> NotFiniteError:
+    advice = "Check the weights there, and any adapter or quantisation of them."
+    if dtype == torch.float16:
+        advice = (
+            "float16 ends at 65,504, which some models pass. Set dtype to bfloat16, or on a card without it to "
+            "float32; if that fails too, check the weights there."
+        )
+    return NotFiniteError(f"The model computed NaN or infinity, first in {place}. {advice}")

@@ -1,0 +1,99 @@
+"""Giving a patched model its retrieval heads: from the disk if it has had them before, and otherwise by calibration."""
+
+import hashlib
+import json
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from infllm_plus.engine.patch import Patch
+from infllm_plus.methods.setup import Setup
+from infllm_plus.models.attention_hook import decode_with
+from infllm_plus.models.fingerprint import weight_samples
+from infllm_plus.models.placement import input_device
+from infllm_plus.ops.partial import Scoring
+from infllm_plus.retrieval.calibration import ROW_TOKENS, Calibration
+from infllm_plus.retrieval.heads import Head, HeadGrade, best_heads
+from infllm_plus.retrieval.remembered import recall_heads, remember_heads
+from infllm_plus.retrieval.retriever import Retriever
+
+
+def find_heads(patch: Patch, setup: Setup, chunk: int, progress: bool = True) -> None:
+    """Set the heads of `setup`, unless it has them or needs none. `chunk` is the most tokens in one pass."""
+    retriever = setup.retriever
+    if not retriever.needs_calibration:
+        return
+    weights, named = _fingerprint(patch, retriever), retriever.known_heads
+    key = _digest([weights, sorted(named or retriever.ropes)])
+    heads = recall_heads(key)
+    # Calibration sums over ranks, so all must take part if one must.
+    missing = torch.tensor([float(heads is None)], device=input_device(patch.decoder))
+    if retriever.sum_over_ranks(missing).item():
+        grades, make_head = calibrate(patch, setup, chunk, progress)
+        is_finite = all(math.isfinite(grade.as_word_head + grade.as_context_head) for grade in grades)
+        if not is_finite:
+            warnings.warn(
+                "The model computed NaN or infinity on random tokens, so its best retrieval heads may be missed. "
+                "Check its weights, or set dtype to a wider one.",
+                stacklevel=1,
+            )
+            grades = [t if math.isfinite(sum(t)) else t._replace(as_word_head=0, as_context_head=0) for t in grades]
+        heads = tuple(map(make_head, [t for t in grades if t[:2] in named] if named else best_heads(grades)))
+        # Also under their names, for whoever copies those into a config.
+        for own in {key, _digest([weights, [(head.layer, head.number) for head in heads]])} if is_finite else ():
+            remember_heads(own, heads)
+    retriever.heads = heads
+
+
+@torch.no_grad()
+def calibrate(
+    patch: Patch, setup: Setup, chunk: int, progress: bool
+) -> tuple[Sequence[HeadGrade], Callable[[HeadGrade], Head]]:
+    """Try every head of the layers that may hold one. Also returns what makes a `Head` of a grade."""
+    decoder, retriever = patch.decoder, setup.retriever
+    layers, device = [(layer.rope_for(1), layer.window) for layer in setup.layers], input_device(decoder)
+    calibration = Calibration(retriever, layers, decoder.config.vocab_size)
+    attender = _UpToLayer(patch, calibration, max(retriever.ropes))
+    shows = progress and retriever.own_heads.start == 0
+    with tqdm(total=calibration.tokens, desc="Finding retrieval heads", unit="token", disable=not shows) as bar:
+        for ids, positions in calibration.passes(min(chunk, ROW_TOKENS)):
+            with suppress(_DeepEnough):
+                decode_with(patch.stock, decoder, ids[None].to(device), positions.to(device), attender)
+            bar.update(len(ids))
+    return calibration.grades(decoder.config.num_attention_heads, device), lambda t: calibration.head(t, device)
+
+
+class _DeepEnough(Exception):
+    """Ends a pass, since later layers cannot change what the earlier ones saw."""
+
+
+class _UpToLayer:
+    def __init__(self, patch: Patch, calibration: Calibration, last: int) -> None:
+        self._patch, self._calibration, self._last = patch, calibration, last
+
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        with torch.autocast(queries.device.type, enabled=False):
+            queries, keys = queries.to(values.dtype), keys.to(values.dtype)  # Norms under autocast return float32.
+            output = self._calibration.attend(layer, queries, keys, values, self._patch.with_slopes(scoring, queries))
+        if layer == self._last:
+            raise _DeepEnough
+        return output
+
+
+def _fingerprint(patch: Patch, retriever: Retriever) -> str:
+    """Of all that calibration depends on, but for which heads it may choose."""
+    digest, config = hashlib.sha256(), retriever.config
+    for sample in weight_samples(patch.model):
+        digest.update(sample)
+    model = {key: value for key, value in patch.decoder.config.to_dict().items() if not key.startswith("_")}
+    return _digest([digest.hexdigest(), model, config.base, config.distance_scale, retriever.own_heads])
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:32]

@@ -1,0 +1,104 @@
+"""Where the stock model hands over its queries, keys and values, and takes back the attention output."""
+
+from collections.abc import Callable
+from copy import copy
+from inspect import signature
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, GenerationMixin, PreTrainedModel
+
+from infllm_plus.errors import UnsupportedModelError
+from infllm_plus.models.overrides import Overrides, Replacement
+from infllm_plus.ops.partial import Scoring
+
+NAME = "infllm_plus"
+
+# transformers renamed this argument within the releases that we support.
+CACHE_ARGUMENT = (
+    "cache" if "cache" in signature(GenerationMixin.prepare_inputs_for_generation).parameters else "past_key_values"
+)
+
+
+class Attender(Protocol):
+    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """From [heads, tokens, head_dim] to [tokens, heads, head_dim]."""
+
+
+def attention_modules(decoder: PreTrainedModel) -> list[nn.Module]:
+    found = [module for module in decoder.modules() if type(module).__name__.endswith("Attention")]
+    if [getattr(module, "layer_idx", None) for module in found] != list(range(decoder.config.num_hidden_layers)):
+        raise UnsupportedModelError(
+            f"'{decoder.config.model_type}' does not have one numbered attention module in each layer, so the patch "
+            "cannot take effect. Use a family and a release of transformers that docs/models.md lists."
+        )
+    return found
+
+
+def register_attention() -> None:
+    AttentionInterface.register(NAME, _attention)
+
+
+def redirect_attention(decoder: PreTrainedModel, overrides: Overrides) -> None:
+    register_attention()
+    for module in attention_modules(decoder):
+        if _is_mpt(decoder):
+            overrides.install(_MptAttention(module))
+        elif hasattr(module, "config"):
+            # A copy, since other models may share the original.
+            config: Any = copy(module.config)
+            config._attn_implementation_internal = NAME
+            overrides.set(module, "config", config)
+
+
+def stock_arguments(decoder: PreTrainedModel, attender: Attender, positions: Tensor) -> dict[str, Any]:
+    """What makes the stock decoder build no mask, keep no cache, and carry `attender` down to its layers."""
+    # Any 4D mask passes through unread.
+    common = {"attention_mask": positions.new_ones(1, 1, 1, 1, dtype=torch.bool), "use_cache": False}
+    if _is_mpt(decoder):  # It forwards no keywords, but hands its cache on untouched.
+        return {**common, "return_dict": True, CACHE_ARGUMENT: attender}
+    return {**common, "return_dict": True, "position_ids": positions[None], NAME: attender}
+
+
+def decode_with(
+    stock: Callable[..., Any],
+    decoder: PreTrainedModel,
+    inputs: Tensor,
+    positions: Tensor,
+    attender: Attender,
+    every_layer: bool = False,
+) -> Any:
+    """`inputs` are ids [1, tokens] or embeddings [1, tokens, hidden]."""
+    given = {"input_ids" if inputs.ndim == 2 else "inputs_embeds": inputs, "output_hidden_states": every_layer}
+    return stock(**given, **stock_arguments(decoder, attender, positions))
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    if NAME not in kwargs:
+        raise UnsupportedModelError(
+            f"A patched {type(module).__name__} was called without its cache. Call the whole model, not a layer; "
+            "if you did, this model does not pass keywords to its layers and cannot be patched."
+        )
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    scoring = Scoring(scale, kwargs.get("softcap"), sinks=kwargs.get("s_aux"))
+    return kwargs[NAME].attend(module.layer_idx, query[0], key[0], value[0], scoring).unsqueeze(0), None
+
+
+def _is_mpt(decoder: PreTrainedModel) -> bool:
+    return decoder.config.model_type == "mpt"
+
+
+class _MptAttention(Replacement):
+    """MPT computes its attention inline, without transformers' attention interface."""
+
+    def __call__(self, hidden_states: Tensor, **kwargs: Any) -> tuple[Tensor, None]:
+        module = self.module
+        packed = module.Wqkv(hidden_states)[0]
+        if module.clip_qkv:
+            packed = packed.clamp(-module.clip_qkv, module.clip_qkv)
+        states = packed.unflatten(-1, (3, module.n_heads, -1)).permute(1, 2, 0, 3)
+        output = kwargs[CACHE_ARGUMENT].attend(module.layer_idx, *states, Scoring(module.softmax_scale))
+        return module.out_proj(output.flatten(1)[None]), None

@@ -1,0 +1,118 @@
+"""A model's `Setup`: its sizes, and which of its layers retrieve."""
+
+import warnings
+from collections.abc import Sequence
+from itertools import zip_longest
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from infllm_plus.config import Config, Sizes, derive_sizes
+from infllm_plus.config.calibrated import layers_for
+from infllm_plus.config.heads import layer_and_head
+from infllm_plus.config.types import TYPES
+from infllm_plus.errors import ConfigError
+from infllm_plus.memory.allocator import Allocator
+from infllm_plus.memory.spill import open_spill_dir
+from infllm_plus.memory.transfers import Host
+from infllm_plus.methods.method import Method
+from infllm_plus.methods.setup import LayerSetup, Setup
+from infllm_plus.models import families
+from infllm_plus.models.parallel import Ranks
+from infllm_plus.models.rotary import RopeSource, no_rotation, rope_changes_after
+from infllm_plus.models.shapes import kv_heads
+from infllm_plus.ops.self_test import Traits
+from infllm_plus.retrieval.retriever import Retriever
+
+
+def describe_setup(
+    hf_config: Any, config: Config, ropes: Sequence[RopeSource | None] = (), ranks: Ranks | None = None
+) -> Setup:
+    """With no `ropes` and `ranks` it serves a plan only."""
+    windows = families.sliding_windows(hf_config)
+    # Where every layer slides, every layer retrieves, and its window is taken as the trained one.
+    retrieving = [number for number, window in enumerate(windows) if window is None or all(windows)]
+    trained = min([families.trained_window(hf_config), *filter(None, (windows[number] for number in retrieving))])
+    changes_after = rope_changes_after(hf_config)
+    sizes = derive_sizes(config, min(trained, changes_after or trained))
+    method: type[Method] = resolve_name(TYPES[config.type].method)
+    if method.is_bounded:
+        _warn_of_long_span(config, method.positions_used(sizes), trained)
+    layers = tuple(
+        LayerSetup(number, rope or no_rotation, window, number in retrieving)
+        for number, (rope, window) in enumerate(zip_longest(ropes, windows))
+    )
+    searched = _searched_layers(hf_config, config, retrieving) if method.selects_by_heads and sizes.topk else ()
+    heads, sum_over_ranks = hf_config.num_attention_heads, ranks.sum if ranks else torch.clone
+    retriever = Retriever(
+        config,
+        sizes,
+        {number: layers[number].rope_for(sizes.span) for number in searched},
+        min(trained, changes_after or trained),
+        ranks.own_heads(heads) if ranks else range(heads),
+        heads // kv_heads(hf_config),
+        sum_over_ranks,
+    )
+    allocator = Allocator(Host(config.pin_memory, config.async_global_stream), open_spill_dir(config.spill_dir))
+    traits = _traits(hf_config, sizes, layers)
+    return Setup(method, config, sizes, layers, changes_after, sum_over_ranks, allocator, traits, retriever)
+
+
+def _traits(hf_config: Any, sizes: Sizes, layers: Sequence[LayerSetup]) -> Traits:
+    ropes = (layer.rope_for(1) for layer in layers)
+    return Traits(
+        group=hf_config.num_attention_heads // kv_heads(hf_config),
+        block_size=sizes.block_size,
+        softcap=getattr(hf_config, "attn_logit_softcapping", None),
+        has_slopes=bool(families.uses_alibi(hf_config)),
+        rotations=tuple(sorted({(rope.width, rope.interleaved) for rope in ropes})),
+    )
+
+
+def _searched_layers(hf_config: Any, config: Config, retrieving: list[int]) -> list[int]:
+    """The layers in which retrieval heads may lie, or for which a block scorer is called."""
+    if config.retrieval_heads:
+        allowed = _named_layers(hf_config, config, retrieving) if config.retrieval_layers else None
+        return sorted({_layer_of_head(name, hf_config, retrieving, allowed) for name in config.retrieval_heads})
+    if named := _named_layers(hf_config, config, retrieving):
+        return named
+    if config.block_scorer is not None:
+        return retrieving[len(retrieving) // 2 :]
+    # Deeper heads mostly copy the answer that earlier ones have found.
+    return retrieving[: -(-2 * len(retrieving) // 3)]
+
+
+def _named_layers(hf_config: Any, config: Config, retrieving: list[int]) -> list[int]:
+    named = config.retrieval_layers or layers_for(config.calibrated_layers, str(hf_config.name_or_path)) or ()
+    layers = {number + hf_config.num_hidden_layers if number < 0 else number for number in named}
+    if layers <= set(retrieving):
+        return sorted(layers)
+    misfit = f"{list(named)}, but the layers of this model that attend globally are {retrieving}."
+    if config.retrieval_layers:
+        raise ConfigError(f"retrieval_layers is {misfit} Choose among those, or leave the key out.")
+    # It only shares a name with the calibrated model, as a pruned copy does.
+    warnings.warn(f"calibrated_layers gives {misfit} They are not used: remove the entry.", stacklevel=6)
+    return []
+
+
+def _layer_of_head(name: str, hf_config: Any, retrieving: list[int], allowed: list[int] | None) -> int:
+    (layer, head), layers, heads = layer_and_head(name), hf_config.num_hidden_layers, hf_config.num_attention_heads
+    if layer >= layers or head >= heads:
+        fault = f"which does not exist: this model has layers 0 to {layers - 1}, each with heads 0 to {heads - 1}"
+    elif layer not in retrieving:
+        fault = f"whose layer sees only a sliding window and cannot retrieve. The layers that can are {retrieving}"
+    elif allowed is not None and layer not in allowed:
+        fault = f"which lies outside retrieval_layers, {allowed}"
+    else:
+        return layer
+    raise ConfigError(f"retrieval_heads names {name}, {fault}. Correct it, or leave the key out to have heads found.")
+
+
+def _warn_of_long_span(config: Config, span: int, trained: int) -> None:
+    if span * config.distance_scale > trained:
+        warnings.warn(
+            f"These settings span {span} tokens, and the model was trained to attend to {trained}. "
+            f"Expect worse answers: lower {'span' if config.span else 'n_local (tokens) or topk (blocks)'}.",
+            stacklevel=5,
+        )

@@ -1,0 +1,74 @@
+"""A model's `Shape`: measured on a loaded model, or worked out on one that has no weights."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from infllm_plus.models import families
+from infllm_plus.models.decoder import decoder_of
+from infllm_plus.models.parallel import count_ranks
+from infllm_plus.models.placement import layer_devices
+from infllm_plus.plan.shape import Shape, Share
+
+
+def loaded_shape(model: PreTrainedModel) -> Shape:
+    decoder, weights = decoder_of(model), Counter[torch.device]()
+    for tensor in (*model.parameters(), *model.buffers()):
+        weights[tensor.device] += _held_bytes(tensor)
+    devices = layer_devices(decoder)
+    shares = tuple(
+        Share(device, weights[device], tuple(layer for layer, own in enumerate(devices) if own == device))
+        for device in dict.fromkeys(devices)
+    )
+    dtype, ranks = decoder.get_input_embeddings().weight.dtype, count_ranks(model)
+    return describe_shape(decoder.config, dtype, shares, ranks, getattr(model, "is_quantized", False))
+
+
+def describe_shape(hf_config: Any, dtype: torch.dtype, shares: tuple[Share, ...], ranks: int, packed: bool) -> Shape:
+    hidden, heads = hf_config.hidden_size, hf_config.num_attention_heads
+    mlp = (getattr(hf_config, "intermediate_size", None) or 4 * hidden) // ranks
+    mlp_states, routed = 3 * mlp, 0  # The gate, the value and their product.
+    implementation = getattr(hf_config, "_experts_implementation", None)
+    if experts := getattr(hf_config, "num_experts_per_tok", None):
+        expert = (getattr(hf_config, "moe_intermediate_size", None) or hf_config.intermediate_size) // ranks
+        mlp_states = experts * (4 * expert + 2 * hidden)  # Each expert gets its own copy of the token.
+        routed = 0 if implementation == "eager" else experts * 3 * hidden * expert * dtype.itemsize
+    return Shape(
+        hidden=hidden,
+        heads=heads // ranks,
+        kv_heads=kv_heads(hf_config) // ranks,
+        head_dim=_head_dim(hf_config),
+        mlp_states=mlp_states,
+        vocabulary=hf_config.vocab_size,
+        dtype=dtype,
+        fuses_attention=not getattr(hf_config, "attn_logit_softcapping", None) and not families.uses_alibi(hf_config),
+        unpacked_weight=hidden * mlp * dtype.itemsize if packed else 0,
+        shares=shares,
+        ranks=ranks,
+        routed_weights=routed,
+        always_copies_experts=implementation == "batched_mm",
+    )
+
+
+def kv_heads(hf_config: Any) -> int:
+    grouped = getattr(hf_config, "num_key_value_heads", None) if _sizes_its_heads(hf_config) else None
+    return grouped or hf_config.num_attention_heads
+
+
+def _head_dim(hf_config: Any) -> int:
+    named = getattr(hf_config, "head_dim", None) if _sizes_its_heads(hf_config) else None
+    return named or hf_config.hidden_size // hf_config.num_attention_heads
+
+
+def _sizes_its_heads(hf_config: Any) -> bool:
+    """These two cut the hidden state evenly, whatever else their config holds."""
+    return hf_config.model_type not in ("mpt", "gpt_neox")
+
+
+def _held_bytes(tensor: Tensor | nn.Parameter) -> int:
+    scales = getattr(getattr(tensor, "quant_state", None), "absmax", None)  # bitsandbytes keeps them on the side.
+    local = getattr(tensor, "_local_tensor", tensor)  # One rank's part.
+    return local.nbytes + (0 if scales is None else scales.nbytes)

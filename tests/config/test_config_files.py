@@ -1,0 +1,151 @@
+"""YAML files as people save them, the shipped configs, and the page that documents the settings."""
+
+import dataclasses
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Literal, get_args, get_origin
+
+import pytest
+
+from infllm_plus.config import Config, derive_sizes, load_config
+from infllm_plus.errors import ConfigError
+
+ROOT = Path(__file__).parents[2]
+MANUAL = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+EXPERIMENT = """\
+# Modèle: the InfLLM authors' layout
+model:
+  type: stream-lm
+  path: models/模型
+  n_local: 4k
+  topk: 16
+  max_cached_block: ${model.topk}
+  fattn: yes
+  perhead: True
+  base: 1e6
+  distance_scale: 1.0
+
+max_len: 2147483647
+truncation: suffix
+chunk_size: 8_192
+conv_type: qwen"""
+TRAINED_WINDOWS = {"mpt-7b": 2048, "baichuan-7b": 4096, "internlm2.5-7b-1m": 262144}  # The rest: 8,192 or more.
+ALIAS_CHAIN = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"), [("", "utf-8"), *(("\ufeff", f"utf-{form}") for form in ["8", "16-le", "16-be", "32-le"])]
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, mark, encoding, newline):
+    path = tmp_path / "experiment.yaml"
+    path.write_bytes((mark + EXPERIMENT.replace("\n", newline)).encode(encoding))
+    assert load_config(path) == Config(
+        type="stream-llm",
+        path="models/模型",
+        n_local=4096,
+        topk=16,
+        max_cached_block=16,
+        fattn=True,
+        perhead=True,
+        base=1000000,
+        max_len=2**31 - 1,
+        truncation="suffix",
+        chunk_size=8192,
+        conv_type="qwen",
+    )
+
+
+def test_no_break_spaces_from_a_web_page_are_spaces(tmp_path):
+    path = tmp_path / "pasted.yaml"
+    path.write_text("model:\n\xa0\xa0topk:\xa08\n  path: a\xa0b\n", encoding="utf-8")
+    assert load_config(path) == Config(topk=8, path="a\xa0b")
+
+
+def test_values_mean_what_they_do_on_a_command_line(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text(
+        "n_init: 064\npath: 2024-01-01\ntokenizer_path: ${.path}\nspill_dir: 'null'\nbase: ~\ntopk:\n"
+        "max_len: 9223372036854775807\nchunk_size: &size 0x100\nn_local: *size\ndevice_memory: .5\n"
+    )
+    names = {"path": "2024-01-01", "tokenizer_path": "2024-01-01", "spill_dir": "null"}
+    numbers = {"n_init": 64, "max_len": 2**63 - 1, "chunk_size": 256, "n_local": 256, "device_memory": 0.5}
+    assert load_config(path) == Config(**names, **numbers)
+
+
+BAD_FILES = [
+    (b"model:\n\ttopk: 8\n", r"tabs.*line 2, column 1"),
+    (b"model:\n  topk: 8\n  topk: 9\n", "duplicate key 'topk' on lines 2 and 3"),
+    (b"topk: [8\nn_init: 4\n", "not valid YAML.*line 2"),
+    (b"topk: 8\n---\ntopk: 9\n", "single document"),
+    (b"topk:8\n", "a space after each colon"),
+    (b"- topk\n", "key: value"),
+    (b"? [a]\n: 1\n", "unhashable key"),
+    (b"# nothing\n", "holds no settings"),
+    (b"n_init: 1:30\n", "n_init must be a whole number"),
+    (b"topk: !!int many\n", "topk must be a whole number"),
+    (b"topk: !!python/object/apply:int [1]\n", "topk must be a whole number"),
+    (b"topk: \x07\n", "unacceptable character"),
+    (b"path: ???\n", "path has no value"),
+    (b"topk: ${n_init}\nn_init: ${topk}\n", "n_init has no value"),
+    (b"path: ${oc.env:HOME}\n", "never reads the environment"),
+    (b'path: "\\x24{oc.env:HOME}"\n', "never reads the environment"),
+    (b"path: ${HOME}\n", "path has no value"),
+    (b"topk: ${topk}\n", "topk has no value"),
+    (b"topk: 8\n# caf\xe9\n", "line 2 is in an unknown encoding"),
+    ("topk: 8\n".encode("utf-16-le"), "without a byte-order mark"),
+    (b"#" * 70_000, "limit of 64 KiB"),
+    (b"topk: " + b"[" * 30_000, "nested too deeply"),
+    (b"topk:\n" + b"- " * 9000, "nested too deeply"),
+    (b"topk: &loop [*loop]\n", "recursive"),
+    (b"path: &a " + b"1," * 9000 + b"\nretrieval_layers: [" + b"*a," * 9 + b"]", "expands to over"),
+    (b"topk: 1\nretrieval_layers: ['${topk}', '${topk}']\n", "must be a list of whole numbers"),
+    (ALIAS_CHAIN.encode(), "expands to over"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), BAD_FILES, ids=[message for _, message in BAD_FILES])
+def test_a_bad_file_is_refused_by_name_and_cause(tmp_path, content, message):
+    path = tmp_path / "mine.yaml"
+    path.write_bytes(content)
+    with pytest.raises(ConfigError, match=f"(?s)mine.yaml.*{message}"):
+        load_config(path)
+
+
+@pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("configs/*.yaml"))])
+def test_a_shipped_config_loads_by_name_fits_and_is_documented(name):
+    config = load_config(name)
+    assert config == load_config(ROOT / f"configs/{name}.yaml")
+    window = TRAINED_WINDOWS.get(name, 8192)
+    sizes = derive_sizes(config, window)
+    assert config.path and sizes.span <= window
+    split = f"{sizes.n_init} + {sizes.topk * sizes.block_size:,} + {sizes.n_local:,}"
+    row = next((line for line in MANUAL.splitlines() if line.startswith(f"| `{name}` |")), "not in the manual")
+    assert row.endswith(f"| {config.type} | {'all' if config.type == 'origin' else split} |")
+
+
+@pytest.mark.parametrize("name", ["smollm2", "smollm2-inf-llm", "smollm2-stream-llm", "smollm2-infinite-lm"])
+def test_the_cpu_configs_attend_to_the_same_number_of_tokens(name):
+    sizes = derive_sizes(load_config(name), trained_window=8192)
+    assert sizes.n_init + sizes.topk * sizes.block_size + sizes.n_local == 64 + 2048
+
+
+def test_the_manual_gives_every_key_with_its_default_and_choices():
+    tables = MANUAL.partition("\n## Settings\n")[2].partition("\n## ")[0]
+    rows = {key: cells for key, *cells in re.findall(r"^\| `(\w+)` \|(.*?)\|(.*?)\|(.*)\|$", tables, re.MULTILINE)}
+    assert set(rows) == {field.name for field in dataclasses.fields(Config)}
+    for field in dataclasses.fields(Config):
+        _, default, meaning = rows[field.name]
+        assert field.default is None or default.strip() == f"`{field.default}`".lower(), field.name
+        literals = [kind for kind in (field.type, *get_args(field.type)) if get_origin(kind) is Literal]
+        assert all(f"`{choice}`" in meaning for literal in literals for choice in get_args(literal)), field.name
+
+
+def test_settings_load_without_torch_or_omegaconf():
+    use = (
+        "import sys; from infllm_plus import load_config; "
+        "print(load_config('smollm2').n_local, 'omegaconf' in sys.modules, 'torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", use], cwd=ROOT, text=True) == "1024 False False\n"
