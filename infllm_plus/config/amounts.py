@@ -4,10 +4,7 @@ import fractions
 import math
 import re
 from collections.abc import Callable
-from typing import Any, NewType
-
-Bytes = NewType("Bytes", int)
-Fraction = NewType("Fraction", float)
+from typing import Any
 
 _SIZE = re.compile(r"([\d_.]+(?:e\+?\d+)?)\s*(?:([kmgt])(ib|i|b)?|b)?")
 _FEWEST_BYTES = 1000  # `24` has surely lost its unit.

@@ -1,12 +1,9 @@
-"""The range of each setting, and the settings that bound one another."""
+"""The settings that bound one another."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from infllm_plus.errors import ConfigError
-
-_MAY_BE_ZERO = {"n_init", "topk", "max_cached_block", "renew_every", "score_decay"}
-_LARGEST = 2**63 - 1
 
 # The first may not exceed the second; then their unit, and the reason.
 _BOUNDS = (
@@ -19,13 +16,6 @@ _BOUNDS = (
 
 def check_limits(settings: Mapping[str, Any]) -> None:
     """`settings` holds every key, each already of its proper type."""
-    for key, value in settings.items():
-        if isinstance(value, int | float) and not isinstance(value, bool):
-            _check_range(key, value)
-
-    if settings["retrieval_layers"] == ():
-        raise ConfigError("retrieval_layers is empty. Name at least one layer, or leave it out for the default.")
-
     if settings["question_first"] and settings["n_init"] == 0:
         raise ConfigError("question_first looks for the question in the initial tokens, and n_init is 0. Raise n_init.")
 
@@ -38,12 +28,3 @@ def check_limits(settings: Mapping[str, Any]) -> None:
                 f"{smaller} ({settings[smaller]} {unit}) exceeds {larger} ({settings[larger]} {unit}), "
                 f"but {reason}. Lower {smaller} or raise {larger}."
             )
-
-
-def _check_range(key: str, value: float) -> None:
-    if value < 0 or (value == 0 and key not in _MAY_BE_ZERO):
-        least = "0 or more" if key in _MAY_BE_ZERO else "above 0"
-        raise ConfigError(f"{key} must be {least}; got {value}. Raise it, or leave it out for the default.")
-    largest = 1 if key == "score_decay" else _LARGEST
-    if value > largest:
-        raise ConfigError(f"{key} must be at most {largest}; got {value}. Lower it, or leave it out for the default.")

@@ -1,8 +1,6 @@
 """The values of `type`. A new attention type is one file in infllm_plus/methods, and one line here."""
 
-from typing import Annotated, NamedTuple
-
-TypeName = Annotated[str, "a key of TYPES"]
+from typing import NamedTuple
 
 
 class AttentionType(NamedTuple):

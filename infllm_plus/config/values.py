@@ -1,114 +1,122 @@
-"""Turn a value, as a person typed it, into the type that its setting is annotated with."""
+"""The kinds of value that settings hold. pydantic checks them; the spellings and the messages are ours."""
 
-import math
 import os
 import re
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from numbers import Real
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from functools import cache
+from typing import Annotated, Any, TypeVar
 
-from infllm_plus.config.amounts import Bytes, Fraction, as_bytes, as_fraction
-from infllm_plus.config.calibrated import LayersByModel, short_name
+from pydantic import BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError, WrapValidator
+
+from infllm_plus.config.amounts import as_bytes, as_fraction
+from infllm_plus.config.calibrated import as_pairs
 from infllm_plus.config.counts import MULTIPLIERS
-from infllm_plus.config.template_options import TemplateOptions, as_template_options
-from infllm_plus.config.types import TYPES, TypeName
+from infllm_plus.config.heads import head_names
+from infllm_plus.config.template_options import as_template_options
+from infllm_plus.config.types import TYPES
 from infllm_plus.errors import ConfigError
 
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-_OTHER_SPELLINGS = {
+_SPELLINGS = {
     "stream-lm": "stream-llm",
     "mistral": "mistral-inst",
     "fp32": "float32",
     "fp16": "float16",
     "bf16": "bfloat16",
 }
-_NAME_AND_LAYERS = re.compile(r"""["']?([^\s:,{}"']+)["']?\s*:\s*(\[[^][]*\])""")
+# By pydantic's name for the error.
+_MESSAGES = {
+    "greater_than": "must be above {gt}; got {got}. Raise it, or leave it out for the default.",
+    "greater_than_equal": "must be {ge} or more; got {got}. Raise it, or leave it out for the default.",
+    "less_than_equal": "must be at most {le}; got {got}. Lower it, or leave it out for the default.",
+    "too_short": "is empty. Name at least one, or leave it out for the default.",
+}
+_LARGEST = 2**63 - 1
+_adapter = cache(TypeAdapter)
 
 
 def convert(key: str, value: Any, annotation: Any) -> Any:
-    """Return `value` as the first type of `annotation` that can hold it."""
-    kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-    readers = [_reader(kind) for kind in kinds if kind is not NoneType]
-    for read, _ in readers:
-        with suppress(ValueError, TypeError, KeyError, OverflowError, RecursionError):
-            return read(value)
-    expected = ", or ".join(description for _, description in readers)
-    raise ConfigError(f"{key} must be {expected}; got {reprlib.repr(value):.80}. Correct it, or leave it out.")
+    """Return `value`, as a person typed it, in the type of `annotation`."""
+    try:
+        return _adapter(annotation).validate_python(value)
+    except ValidationError as failure:
+        errors, got = failure.errors(), reprlib.repr(value)[:80]
+    details = errors[0].get("ctx", {})
+    if isinstance(details.get("error"), ConfigError):
+        raise details["error"]
+    if message := _MESSAGES.get(errors[0]["type"]):
+        raise ConfigError(f"{key} {message.format(got=got, **details)}")
+    raise ConfigError(f"{key} must be {', or '.join(map(_expected, errors))}; got {got}. Correct it, or leave it out.")
 
 
-def _reader(kind: Any) -> tuple[Callable[[Any], Any], str]:
-    if kind is TypeName or get_origin(kind) is Literal:
-        choices = tuple(TYPES) if kind is TypeName else get_args(kind)
-        return partial(_as_choice, choices), "one of " + ", ".join(choices)
-    return _READERS[kind]
+def _expected(error: Any) -> str:
+    if error["type"] == "literal_error":
+        return "one of " + ", ".join(re.findall("'(.*?)'", error["ctx"]["expected"]))
+    return error["msg"].removeprefix("Value error, ")
 
 
-def _as_choice(choices: tuple[str, ...], value: Any) -> str:
+def _kind(description: str, read: Callable[[Any], Any] = lambda value: value) -> WrapValidator:
+    """`read` runs before pydantic's own check. If either fails, the error says that it must be `description`."""
+
+    def validate(value: Any, check: Callable[[Any], Any]) -> Any:
+        with suppress(ValueError, TypeError, OverflowError, RecursionError):
+            return check(read(value))
+        raise ValueError(description)
+
+    return WrapValidator(validate)
+
+
+def _usual_spelling(value: Any) -> str:
     name = str(value).strip().lower().removeprefix("torch.")  # A torch.dtype prints as "torch.float16".
-    name = _OTHER_SPELLINGS.get(name, name.replace("_", "-"))
-    _require(name in choices)
+    return _SPELLINGS.get(name, name.replace("_", "-"))
+
+
+def _type_name(value: Any) -> str:
+    if (name := _usual_spelling(value)) not in TYPES:  # Not a Literal, since a type can be added after import.
+        raise ValueError("one of " + ", ".join(TYPES))
     return name
 
 
-def _as_float(value: Any) -> float:
-    _require(isinstance(value, Real | str) and not isinstance(value, bool) and math.isfinite(float(value)))
-    return float(value)
+def _no_flag(value: Any) -> Any:
+    return None if isinstance(value, bool) else value
 
 
-def _as_integer(value: Any) -> int:
+def _whole(value: Any) -> float:
+    text = str(value).strip().lower()  # As text, True is no number.
     with suppress(ValueError):
-        return int(str(value), 0)  # A float would round a large one.
-    multiplier = MULTIPLIERS.get(str(value).strip()[-1:].lower())
-    number = _as_float(value.strip()[:-1]) * multiplier if isinstance(value, str) and multiplier else _as_float(value)
-    _require(number.is_integer())
-    return int(number)
+        return int(text, 0)  # A float would round a large one.
+    return float(text[:-1]) * MULTIPLIERS[text[-1]] if text[-1:] in MULTIPLIERS else float(text)
 
 
-def _as_integers(value: Any) -> tuple[int, ...]:
-    if isinstance(value, str):
-        value = re.findall(r"[^,\s]+", value.strip("[]() "))
-    return tuple(map(_as_integer, value if isinstance(value, Sequence) else [value]))
+def _text(value: Any) -> str | None:
+    return os.fspath(value) if isinstance(value, str | os.PathLike) and str(value).strip() else None
 
 
-def _as_layers_by_model(value: Any) -> LayersByModel:
-    if isinstance(value, str) and not _NAME_AND_LAYERS.sub("", value).strip("{}, "):
-        value = _NAME_AND_LAYERS.findall(value)
-    pairs = list(value.items() if isinstance(value, Mapping) else value)
-    _require(not any(isinstance(pair, str) for pair in pairs))
-    entries = tuple((_as_text(name), _as_integers(layers)) for name, layers in pairs)
-    _require(len({short_name(name).casefold() for name, layers in entries if layers}) == len(entries))
-    return entries
+def _items(value: Any) -> Sequence[Any]:
+    items = re.findall(r"[^,\s]+", value.strip("[]() ")) if isinstance(value, str) else value
+    return items if isinstance(items, Sequence) else [items]
 
 
-def _as_function(value: Any) -> Any:
-    _require(callable(value))
-    return value
-
-
-def _as_text(value: Any) -> str:
-    _require(isinstance(value, str | os.PathLike) and str(value).strip() != "")
-    return os.fspath(value)
-
-
-def _require(condition: bool) -> None:
-    if not condition:
-        raise ValueError
-
-
-# For each annotation: the function that reads it, and what an error says that it must be.
-_READERS: dict[Any, tuple[Callable[[Any], Any], str]] = {
-    bool: (lambda value: _BOOLEANS[str(value).strip().lower()], "true or false"),
-    int: (_as_integer, "a whole number, such as 64, 1e6 or 128k"),
-    float: (_as_float, "a finite number, such as 0.5 or 1e6"),
-    str: (_as_text, "text"),
-    tuple[int, ...]: (_as_integers, "a list of whole numbers, such as [20, 21, -1]"),
-    LayersByModel: (_as_layers_by_model, "different model names, each with its layers, such as {my-model: [3, 10]}"),
-    TemplateOptions: (as_template_options, "names with values, such as {enable_thinking: false}"),
-    Callable[..., Any]: (_as_function, "a function"),
-    Bytes: (as_bytes, "a positive size with its unit, such as 24GiB or 500 MB"),
-    Fraction: (as_fraction, "a fraction above 0 and up to 1"),
-}
+_Literal = TypeVar("_Literal")
+Choice = Annotated[_Literal, BeforeValidator(_usual_spelling)]
+TypeName = Annotated[str, BeforeValidator(_type_name)]
+Flag = Annotated[bool, _kind("true or false", _usual_spelling)]
+Text = Annotated[str, _kind("text", _text)]
+Function = Annotated[Callable[..., Any], _kind("a function")]
+Number = Annotated[FiniteFloat, _kind("a finite number, such as 0.5 or 1e6", _no_flag)]
+Positive = Annotated[Number, Field(gt=0, le=_LARGEST)]
+Whole = Annotated[int, _kind("a whole number, such as 64, 1e6 or 128k", _whole)]
+Count = Annotated[Whole, Field(gt=0, le=_LARGEST)]
+CountOrZero = Annotated[Whole, Field(ge=0, le=_LARGEST)]
+Bytes = Annotated[int, _kind("a positive size with its unit, such as 24GiB or 500 MB", as_bytes), Field(le=_LARGEST)]
+Fraction = Annotated[float, _kind("a fraction above 0 and up to 1", as_fraction)]
+Layers = Annotated[
+    tuple[Whole, ...], _kind("a list of whole numbers, such as [20, 21, -1]", _items), Field(min_length=1)
+]
+CalibratedLayers = Annotated[
+    tuple[tuple[Text, Layers], ...],
+    _kind("different model names, each with its layers, such as {my-model: [3, 10]}", as_pairs),
+]
+Heads = Annotated[tuple[str, ...], BeforeValidator(head_names)]
+Options = Annotated[Any, _kind("names with values, such as {enable_thinking: false}", as_template_options)]

@@ -12,7 +12,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from infllm_plus.config import Config, ConfigSource, load_config
-from infllm_plus.config.values import convert
+from infllm_plus.config.values import Whole, convert
 from infllm_plus.engine.admission import with_backend
 from infllm_plus.engine.patch import patch_of
 from infllm_plus.errors import ConfigError, MemoryBudgetError, UnsupportedModelError
@@ -164,7 +164,7 @@ def _planned_shape(hf_config: Any, devices: list[torch.device], dtype: torch.dty
 
 
 def _count(name: str, value: Any, most: int) -> int:
-    count = convert(name, value, int)
+    count = convert(name, value, Whole)
     if not 0 < count <= most:
         raise ConfigError(f"{name} is {count:,}. Give a number from 1 to {most:,}.")
     return count

@@ -1,5 +1,6 @@
 """Settings: their sources, types and limits."""
 
+import contextlib
 import dataclasses
 import json
 import random
@@ -9,6 +10,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from infllm_plus.config import Config, derive_sizes, load_config, parse_overrides
+from infllm_plus.config.types import TYPES
 from infllm_plus.errors import ConfigError
 
 
@@ -86,10 +88,14 @@ def test_values_as_people_type_them(key, written, meant):
         ({"topk": "1e999"}, "topk must be a whole number"),
         ({"topk": 10**30}, "topk must be at most"),
         ({"base": float("nan")}, "base must be a finite number"),
+        ({"base": True}, "base must be a finite number"),
         ({"base": "500k"}, "base must be a finite number"),
         ({"fattn": "maybe"}, "fattn must be true or false"),
         ({"path": 7}, "path must be text"),
         ({"type": "infllm"}, "type must be one of inf-llm-plus, inf-llm,"),
+        ({"kv_dtype": "int4"}, "kv_dtype must be one of bfloat16, int8; got 'int4'"),
+        ({"device_memory": 24}, "device_memory must be a positive size .*, or a fraction"),
+        ({"retrieval_heads": [13.1]}, "^retrieval_heads has 13.1. Write each head as text"),
         ({"retrieval_layers": [1, "last"]}, "retrieval_layers must be a list"),
         ({"retrieval_layers": []}, "retrieval_layers is empty"),
         ({"n_init": -1}, "n_init must be 0 or more"),
@@ -130,6 +136,25 @@ def test_a_wrong_source_is_refused(source, message):
 
 def test_an_override_can_mend_its_source():
     assert load_config({"topk": 64, "max_cached_block": 32}, max_cached_block=64).max_cached_block == 64
+
+
+def test_a_type_may_be_added_after_a_config_was_made(monkeypatch):
+    with pytest.raises(ConfigError, match="type must be one of"):
+        Config(type="mine")
+    monkeypatch.setitem(TYPES, "mine", TYPES["origin"])
+    assert Config(type="Mine").type == "mine"
+
+
+def test_every_setting_can_be_given_on_a_command_line():
+    examples = ["64", "true", "1GiB", "13.10", "int8", "fp32", "4bit", "middle", "qwen", "{a: [1]}"]
+    for field in dataclasses.fields(Config):
+        for text in [field.default, *examples] if field.default else examples:
+            with contextlib.suppress(ConfigError):
+                assert parse_overrides([f"{field.name}={text}"])[field.name] is not None
+                break
+        else:
+            pytest.fail(f"{field.name} takes none of the examples")
+    assert parse_overrides(["retrieval_heads=13.10,8.11"]) == {"retrieval_heads": ("13.10", "8.11")}
 
 
 def test_command_line_overrides():

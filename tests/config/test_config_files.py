@@ -132,6 +132,12 @@ def test_the_cpu_configs_attend_to_the_same_number_of_tokens(name):
     assert sizes.n_init + sizes.topk * sizes.block_size + sizes.n_local == 64 + 2048
 
 
+def choices_in(kind):
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    return [choice for part in get_args(kind) for choice in choices_in(part)]
+
+
 def test_the_manual_gives_every_key_with_its_default_and_choices():
     tables = MANUAL.partition("\n## Settings\n")[2].partition("\n## ")[0]
     rows = {key: cells for key, *cells in re.findall(r"^\| `(\w+)` \|(.*?)\|(.*?)\|(.*)\|$", tables, re.MULTILINE)}
@@ -139,8 +145,8 @@ def test_the_manual_gives_every_key_with_its_default_and_choices():
     for field in dataclasses.fields(Config):
         _, default, meaning = rows[field.name]
         assert field.default is None or default.strip() == f"`{field.default}`".lower(), field.name
-        literals = [kind for kind in (field.type, *get_args(field.type)) if get_origin(kind) is Literal]
-        assert all(f"`{choice}`" in meaning for literal in literals for choice in get_args(literal)), field.name
+        assert all(f"`{choice}`" in meaning for choice in choices_in(field.type)), field.name
+    assert choices_in(Config.__annotations__["truncation"]) == ["suffix", "middle"]
 
 
 def test_settings_load_without_torch_or_omegaconf():
