@@ -12,7 +12,7 @@ from infllm_plus.config.scorers import scorer_file
 from infllm_plus.errors import InputError
 from infllm_plus.versions import PACKAGES, cpu_name, package_versions, source_commit
 
-_VOTE_SETTINGS = ("calibrated_layers", "best_last", "renew_early", "retrieval_heads")
+_SELECTION_SETTINGS = ("calibrated_layers", "best_last", "renew_early", "retrieval_heads")
 
 
 def describe_environment(model_name: str) -> dict[str, Any]:
@@ -66,17 +66,17 @@ def describe_config(config: Config) -> dict[str, Any]:
 def resumed_config(path: Path, stored: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
     """The settings that `config` must equal to resume the results at `path`, which were made under `stored`.
 
-    A setting that is newer than the results had its default. Results that lack a setting of the vote come from a
-    release that voted differently, and whose shipped configs did too. They resume under today's vote, with a warning.
+    A setting that is newer than the results had its default. Results that lack a selection setting come from a
+    release that selected differently. They resume under today's selection, with a warning.
     """
     defaults = {field.name: field.default for field in fields(Config) if field.name in config}
-    vote = {key: config[key] for key in _VOTE_SETTINGS if key in config}
-    if not (newer := [key for key in vote if key not in stored]):
+    selection = {key: config[key] for key in _SELECTION_SETTINGS if key in config}
+    if not (newer := [key for key in selection if key not in stored]):
         return defaults | stored
-    if config["type"] == "inf-llm-plus":  # No other type votes.
+    if config["type"] == "inf-llm-plus":  # No other type uses them.
         warnings.warn(
             f"{path} was started by a release without {' and '.join(newer)}, so old and new results will be mixed: "
             "the selection of blocks has changed. For figures to report, choose another --output_dir_path.",
             stacklevel=1,
         )
-    return defaults | stored | vote
+    return defaults | stored | selection

@@ -98,7 +98,7 @@ class PatchedLM(HFLM):
                 part = "continuation" if context else "context"
                 raise InputError(f"A request's {part} has no token of its own: {str(texts)[-200:]}. Correct the task.")
             self._check_length(len(context) + len(continuation))
-            # A lone token would count as decoding, and the selection would never be renewed. Two are too few to vote.
+            # A lone token would count as decoding, and the selection would never be renewed. Two are too few to select.
             by_context.setdefault(tuple(context if len(context) > 1 else context + continuation[:1]), []).append(number)
 
         scores = {}

@@ -15,7 +15,7 @@ Table = tuple[Tensor, Tensor]
 
 @dataclass(eq=False)
 class Rope:
-    """Rotates the first `2 * len(frequencies)` features of a head. With no frequencies it does nothing."""
+    """Rotates the first `2 * len(frequencies)` channels of a head. With no frequencies it does nothing."""
 
     frequencies: Tensor
     magnitude: float = 1.0
@@ -28,7 +28,7 @@ class Rope:
         return 2 * len(self.frequencies)
 
     def table(self, start: int, count: int, device: torch.device) -> Table:
-        """Cosines and signed sines for `count` positions, each [count, rotated head_dim]."""
+        """Cosines and signed sines for `count` positions, each [count, width]."""
         return self.table_of_runs((start,), count, device)
 
     def table_of_runs(self, starts: Sequence[int], count: int, device: torch.device) -> Table:

@@ -204,7 +204,7 @@ def test_a_flow_gives_what_it_gives_on_the_cpu(name, tmp_path, no_self_test):
     ],
 )
 def test_16_bit_models_run_on_the_cards_that_people_have(description, dtype, backend, tolerance):
-    """Rounding could turn a vote, so every block is selected."""
+    """Rounding could change a selection, so every block is selected."""
     expected = read_and_decode("cpu", topk=9)
     with pretend_card(default_device=True, **description):
         got = read_and_decode("cuda", topk=9, dtype=dtype, backend=backend)
@@ -247,7 +247,7 @@ def test_blocks_are_stored_in_pinned_memory_and_the_index_on_the_card():
     [{}, {"kv_dtype": "int8"}, {"best_last": True}, *({"type": kind} for kind in TYPES if "inf-llm" not in kind)],
     ids=str,
 )
-def test_decoding_waits_only_to_vote(settings, no_self_test):
+def test_decoding_waits_only_to_select(settings, no_self_test):
     """More than a block is decoded, so there is an eviction. inf-llm is absent, since it selects at every token."""
     with pretend_card() as card:
         model, ids = model_on("cuda", renew_every=10, **settings), IDS[:1].cuda()
@@ -257,9 +257,9 @@ def test_decoding_waits_only_to_vote(settings, no_self_test):
         card.waits.clear()
         in_calls(model, ids[:, :9], 1, cache)
         assert card.waits == []
-        with cache.trace() as votes:
+        with cache.trace() as selections:
             feed(model, cache, ids[:, :1])
-        assert bool(card.waits) == bool(votes) == ("type" not in settings)
+        assert bool(card.waits) == bool(selections) == ("type" not in settings)
 
 
 def test_generate_adds_no_wait_to_those_of_transformers():

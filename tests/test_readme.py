@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 # As many layers and positions as the shipped configs count on. Half the tokens end an answer, which keeps it short.
 SHAPE = {"num_hidden_layers": 32, "max_position_embeddings": 8192, "hidden_size": 16, "intermediate_size": 16}
 SHAPE |= {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 259, "eos_token_id": [*range(2, 259, 2)]}
-BOOK = default_haystack()[:2600]  # A token for each byte: enough for a vote under `smollm2`.
+BOOK = default_haystack()[:2600]  # A token for each byte: enough for a selection under `smollm2`.
 
 
 def python_examples(markdown):

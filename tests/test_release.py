@@ -1,6 +1,6 @@
 """What each release offered and stored must keep working. The releases wrote the data: never write it again.
 
-The built-in vote may improve, so no expectation here depends on the blocks that it picks.
+The built-in selection may improve, so no expectation here depends on the blocks that it picks.
 """
 
 import inspect
@@ -76,8 +76,8 @@ def as_json(value):
     return json.loads(json.dumps(value))
 
 
-def without_vote_defaults(words):
-    """How the vote is best used may change with it."""
+def without_selection_defaults(words):
+    """They may change with the selection."""
     return [re.sub(r"^(best_last|renew_early)=.*", r"\1=", word) for word in words]
 
 
@@ -94,8 +94,8 @@ def test_released_calls_keep_their_arguments_order_and_defaults(interface):
             pytest.importorskip("lm_eval", reason="needs the lm-eval extra")
         target = pkgutil.resolve_name(name)
         if released is not None:
-            then = without_vote_defaults(released.split())
-            now = without_vote_defaults(map(spelt, inspect.signature(target).parameters.values()))
+            then = without_selection_defaults(released.split())
+            now = without_selection_defaults(map(spelt, inspect.signature(target).parameters.values()))
             positional = [word for word in then if not word.startswith("*")]
             assert now[: len(positional)] == positional and set(then) <= set(now), name
             assert all("=" in word or word.startswith("**") for word in set(now) - set(then)), name
@@ -143,7 +143,7 @@ def test_a_released_save_answers_like_a_fresh_read(in_a_copy, name):
     assert Chat(model, tokenizer, saved).send("Who?", 6).text == fresh.ask("Who?", 6).text
 
 
-@pytest.mark.parametrize("name", [kind for kind in TYPES if kind != "inf-llm-plus"])  # Our own vote may improve.
+@pytest.mark.parametrize("name", [kind for kind in TYPES if kind != "inf-llm-plus"])  # Ours may select better.
 def test_a_released_save_brings_its_settings_and_answers_as_it_did(in_a_copy, capsys, name):
     assert main(["ask", name, "-q", "Who?", "--max-new-tokens", "12", "--json"]) == 0
     record = json.loads(capsys.readouterr().out)
@@ -165,7 +165,7 @@ def test_a_recall_folder_with_only_the_released_keys_resumes(tmp_path):
         Journal(tmp_path).check({}, {"ours": config | {"block_scorer": "mean_key"}})
 
 
-def test_an_older_folder_of_a_type_that_does_not_vote_resumes_quietly(tmp_path, recwarn):
+def test_an_older_folder_of_a_type_that_does_not_select_resumes_quietly(tmp_path, recwarn):
     config = json.loads(json.dumps(describe_config(load_config("smollm2", type="origin"))))
     RunFolder(tmp_path, {"config": with_released_keys(config)}, {}).register({}, {})
     RunFolder(tmp_path, {"config": config}, {})
@@ -200,7 +200,7 @@ def test_a_save_with_sources_and_a_system_prompt_answers_as_it_did(in_the_second
     assert characters(shown) == characters(expected["passages"])
 
 
-def test_a_save_that_selects_brings_its_vote_and_answers_like_a_fresh_read(in_the_second):
+def test_a_save_that_selects_brings_its_settings_and_answers_like_a_fresh_read(in_the_second):
     model, tokenizer = load_model(identity.config_of(storage.read_manifest(Path("saves/calibrated"))["identity"]))
     fresh = Document.read(model, tokenizer, BOOK, progress=False)
     assert_same_answers(fresh, Document.load("saves/calibrated", model, tokenizer))
@@ -258,7 +258,7 @@ def test_a_half_done_benchmark_resumes_to_the_answers_of_a_whole_one(in_the_seco
 
 
 @pytest.mark.parametrize("kind", ["pred", "recall"])
-def test_released_results_resume_under_a_newer_vote_but_not_under_other_sizes(in_the_second, kind):
+def test_released_results_resume_under_a_newer_selection_but_not_under_other_sizes(in_the_second, kind):
     record = json.loads(Path("pred-smollm2/run.json").read_text())["settings"]
 
     def resume(**changes):

@@ -73,7 +73,7 @@ class Run:
         self.sizes = [product.sizes_of(self.model, setup.config) for setup in setups]
         self._check_budgets()
         self.selected_tokens = self.sizes[0].topk * self.sizes[0].block_size
-        # The window is a block longer just before an eviction, and generate() votes from a step before the end.
+        # The window is a block longer just before an eviction, and generate() selects a step before the end.
         self.in_view = (
             max(sizes.n_init for sizes in self.sizes),
             max(sizes.n_local + sizes.block_size + sizes.exc_block_size for sizes in self.sizes),

@@ -18,7 +18,7 @@ AfterPiece = Callable[[MemoryCache], None]
 
 @torch.no_grad()
 def read(model: Any, ids: list[int], after_piece: AfterPiece | None = None) -> Any:
-    """A new cache that holds `ids`. Nothing votes."""
+    """A new cache that holds `ids`. Nothing is selected."""
     if patch_of(model):
         cache: Any = MemoryCache(model)
         read_into(cache, model, ids, sys.stderr.isatty(), after_piece)
@@ -30,7 +30,7 @@ def read(model: Any, ids: list[int], after_piece: AfterPiece | None = None) -> A
 
 
 class SharedReading:
-    """Keeps the latest reading. It serves every setup that stores the same, since nothing votes while reading."""
+    """Keeps the latest reading. It serves every setup that stores the same, since reading selects nothing."""
 
     def __init__(self) -> None:
         self.forget()

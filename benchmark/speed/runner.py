@@ -128,7 +128,7 @@ class Runner:
             self.cached[CACHE_ARGUMENT].update(keys, values, index)
 
     def _warm_up(self) -> None:
-        # A GPU compiles kernels on first use, so it reads far enough to evict and vote, and decodes past a renewal.
+        # A GPU compiles kernels on first use, so it reads far enough to evict and select, and decodes past a renewal.
         for _ in range(self.begin(2 * self.sizes.span if torch.cuda.is_available() else CPU_WARM_UP_TOKENS)):
             self.read()
         renews_on_gpu = torch.cuda.is_available() and self.method in TYPES

@@ -89,7 +89,7 @@ def watched(
 def generate_reply(model: Any, start: MemoryCache, ids: array, question_start: int, reply: Reply) -> list[Extent]:
     """Fill `reply.parser`, and return the tokens that the reply attended to.
 
-    `start` holds the first of `ids`, and is left as it is. The tokens from `question_start` on vote.
+    `start` holds the first of `ids`, and is left as it is. The tokens from `question_start` on select.
     """
     parser, options = reply
     patch, beams, question = require_patch(model), beam_count(model, options), len(ids) - question_start

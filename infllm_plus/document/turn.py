@@ -18,7 +18,7 @@ _SEPARATOR = "\n\n"
 
 
 class Turn:
-    """The `ids` from `question_start` on vote. The first `lasting` should open the next turn's prompt too."""
+    """The `ids` from `question_start` on select blocks. The first `lasting` should open the next turn's prompt too."""
 
     def __init__(self, prompt: PromptFormat, content: Content, messages: list[Message], sizes: Sizes) -> None:
         has_document = bool(content.text)

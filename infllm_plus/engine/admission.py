@@ -61,7 +61,7 @@ def shape_of(patch: Patch) -> Shape:
 
 
 def with_backend(shape: Shape, setup: Setup) -> Shape:
-    """For a loaded model. This tries the backend, as its first step would."""
+    """`shape` with `has_kernels` set, for a loaded model. This runs the backend's self-test, if it is yet to run."""
     likes = (torch.empty(0, shape.head_dim, dtype=shape.dtype, device=share.device) for share in shape.shares)
     has_kernels = all(like.is_cuda and setup.backend(like).attend_tokens is not None for like in likes)
     return replace(shape, has_kernels=has_kernels)

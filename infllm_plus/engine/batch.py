@@ -24,7 +24,7 @@ class Part:
     chunk: Chunk
     inputs: Tensor
     tokens: slice  # Where they lie in the pass.
-    snapshots: list[Any] | None = field(default_factory=list)  # Of each layer that the pass has reached.
+    snapshots: list[Any] | None = field(default_factory=list)  # One for each layer reached; None if it cannot undo.
 
     @cached_property
     def steps(self) -> list[Step]:
@@ -42,6 +42,7 @@ class BatchAttention:
         self.samples: list[Tensor] | None = None if is_decoding else []
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """From [heads, the pass's tokens, head_dim] to [tokens, heads, head_dim]."""
         if self.samples is not None:
             self.samples.append(sample(keys, values))
         scoring, device = self._patch.with_slopes(scoring, queries), queries.device.type

@@ -33,14 +33,14 @@ def decode_tokens(patch: Patch, batch: list[Part], ids: Tensor, positions: Tenso
         from infllm_plus.engine.compiled import compile_decoder  # It registers an op with torch.
 
         decode = patch.compiled_decoder = patch.compiled_decoder or compile_decoder(patch.stock, decoder)
-    rows = [(cast(_Layers, part.sequence.method.layers), part.chunk.steps[0]) for part in batch]
-    if not (all(step.start for _, step in rows) and _can_be_addressed(patch, rows[0][0], ids.device)):
+    work = [(cast(_Layers, part.sequence.method.layers), part.chunk.steps[0]) for part in batch]
+    if not (all(step.start for _, step in work) and _can_be_addressed(patch, work[0][0], ids.device)):
         return decode(ids, positions, attention)
 
     for part in batch:
-        part.snapshots = None  # The kernel writes behind the layers' backs, so this pass cannot be undone.
-    spans = [[layer.begin_token(step) for layer in layers] for layers, step in rows]
-    inputs = ids, positions, numbers_on(ids.device, [[addresses for _, addresses in row] for row in spans])
+        part.snapshots = None  # The kernel writes straight into the buffers, so this pass cannot be undone.
+    spans = [[layer.begin_token(step) for layer in layers] for layers, step in work]
+    inputs = ids, positions, numbers_on(ids.device, [[addresses for _, addresses in own] for own in spans])
 
     def through_the_decoder(ids: Tensor, positions: Tensor, addresses: Tensor) -> tuple[Any, _Addressed]:
         attender = _Addressed(patch, [rope for rope, _ in spans[0]], addresses)
@@ -52,7 +52,7 @@ def decode_tokens(patch: Patch, batch: list[Part], ids: Tensor, positions: Tenso
             output, attender = replays.run(decoder, through_the_decoder, inputs)
         else:
             output, attender = through_the_decoder(*inputs)
-        for part, (layers, step) in zip(batch, rows, strict=True):
+        for part, (layers, step) in zip(batch, work, strict=True):
             with part.sequence.failing_alone():
                 for layer in layers:
                     layer.finish(step)
@@ -63,7 +63,7 @@ def decode_tokens(patch: Patch, batch: list[Part], ids: Tensor, positions: Tenso
 
 
 class _Addressed:
-    """A graph keeps this object, so it must hold nothing of a cache."""
+    """Attention by `addresses` [sequences, layers, fields]. A graph keeps this, so it must hold nothing of a cache."""
 
     def __init__(self, patch: Patch, ropes: Sequence[Rope], addresses: Tensor) -> None:
         self._patch, self._ropes, self._addresses = patch, ropes, addresses

@@ -24,7 +24,7 @@ class Engine:
         self.runner = Runner(patch, every_layer)
 
     def prepare(self, sequence: Sequence, call: Call) -> None:
-        """All that can refuse a call, or be interrupted, with the sequence left as it was."""
+        """Check the call, and calibrate if it needs heads. An error or an interrupt here leaves the sequence intact."""
         sequence.method.check(call)
         if sequence.setup.retriever.needs_calibration and sequence.method.needs_heads(call):
             find_heads(self._patch, sequence.setup, self.scheduler.most_tokens)
@@ -37,7 +37,7 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Output]:
-        """Run one pass, and return the hidden states that it has settled."""
+        """Run one pass, and return its hidden states, except those of probe passes and failed sequences."""
         batch = self.scheduler.next_batch()
         try:
             outputs = self.runner.run(batch)

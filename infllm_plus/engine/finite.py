@@ -13,13 +13,13 @@ from torch import Tensor
 from infllm_plus.errors import NotFiniteError
 from infllm_plus.methods.layer import Layer
 
-_SAMPLED_FEATURES = 4
+_SAMPLED_CHANNELS = 4
 _PASSES_BETWEEN_CHECKS = 16
 
 
 def sample(keys: Tensor, values: Tensor) -> Tensor:
-    """A few numbers for each token, which tell as much as all would."""
-    return torch.cat([keys[0, :, :_SAMPLED_FEATURES], values[0, :, :_SAMPLED_FEATURES]], -1)
+    """[tokens, 8]: a few channels of the first KV head. A spoilt token has NaN in all of them."""
+    return torch.cat([keys[0, :, :_SAMPLED_CHANNELS], values[0, :, :_SAMPLED_CHANNELS]], -1)
 
 
 def check_states(states: Tensor, samples: Iterable[Tensor]) -> None:
@@ -29,7 +29,7 @@ def check_states(states: Tensor, samples: Iterable[Tensor]) -> None:
 
 
 class NanWatch:
-    """One sequence's evidence. It stays on the device for several passes, so that the host seldom waits for it."""
+    """One sequence's NaN flags. They stay on the device for several passes, so that the host seldom waits."""
 
     def __init__(self) -> None:
         self._passes: tuple[tuple[Tensor, torch.dtype], ...] = ()

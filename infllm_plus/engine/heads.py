@@ -18,7 +18,7 @@ from infllm_plus.models.attention_hook import decode_with
 from infllm_plus.models.fingerprint import weight_samples
 from infllm_plus.models.placement import input_device
 from infllm_plus.ops.partial import Scoring
-from infllm_plus.retrieval.calibration import ROW_TOKENS, Calibration
+from infllm_plus.retrieval.calibration import TEXT_TOKENS, Calibration
 from infllm_plus.retrieval.heads import Head, HeadGrade, best_heads
 from infllm_plus.retrieval.remembered import recall_heads, remember_heads
 from infllm_plus.retrieval.retriever import Retriever
@@ -45,7 +45,7 @@ def find_heads(patch: Patch, setup: Setup, chunk: int, progress: bool = True) ->
             )
             grades = [t if math.isfinite(sum(t)) else t._replace(as_word_head=0, as_context_head=0) for t in grades]
         heads = tuple(map(make_head, [t for t in grades if t[:2] in named] if named else best_heads(grades)))
-        # Also under their names, for whoever copies those into a config.
+        # A second record serves a config that names these same heads, which then needs no calibration.
         for own in {key, _digest([weights, [(head.layer, head.number) for head in heads]])} if is_finite else ():
             remember_heads(own, heads)
     retriever.heads = heads
@@ -55,14 +55,14 @@ def find_heads(patch: Patch, setup: Setup, chunk: int, progress: bool = True) ->
 def calibrate(
     patch: Patch, setup: Setup, chunk: int, progress: bool
 ) -> tuple[Sequence[HeadGrade], Callable[[HeadGrade], Head]]:
-    """Try every head of the layers that may hold one. Also returns what makes a `Head` of a grade."""
+    """Try every head of the layers that may hold one. Returns the grades, and a function from grade to `Head`."""
     decoder, retriever = patch.decoder, setup.retriever
     layers, device = [(layer.rope_for(1), layer.window) for layer in setup.layers], input_device(decoder)
     calibration = Calibration(retriever, layers, decoder.config.vocab_size)
     attender = _UpToLayer(patch, calibration, max(retriever.ropes))
     shows = progress and retriever.own_heads.start == 0
     with tqdm(total=calibration.tokens, desc="Finding retrieval heads", unit="token", disable=not shows) as bar:
-        for ids, positions in calibration.passes(min(chunk, ROW_TOKENS)):
+        for ids, positions in calibration.passes(min(chunk, TEXT_TOKENS)):
             with suppress(_DeepEnough):
                 decode_with(patch.stock, decoder, ids[None].to(device), positions.to(device), attender)
             bar.update(len(ids))
@@ -87,7 +87,7 @@ class _UpToLayer:
 
 
 def _fingerprint(patch: Patch, retriever: Retriever) -> str:
-    """Of all that calibration depends on, but for which heads it may choose."""
+    """A digest of the weights and settings that calibration depends on, apart from the candidate heads."""
     digest, config = hashlib.sha256(), retriever.config
     for sample in weight_samples(patch.model):
         digest.update(sample)

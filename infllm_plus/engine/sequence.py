@@ -19,7 +19,7 @@ class Output(NamedTuple):
     sequence: "Sequence"
     chunk: Chunk
     states: list[Any]  # Each [tokens, hidden]: the decoder's output, and then each layer's if they were asked for.
-    states_class: Any  # What the stock decoder returned them in.
+    states_class: Any  # The stock decoder's output class.
     queries: dict[int, Queries]
     samples: list[Tensor] | None  # For finding the layer that made a NaN.
 

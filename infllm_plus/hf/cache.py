@@ -25,7 +25,7 @@ __all__ = ["CACHE_ARGUMENT", "CacheStats", "MemoryCache"]
 
 @dataclass(frozen=True)
 class CacheStats:
-    """`tokens` is the longest row's. Bytes are those allocated; what rows share is counted once."""
+    """`tokens` is the longest sequence's. Bytes are those allocated; what several share is counted once."""
 
     tokens: int
     device_bytes: int
@@ -47,10 +47,10 @@ class MemoryCache(Cache):
     def stats(self) -> CacheStats:
         state = self._state
         held = {
-            id(entry.tensor): entry for row in dict.fromkeys(state.sequences) for entry in row.method.held()
+            id(entry.tensor): entry for sequence in dict.fromkeys(state.sequences) for entry in sequence.method.held()
         }.values()
         return CacheStats(
-            tokens=max((row.length for row in state.sequences), default=0),
+            tokens=max((sequence.length for sequence in state.sequences), default=0),
             device_bytes=sum(entry.tensor.nbytes for entry in held if entry.on_device),
             index_bytes=sum(entry.tensor.nbytes for entry in held if entry.is_index),
             host_bytes=sum(entry.tensor.nbytes for entry in held if not (entry.on_device or entry.on_disk)),
@@ -97,13 +97,14 @@ class MemoryCache(Cache):
     def import_state(cls, model: nn.Module, tensors: Mapping[str, Tensor], details: Mapping[str, Any]) -> "MemoryCache":
         """The reverse of `export_state`, for the same model and sizes. It keeps the given blocks, without a copy."""
         cache, decoder = cls(model), decoder_of(model)
-        state, row, tokens, patch = cache._state, Sequence(cache._state.setup), details["tokens"], require_patch(model)
+        state, tokens, patch = cache._state, details["tokens"], require_patch(model)
+        sequence = Sequence(state.setup)
         chunk = admit(patch, state.setup, Workload(((tokens, tokens + 1),)))
         if tokens > patch.sizes.span:
             find_heads(patch, state.setup, chunk)
-        row.method.load(tensors, tokens, layer_devices(decoder))
-        row.length = tokens
-        state.sequences, state.padding, state.columns, state.placement = [row], [()], row.length, placement_of(decoder)
+        sequence.method.load(tensors, tokens, layer_devices(decoder))
+        sequence.length = tokens
+        state.sequences, state.padding, state.columns, state.placement = [sequence], [()], tokens, placement_of(decoder)
         return cache
 
     # What generate() expects of a cache.

@@ -44,9 +44,9 @@ def check_prompt_ends(last_column: Tensor) -> None:
         )
 
 
-def check_positions(given: Tensor, mask: Tensor | None, rows: list[Sequence], past: int, width: int) -> None:
-    mask = torch.ones(len(rows), width, dtype=torch.bool, device="cpu") if mask is None else mask
-    by_token = torch.tensor([row.length for row in rows], device="cpu")[:, None] + mask.cumsum(1) - 1
+def check_positions(given: Tensor, mask: Tensor | None, sequences: list[Sequence], past: int, width: int) -> None:
+    mask = torch.ones(len(sequences), width, dtype=torch.bool, device="cpu") if mask is None else mask
+    by_token = torch.tensor([own.length for own in sequences], device="cpu")[:, None] + mask.cumsum(1) - 1
     by_column = torch.arange(past, past + width, device="cpu")
     if given.shape[-1] != width or not any(((given == usual) | ~mask).all() for usual in (by_token, by_column)):
         raise InputError(

@@ -110,7 +110,7 @@ def _warn_of_emulated_bfloat16(model: PreTrainedModel) -> None:
 def _refuse_remote_code(model: PreTrainedModel) -> None:
     if type(model).__module__.startswith("transformers_modules"):
         raise UnsupportedModelError(
-            f"{type(model).__name__} is remote code, which has no seam for the patch. Open the checkpoint in a native "
+            f"{type(model).__name__} is remote code, which has no attention hook. Open the checkpoint in a native "
             f"class instead: model, tokenizer = infllm_plus.load_model(path={model.config.name_or_path!r})"
         )
 

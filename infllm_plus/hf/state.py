@@ -69,8 +69,8 @@ class BatchState:
 
     def fork(self) -> "BatchState":
         self.check_whole()
-        forks = {row: row.fork() for row in dict.fromkeys(self.sequences)}
-        sequences = [forks[row] for row in self.sequences]
+        forks = {sequence: sequence.fork() for sequence in dict.fromkeys(self.sequences)}
+        sequences = [forks[sequence] for sequence in self.sequences]
         twin = replace(self, sequences=sequences, tally=copy(self.tally), traces=[], generation=None, undo_from=None)
         twin.admitted, twin.announced = Admitted(), 0
         return twin
@@ -81,16 +81,18 @@ class BatchState:
             tuple(range(run.start, min(run.stop, columns)) for run in runs if run.start < columns)
             for runs in self.padding
         ]
-        lengths = {row: columns - sum(map(len, runs)) for row, runs in zip(self.sequences, padding, strict=True)}
-        for row, length in lengths.items():
-            if obstacle := row.crop_obstacle(length):
+        lengths = {
+            sequence: columns - sum(map(len, runs)) for sequence, runs in zip(self.sequences, padding, strict=True)
+        }
+        for sequence, length in lengths.items():
+            if obstacle := sequence.crop_obstacle(length):
                 raise CacheError(
                     f"Cannot crop to {columns} tokens: {obstacle}. The cache is unchanged. "
                     "Keep a fork() from before those tokens instead."
                 )
         with self.changing():
-            for row, length in lengths.items():
-                row.crop(length)
+            for sequence, length in lengths.items():
+                sequence.crop(length)
             self.columns, self.padding = columns, padding
         if self.undo_from is not None:
             self.undo_from = columns

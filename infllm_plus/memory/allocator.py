@@ -22,7 +22,7 @@ Place = torch.device | Literal["host", "disk"]
 
 
 class Slab:
-    """One allocation, charged to its place for as long as it lives. Forks share this object, so they see it move."""
+    """One allocation, counted against its place's budget while it lives. Forks share it, so all see it move."""
 
     def __init__(
         self, tensor: Tensor, place: Place, used: Counter[Place], charge: int, pinning: Future | None = None
@@ -42,14 +42,14 @@ class Allocator:
     def __init__(self, host: Host, spill_dir: str | None = None) -> None:
         self.host = host
         self.spill_dir = spill_dir
-        self.used: Counter[Place] = Counter()
-        self.host_room: int | None = None
+        self.used: Counter[Place] = Counter()  # Bytes.
+        self.host_room: int | None = None  # The budget for slabs on the host. Admitting a job sets it.
         self._index_room: dict[torch.device, int] = {}
-        self._resident: WeakValueDictionary[int, Slab] = WeakValueDictionary()
+        self._resident: WeakValueDictionary[int, Slab] = WeakValueDictionary()  # The index's slabs on devices.
         self._sequences: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
     def __reduce__(self) -> tuple:
-        return Allocator, (self.host, self.spill_dir)  # A saved model takes no caches along.
+        return Allocator, (self.host, self.spill_dir)  # A pickled model has no caches, so its counts start at zero.
 
     def enter(self, sequence: Any) -> None:
         self._sequences[id(sequence)] = sequence
@@ -85,7 +85,7 @@ class Allocator:
         return self.host.pinned and like.is_cuda
 
     def has_room(self, size: int) -> bool:
-        """On the host."""
+        """Whether `size` more bytes fit the host's budget."""
         return self.host_room is None or self.used["host"] + size <= self.host_room
 
     def borrowed(self, tensor: Tensor) -> Slab:

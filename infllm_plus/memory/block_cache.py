@@ -30,7 +30,7 @@ class BlockCache:
         return self._pool
 
     def load(self, store: Slabs, blocks: Sequence[int], device: torch.device, tally: Tally) -> tuple[Tensor, Tensor]:
-        """Bring `blocks` to the device. Returns the pool, and their slots in it."""
+        """Bring `blocks` to the device. Returns the pool, and the slot of each in it: [blocks]."""
         pool = self.reserve(store, device)
         slots, missing = self.table.place(blocks)
         if missing:
@@ -42,7 +42,7 @@ class BlockCache:
         return pool, numbers_on(device, slots)
 
     def fetch(self, store: Slabs, blocks: Sequence[int], like: Tensor, tally: Tally) -> Tensor:
-        """The keys and values of `blocks`, end to end: [2, KV heads, tokens, head_dim], placed as `like` is."""
+        """The keys and values of `blocks`, end to end: [2, KV heads, tokens, head_dim], on the device of `like`."""
         pool, slots = self.load(store, blocks, like.device, tally)
         return decode(pool.index_select(2, slots), like.dtype).flatten(2, 3)
 

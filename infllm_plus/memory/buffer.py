@@ -14,7 +14,7 @@ def buffer_capacity(needed: int, most_tokens: int | None, slides: bool = False) 
     """The room that a buffer takes for `needed` tokens. It does not depend on how they arrived."""
     capacity = _SMALLEST_CAPACITY if most_tokens is None else _with_slack(most_tokens)
     if most_tokens is not None and needed <= capacity:
-        # Once it slides it takes its final size, so that memory is the same at every length from there on.
+        # Once old tokens are being dropped it takes its final size, so that memory no longer depends on the length.
         return capacity if slides else min(capacity, max(_SMALLEST_CAPACITY, 1 << (needed - 1).bit_length()))
     while capacity < needed:
         capacity = _with_slack(capacity)
@@ -42,7 +42,7 @@ class TokenBuffer:
 
     @property
     def like(self) -> Tensor:
-        """For the heads, head_dim, dtype and device."""
+        """A tensor from which to take the dtype, the device, and the sizes [heads, _, head_dim]."""
         assert self._data is not None
         return self._data
 
@@ -53,7 +53,7 @@ class TokenBuffer:
         return self._data.narrow(1, first - self._origin, max(0, stop - first))
 
     def address(self, position: int) -> tuple[int, int]:
-        """Where the first head's token lies, and the tokens between one head and the next. Cheaper than a view."""
+        """The address of this token in head 0, and the stride between heads, in tokens. Cheaper than a view."""
         assert self._data is not None
         _, capacity, head_dim = self._data.shape
         return self._data.data_ptr() + (position - self._origin) * head_dim * self._data.itemsize, capacity

@@ -16,7 +16,7 @@ _MOST_BYTES = 1 << 26
 
 def slab_entries(earlier: int, entry_bytes: int, is_index: bool) -> int:
     """The length of the slab that follows `earlier` entries. Its bytes just fit a power of two."""
-    unit = 1 if is_index else entry_bytes  # The parts of an index are scanned in step, so they must be cut alike.
+    unit = 1 if is_index else entry_bytes  # An index's arrays are scanned together, so their slabs must match.
     wanted = min(_MOST_BYTES, unit * min(_MOST_ENTRIES, max(_FEWEST_ENTRIES, earlier // 2)))
     return max(1, (1 << wanted.bit_length() - 1) // unit)
 
@@ -42,9 +42,9 @@ class Slabs:
         self._firsts: list[int] = []
         self._count = 0
         self._ahead: list[Slab] = []  # The next slabs, which are being pinned.
-        self._room = 0  # Free entries in the last slab. Only the branch that allocated it may fill them.
-        self._first_own = 0  # The slabs from this entry on were allocated by this branch.
-        self._shared = 0  # Entries that a fork may still read.
+        self._room = 0  # Free entries in the last slab. Only the fork that allocated it may fill them.
+        self._first_own = 0  # The slabs from this entry on were allocated by this fork.
+        self._shared = 0  # Other forks may read this many entries, so those must not be overwritten.
 
     def __len__(self) -> int:
         return self._count
@@ -54,7 +54,7 @@ class Slabs:
 
     @property
     def like(self) -> Tensor:
-        """For the shape and dtype of an entry. Its numbers may not have arrived."""
+        """An entry, for its shape and dtype only: the copy from the device may still be under way."""
         return self._slabs[0].tensor[0]
 
     def read(self, entries: Iterable[int]) -> list[Tensor]:
@@ -133,7 +133,7 @@ class Slabs:
         own = self._count - self._first_own
         length = slab_entries(own, like[0].nbytes, self._is_index)
         if self._first_own and own < _FEWEST_ENTRIES:
-            length = min(length, len(like))  # Beams branch again at once, and would abandon any room.
+            length = min(length, len(like))  # Beams fork at every token, and spare room would be wasted.
         shape = (length, *like.shape[1:])
         slab = self._ahead.pop(0) if self._ahead else self._allocator.new_slab(shape, like, self._is_index)
         if slab.pinning is not None:

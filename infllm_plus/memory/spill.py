@@ -19,7 +19,7 @@ _MOUNTS = Path("/proc/self/mountinfo")
 
 
 def open_spill_dir(setting: str | None) -> str | None:
-    """The folder's full path, after a trial of it."""
+    """The folder's full path, once a file could be written and mapped there."""
     if setting is None:
         return None
     folder = os.path.abspath(os.path.expanduser(setting))

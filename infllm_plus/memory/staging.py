@@ -12,7 +12,7 @@ from torch import Tensor
 from infllm_plus.memory.allocation import allocate
 
 BATCH_BYTES = 1 << 26
-MOST_BATCHES = 3  # One that fills, and those under way.
+MOST_BATCHES = 3  # The one that is being filled, and those that the thread is copying.
 _THREAD_NAME = "infllm-plus-staging"
 
 
@@ -26,7 +26,7 @@ class StagingBuffer:
         self._under_way: list[Future] = []
 
     def send(self, target: Tensor, source: Tensor) -> None:
-        """The staging buffer's stream must be the current one."""
+        """Start to copy `source` to `target`. Call it with this buffer's stream as the current one."""
         piece = allocate(source.shape, source.dtype, torch.device("cpu"), pinned=True).copy_(source, non_blocking=True)
         with self._lock:
             self._filling.append((target, piece))
@@ -53,4 +53,4 @@ class StagingBuffer:
 def _carry(arrived: torch.cuda.Event, batch: list[tuple[Tensor, Tensor]]) -> None:
     arrived.synchronize()
     targets, pieces = zip(*batch, strict=True)
-    torch._foreach_copy_(targets, pieces)  # One call, so that this thread asks for the interpreter only once.
+    torch._foreach_copy_(targets, pieces)  # One call, so that this thread takes the GIL only once.

@@ -18,7 +18,8 @@ from infllm_plus.ops.encoding import decode, stored_dtype, stored_feature_bytes
 class Tiers:
     """`keys` and `values` hold every token until the first eviction, which moves the initial ones to `initial`.
 
-    `values` keeps `lead` more positions before the window, which the owner may overwrite.
+    `values` has room for `lead` more tokens before the window. A layer writes the values of the initial tokens and the
+    selected blocks there, so that all it attends to lies in one piece.
     """
 
     def __init__(self, sizes: Sizes, allocator: Allocator, kv_dtype: str | None, lead: int = 0) -> None:
@@ -48,7 +49,7 @@ class Tiers:
         return self._sizes.evicted_blocks(self.keys.end) > len(self.store)
 
     def evict(self, backend: Backend, final_length: int) -> Tensor:
-        """Move the blocks that are due to the host. Returns their entries, on the device."""
+        """Move the blocks that are due to the host. Returns them as stored, [blocks, 2, KV heads, size, head_dim]."""
         entries = self.offload(backend, final_length)
         self.drop_stored()
         return entries
@@ -56,7 +57,7 @@ class Tiers:
     def offload(self, backend: Backend, final_length: int) -> Tensor:
         """The first half of an eviction: the blocks are stored, and still lie in the window too.
 
-        `final_length` is the number of tokens that the row is known to reach.
+        `final_length` is the number of tokens that the sequence is known to reach, for pinning ahead.
         """
         stored, due = len(self.store), self._sizes.evicted_blocks(self.keys.end)
         if self.initial is None:

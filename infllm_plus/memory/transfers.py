@@ -76,7 +76,7 @@ class Host:
             release_staging_memory()
 
     def fetch(self, pool: Tensor, slots: Sequence[int], blocks: Sequence[Tensor]) -> None:
-        """Put `blocks` into those slots of `pool`, whose third axis counts them."""
+        """Copy `blocks`, each [2, KV heads, size, head_dim], into `pool` [2, KV heads, slots, size, head_dim]."""
         if not pool.is_cuda:
             for slot, block in zip(slots, blocks, strict=True):
                 pool[:, :, slot] = block

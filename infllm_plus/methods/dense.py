@@ -15,7 +15,7 @@ from infllm_plus.ops.partial import Partial, Scoring, with_sinks
 from infllm_plus.ops.span import Span, token_addresses
 from infllm_plus.rope import Rope
 
-# Tokens kept behind a window, so that a short crop works although nothing is stored.
+# Tokens kept behind a window, so that a crop can take back this many although older ones are dropped.
 CROP_MARGIN = 64
 
 
@@ -51,7 +51,7 @@ class DenseLayer(Layer):
         return near
 
     def begin_token(self, step: Step) -> tuple[Rope, list[int]]:
-        """For a kernel that writes and attends by address. `finish` must follow it."""
+        """Make room for a decoded token, and say where the decoding kernel finds the buffers. Then call `finish`."""
         rope, first = self._layer.rope_for(step.reach), self._make_room(step, self.like)
         table = step.table(rope, self.like.device, step.start, 1)
         keys, values = self._keys.address(first), self._values.address(first)
@@ -62,7 +62,7 @@ class DenseLayer(Layer):
         return Span(self._keys.view(first), self._values.view(first), rope, table, window=self._window)
 
     def _make_room(self, step: Step, like: Tensor) -> int:
-        """For the step's own tokens. Returns the first position that it sees."""
+        """Extend the buffers by the step's tokens. Returns the first position that it sees."""
         self._keys.extend(step.count, like)
         self._values.extend(step.count, like)
         return 0 if self._window is None else max(0, step.start - self._window + 1)

@@ -34,7 +34,7 @@ class InfLLMLayer(Layer):
         self._setup = setup
         self._layer = layer
         self._tiers = Tiers(setup.sizes, setup.allocator, setup.config.kv_dtype)
-        self._scores = TokenBuffer(window_tokens(setup.sizes))  # [heads, tokens, 1]
+        self._scores = TokenBuffer(window_tokens(setup.sizes))  # The attention received: [heads, tokens, 1].
         self._representatives = Slabs(setup.allocator, is_index=True)  # Entries are [heads, head_dim].
         self._caches: list[BlockCache] = []
         self._scores_before: dict[int, tuple[int, Tensor]] = {}  # For each draft token, so that it can be undone.
@@ -97,7 +97,7 @@ class InfLLMLayer(Layer):
         return fetched[0] if len(fetched) == 1 else torch.cat(fetched, 1)
 
     def _caches_for(self, selectors: int) -> list[BlockCache]:
-        """A cache for each selector. Under `perhead`, the heads that share a KV head share its cache."""
+        """The cache for each list of selected blocks. Under `perhead`, the heads of one KV head share theirs."""
         if not self._caches:
             setup, kv_heads = self._setup, self._tiers.store.like.shape[1]
             parts = [slice(head, head + 1) for head in range(kv_heads)] if setup.config.perhead else [slice(None)]

@@ -85,7 +85,7 @@ class InfLLMPlus(Method):
         return self._enter(call, chunk.stop), chunk.stop
 
     def may_wait_after(self, chunk: Chunk) -> bool:
-        """A selection waits for the device anyway."""
+        """Only after the first token under a new selection, for which the host has just had to wait anyway."""
         state = self.selector.state
         return state.start == chunk.start if state.choice and state.renew_at else super().may_wait_after(chunk)
 
@@ -127,7 +127,7 @@ class InfLLMPlus(Method):
         return max(call.start, call.prompt_end - length)
 
     def _probe_start(self, call: Call) -> int:
-        """The question's first step that cannot see all blocks, or the prompt's end if there is none."""
+        """The start of the question's first step that cannot see all blocks; with none, the prompt's end."""
         start = self._question_start(call)
         edges = [start, *self._step_ends(call, start, call.prompt_end)]
         return next((edge for edge in edges if self.selector.must_choose(edge)), call.prompt_end)

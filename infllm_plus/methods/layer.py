@@ -25,7 +25,7 @@ class HeadShape(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """Bytes. The first two lie on the device, the index where there is room, and the blocks off it."""
+    """Bytes. The window and block cache lie on the device, the index does if it fits, and the blocks never do."""
 
     window: int = 0
     block_cache: int = 0

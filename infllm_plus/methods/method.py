@@ -90,14 +90,14 @@ class Method(ABC):
 
     @property
     def is_answering(self) -> bool:
-        """Whether a lone token can be decoded without becoming a question of its own."""
+        """Whether an answer is under way, so that a prompt of one token continues it and selects nothing."""
         return False
 
     def _phase_at(self, call: Call, position: int) -> Phase | None:
         return Phase.PREFILL if position < call.prompt_end else Phase.DECODE if position < call.stop else None
 
     def _prefill_steps(self, call: Call, start: int, stops: Iterable[int], most_tokens: int) -> Iterator[Step]:
-        """Steps end at `stops`, but for those inside the first window. There one long step is the same, and faster."""
+        """Steps that end at `stops`. Those in the first `n_local` tokens are merged: all see the whole text anyway."""
         stop = start
         for following in stops:
             if stop > start and (following > self.setup.sizes.n_local or following - start > most_tokens):

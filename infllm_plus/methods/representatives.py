@@ -12,12 +12,12 @@ _BLOCKS_IN_A_TILE = 256
 
 def similarities(representatives: Slabs, query: Tensor) -> Tensor:
     """Each head's product of `query` [heads, head_dim] with each block: [heads, blocks]."""
-    # Not a matrix product, whose rounding depends on the row: equal blocks must tie.
+    # Not a matrix product, whose rounding depends on where a block lies: equal blocks must tie.
     return torch.cat([(tile * query).sum(-1) for tile in _tiles(representatives, query.device)]).T
 
 
 def best_blocks(similarity: Tensor, count: int) -> list[list[int]]:
-    """The `count` best of each row, in their original order. The earlier block wins a tie."""
+    """The `count` best for each row of [heads or 1, blocks], in text order. The earlier block wins a tie."""
     scores, blocks = similarity.topk(min(count + 1, similarity.shape[1]))
     # Only a tie for the last place needs the full sort.
     if any(row[count - 1] == row[count] for row in scores.tolist() if len(row) > count):

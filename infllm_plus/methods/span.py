@@ -105,7 +105,7 @@ class SpanLayer(Layer):
         return stairs._replace(initial=initial)
 
     def begin_token(self, step: Step) -> tuple[Rope, list[int]]:
-        """For a kernel that writes and attends by address. `finish` must follow it."""
+        """Make room for a decoded token, and say where the decoding kernel finds the buffers. Then call `finish`."""
         tiers, rope, window = self._tiers, self._make_room(step, self.like), self._layer.window
         first = tiers.values.start if window is None else max(tiers.values.start, step.stop - window)
         buffers = self._span_keys.address(first), tiers.values.address(first), tiers.keys.address(step.start)
@@ -140,7 +140,7 @@ class SpanLayer(Layer):
         self._update_index(entries)
 
     def _place_rounded(self, step: Step, rope: Rope, entries: Tensor, stop_block: int) -> None:
-        """The newest blocks stay in a sliding span, and must equal what a fetch would bring."""
+        """Under `kv_dtype`, overwrite the evicted blocks that stay in view with their rounded form, as if fetched."""
         sizes = self._setup.sizes
         kept, stop = entries[max(0, len(entries) - sizes.topk) :], sizes.block_start(stop_block)
         self._place(step, rope, stop - len(kept) * sizes.block_size, stop, kept.movedim(0, 2))
@@ -215,7 +215,10 @@ class SpanLayer(Layer):
         slots: Tensor | None = None,
         forward: int = 0,
     ) -> None:
-        """`forward` is how far their positions are ahead of their place in the buffer."""
+        """Write `entries` [2, KV heads, slots, block size, head_dim] to the span's tokens from `first` to `stop`.
+
+        Their keys are rotated to the positions from `first + forward` on.
+        """
         if first < stop:
             table = step.table(rope, entries.device, first + forward, stop - first)
             span = Span(self._span_keys.view(first, stop), self._tiers.values.view(first, stop), rope, table)
@@ -226,7 +229,7 @@ class SpanLayer(Layer):
         blocks = step.choice.blocks if step.choice else range(max(0, len(store) - self._setup.sizes.topk), len(store))
         pool, slots = self._cache.load(store, blocks, self.like.device, fetched)
         step.call.tally.misses += fetched.misses
-        if is_new:  # Moving a held selection along is no new use of its blocks.
+        if is_new:  # After an eviction the same blocks are only written again, which counts as no hit.
             step.call.tally.hits += fetched.hits
             if step.choice:
                 self._cache.table.credit(step.choice.blocks, step.choice.scores)

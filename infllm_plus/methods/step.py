@@ -28,7 +28,8 @@ class Phase(Enum):
 class Call:
     """What a sequence is to take in: a prompt from position `start` on, and then decoded tokens up to `stop`.
 
-    A prompt's last tokens may choose what its earlier ones see. A decoded token never changes an earlier one's output.
+    A prompt's last tokens may select the blocks that its earlier ones see.
+    A decoded token never changes an earlier one's output.
     """
 
     start: int
@@ -40,7 +41,7 @@ class Call:
     question_tokens: int | None = None
     undo_from: int | None = None  # Draft tokens start here, and a crop may take them back.
     report: Report | None = None
-    report_queries: Callable[[Mapping[int, Queries]], None] | None = None  # Those of a question.
+    report_queries: Callable[[Mapping[int, Queries]], None] | None = None  # It is given the probe pass's queries.
     final_length: int = 0  # The sequence is known to reach this many tokens, in this call or in the next ones.
 
 
@@ -54,7 +55,7 @@ class Step:
     call: Call
     start: int
     count: int
-    reach: int  # Positions that the unpatched model would have in use.
+    reach: int  # The sequence length that the unpatched model would see, on which dynamic RoPE scaling depends.
     choice: Choice | None = None  # With none, the most recently evicted blocks.
     evicts: bool = True
     cuts: tuple[int, ...] = ()  # In a joined step, the positions at which the second and later ones start.

@@ -72,7 +72,8 @@ class StreamingLayer(Layer):
         position = sizes.n_local + sizes.n_init - 1
         if scoring.slopes is None:
             return backend.attend(step.rotate_all_to(rope, queries, position), keys, values, band, scoring)
-        # ALiBi measures from the band's positions. Keep those small, then move each query back to `position`.
+        # Every query should stand at `position`, but the op puts query i at `band.offset + i`. Under ALiBi that
+        # lowers all its logits by `slope * excess`, which adding that to the log-sum-exp undoes.
         band = band._replace(offset=min(step.start, position))
         output, lse = backend.attend(queries, keys, values, band, scoring)
         excess = torch.arange(step.count, device=lse.device) + (band.offset - position)

@@ -17,9 +17,9 @@ from infllm_plus.rope import Rope
 
 
 class Backend(NamedTuple):
-    """The defaults are plain torch.
+    """The defaults are plain torch. Queries are [heads, tokens, head_dim]; keys and values have KV heads instead.
 
-    `attend_tokens` attends for one decoded token of each row, and exists only where a kernel can follow addresses.
+    `attend_tokens` attends for one decoded token of each sequence. It needs a kernel, so only Triton has it.
     """
 
     name: str = "reference"
@@ -43,7 +43,7 @@ class Backend(NamedTuple):
         return self.attend(self.append(span, queries, keys, values), span.keys, span.values, band, scoring)
 
     def span_output(self, span: Span, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        """For a span that is all of the softmax."""
+        """Append a step to `span` and attend, where no other keys share the softmax: [heads, tokens, head_dim]."""
         if self.joins_groups and queries.shape[1] == 1 and span.window is None and groups.suits(queries, scoring):
             return groups.attend_alone(self.append(span, queries, keys, values), span.keys, span.values, scoring.scale)
         return with_sinks(self.attend_span(span, queries, keys, values, scoring), scoring).output

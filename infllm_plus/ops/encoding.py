@@ -1,6 +1,6 @@
 """Blocks as `kv_dtype` stores them. A block is [..., tokens, head_dim].
 
-In int8 each feature has its own centre and scale over the block's tokens, since a few head_dim of a key can be a
+In int8 each channel has its own centre and scale over the block's tokens, since a few channels of a key can be a
 hundred times the rest. Those two are bfloat16, and their bytes follow the tokens as four more rows.
 """
 
@@ -18,7 +18,7 @@ def stored_dtype(kv_dtype: str | None, dtype: torch.dtype) -> torch.dtype:
 
 
 def stored_feature_bytes(block_size: int, stored: torch.dtype) -> int:
-    """For one feature of a block."""
+    """For one channel of one head, over all the tokens of a block."""
     return block_size + RANGE_ROWS if stored == torch.int8 else block_size * stored.itemsize
 
 

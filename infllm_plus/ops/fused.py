@@ -29,7 +29,8 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: S
 
     cuts = [seen.start, seen.stop]
     if shared and len(shared) < len(seen):
-        # Each edge takes a shared key: then every query sees some of it, and the near edge is a square causal tile.
+        # Each edge is widened by one key that all queries see. Then none of its rows is fully masked, and the edge
+        # next to the queries is a square, for which the kernels have a causal mask of their own.
         first, stop = shared.start + (seen.start < shared.start), shared.stop - (shared.stop < seen.stop)
         cuts[1:1] = [min(first, stop), stop]
     return merge(
@@ -104,7 +105,7 @@ def _folded(queries: Tensor, keys: Tensor, values: Tensor, scale: float, bias: T
 def _kernel(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool = False, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The best fused kernel that the device has. This and the next take and give a batch of one."""
+    """The best fused kernel that the device has, on [1, heads, tokens, head_dim]. Also returns the log-sum-exp."""
     if queries.is_cpu:
         return torch._scaled_dot_product_flash_attention_for_cpu(
             queries, keys, values, 0.0, causal, attn_mask=bias, scale=scale
@@ -118,7 +119,7 @@ def _memory_efficient(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool, bias: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     (_, heads, count, _), (_, kv_heads, total, _) = queries.shape, keys.shape
-    if kv_heads < heads:  # This kernel knows no grouped heads. Only a step's own few keys come here so.
+    if kv_heads < heads:  # This kernel lacks grouped heads. Only a step's own keys need this, so it is cheap.
         keys, values = (states.repeat_interleave(heads // kv_heads, 1) for states in (keys, values))
     if bias is not None:
         aligned = torch.nn.functional.pad(bias, (0, -total % _BIAS_ALIGNMENT))

@@ -1,6 +1,7 @@
 """One softmax over several groups of keys, for a float32 model on a CPU.
 
-Whole rows of probabilities are at hand here, so the mass that keys received needs no second product.
+It forms the probabilities [heads, queries, keys], unlike a fused kernel. So what each key received, which `inf-llm`
+needs, is a sum over them and costs no second matrix product.
 """
 
 from collections.abc import Sequence
@@ -76,7 +77,7 @@ def _attend_at_once(groups: Sequence[Group], scored: int, rest: Partial | None, 
 
 
 def _widths(groups: Sequence[Group], rest: Partial | None) -> list[int]:
-    """The rest enters the softmax as one more key, whose logit is its log-sum-exp and whose value is its output."""
+    """`rest`, the unscored groups, counts as one key: its logit is their log-sum-exp, its value their output."""
     return [group.keys.shape[1] for group in groups] + ([1] if rest else [])
 
 

@@ -1,6 +1,6 @@
 """The 4-bit form of keys, and products against it.
 
-`codes` [..., head_dim / 2] holds feature `i` in the low half of byte `i` and feature `i + head_dim / 2` in the high
+`codes` [..., head_dim / 2] holds channel `i` in the low half of byte `i` and channel `i + head_dim / 2` in the high
 half. `ranges` [..., 2] holds each key's minimum and scale. A scan takes queries [queries, head_dim] and one KV head's
 codes [blocks, block size, head_dim / 2], and gives each block's largest product: [blocks, queries].
 """
@@ -25,7 +25,7 @@ def quantize(keys: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def scan_heads(scan: Callable[..., Tensor], queries: Tensor, codes: Tensor, ranges: Tensor) -> Tensor:
-    """A backend's scan: as `scan`, with an axis of KV heads first in the queries and second in the rest."""
+    """`scan` for each KV head: queries [KV heads, queries, head_dim] give [blocks, KV heads, queries]."""
     return torch.stack([scan(own, codes[:, head], ranges[:, head]) for head, own in enumerate(queries)], 1)
 
 
@@ -39,7 +39,7 @@ def scan_int8(queries: Tensor, codes: Tensor, ranges: Tensor) -> Tensor:
     count, head_dim = queries.shape
     if head_dim % _INT8_ALIGNMENT:
         return scan_float32(queries, codes, ranges)
-    if (blocks := len(codes)) * codes.shape[1] < _INT8_FEWEST_KEYS:  # A block must score the same in any company.
+    if (blocks := len(codes)) * codes.shape[1] < _INT8_FEWEST_KEYS:  # Pad it, so that a block scores alike in any tile.
         return scan_int8(queries, *(part.repeat(_INT8_FEWEST_KEYS, 1, 1) for part in (codes, ranges)))[:blocks]
     exact = torch.nn.functional.pad(queries.float(), (0, 0, 0, -count % _INT8_ALIGNMENT))
     unit = exact.abs().amax(-1).clamp_min(torch.finfo(torch.float32).tiny) / 127

@@ -46,15 +46,15 @@ class Scoring(NamedTuple):
 class Partial(NamedTuple):
     """Attention over one group of keys. A query that sees none has output 0 and log-sum-exp minus infinity."""
 
-    output: Tensor
-    lse: Tensor
+    output: Tensor  # [heads, queries, head_dim]
+    lse: Tensor  # [heads, queries], in float32.
 
 
 Attend = Callable[[Tensor, Tensor, Tensor, Band, Scoring], Partial]  # Queries, keys and values come first.
 
 
 class Group(NamedTuple):
-    """Keys that share a softmax with other groups, and the queries as rotated to meet them."""
+    """Keys that share a softmax with other groups, and the queries, which each group may rotate differently."""
 
     queries: Tensor
     keys: Tensor

@@ -32,7 +32,7 @@ class Traits(NamedTuple):
     block_size: int = 8
     softcap: float | None = None
     has_slopes: bool = False
-    rotations: tuple[tuple[int | None, bool], ...] = ((None, False),)  # Rotated features, or all; and if interleaved.
+    rotations: tuple[tuple[int | None, bool], ...] = ((None, False),)  # Each RoPE's width, and if it interleaves.
 
 
 def self_test(backend: Backend, device: torch.device, dtype: torch.dtype, head_dim: int, traits: Traits) -> None:

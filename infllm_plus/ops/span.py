@@ -10,7 +10,7 @@ from infllm_plus.rope import Rope, Table
 
 
 class Span(NamedTuple):
-    """Views of a layer's buffers, whose last tokens are yet to be written. `table` covers those."""
+    """Views of a layer's buffers, [KV heads, tokens, head_dim]. `table` rotates their last, unwritten tokens."""
 
     keys: Tensor  # Rotated.
     values: Tensor
@@ -20,7 +20,7 @@ class Span(NamedTuple):
     window: int | None = None
 
 
-Address = tuple[int, int]  # Of a buffer's first head, and the tokens from there to the next head.
+Address = tuple[int, int]  # A token's address in head 0, and the stride between heads, in tokens.
 
 
 def token_addresses(keys: Address, values: Address, unrotated: Address | None, table: Table, earlier: int) -> list[int]:
@@ -31,7 +31,7 @@ def token_addresses(keys: Address, values: Address, unrotated: Address | None, t
 def append(span: Span, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Write a step's tokens, and return its rotated queries."""
     heads, count, _ = queries.shape
-    if count == 1:  # Then the number of ops is all that costs.
+    if count == 1:  # For one token, launching an op costs more than its arithmetic.
         queries, rotated = span.rope.rotate(torch.cat([queries, keys]), span.table).tensor_split((heads,))
     else:
         queries, rotated = span.rope.rotate(queries, span.table), span.rope.rotate(keys, span.table)

@@ -28,7 +28,7 @@ class Stair(NamedTuple):
 
 
 class Stairs(NamedTuple):
-    """The chunk's own keys are the last of the buffer. A key that a step replaces is seen by no later step."""
+    """The chunk's own keys are the last of the buffer. No later step needs a key that `initial` overwrites."""
 
     steps: tuple[Stair, ...]
     table: Tensor  # The same numbers on the device: [steps, 3].

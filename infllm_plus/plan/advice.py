@@ -14,7 +14,7 @@ LONGEST_SEARCHED = 1 << 32
 
 
 def longest_context(shape: Shape, setup: Setup, work: Workload, budgets: Budgets) -> int:
-    """The greatest length to which the job's rows could grow, with logits for the last token only."""
+    """The greatest length to which the job's sequences could grow, with logits for the last token only."""
     fitting, failing = 0, LONGEST_SEARCHED + 1
     while failing - fitting > 1:
         tokens = (fitting + failing) // 2

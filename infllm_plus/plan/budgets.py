@@ -16,11 +16,11 @@ _MOST_SPARED = 4 << 30
 @dataclass(frozen=True)
 class Budgets:
     devices: tuple[int, ...]  # For each share of the model.
-    spared: int  # A job may need it, but the index never takes it.
+    spared: int  # Of a device's budget, a reserve that a job may use but the index may not.
     host: int
     host_includes_device: bool  # On a CPU, and with unified memory, both draw on the same free memory.
     disk: int  # Free space.
-    host_yet_to_spare: int  # Until this much is spared too, half of any memory that is freed goes to it.
+    host_yet_to_spare: int  # What the host's reserve lacks. It takes half of any memory that is freed, until full.
 
 
 def find_budgets(shape: Shape, setup: Setup, taken: Sequence[int], card: int | None = None) -> Budgets:

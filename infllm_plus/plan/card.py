@@ -1,4 +1,4 @@
-"""What only a GPU takes: scratch memory of its libraries and kernels, and the way of fetched blocks to it."""
+"""What only a GPU takes: scratch memory of its libraries and kernels, and the buffers that blocks pass through."""
 
 from infllm_plus.memory.staging import BATCH_BYTES, MOST_BATCHES
 from infllm_plus.memory.tiers import block_bytes
@@ -10,14 +10,14 @@ _FLOAT32 = 4
 _BLAS_WORKSPACE = 32 << 20  # torch gives one to each stream. This is an H100's; older cards take less.
 _POOL_SEGMENTS = 22 << 20  # A graph's pool is its own, and starts with a small segment and a large one.
 _MOST_SPLIT_QUERIES = MOST_SPLIT_PROGRAMS * 128  # The most rows that a program's tile has.
-# One batch is filled while another is on its way, and torch keeps those of each smaller power of two.
+# Two batches, one being filled and one being copied. Twice that, since torch also caches each smaller size.
 _STAGED_BATCHES = 4
 # transformers 5.27 copies experts while that takes less time than its other way, about a millisecond on an H100.
 _MOST_COPIED_BY_CHOICE = 5 << 28
 
 
 def workspace_bytes(shape: Shape, setup: Setup, share: Share, work: Workload) -> int:
-    """It stays taken between chunks."""
+    """The memory of cuBLAS and of CUDA graphs, which stays taken between chunks."""
     config = setup.config
     if share.device.type != "cuda":
         return 0

@@ -48,16 +48,16 @@ class Shape:
 class Workload:
     """Lengths count tokens."""
 
-    reads: tuple[tuple[int, int], ...]  # Each distinct row's length before and after.
-    rows: int = 1  # With those that are still alike, such as beams.
-    idle: tuple[int, ...] = ()  # The lengths of other caches' rows.
+    reads: tuple[tuple[int, int], ...]  # Each sequence's length before and after.
+    rows: int = 1  # Rows of the batch. Several may still share a sequence, as beams do, and will each need a window.
+    idle: tuple[int, ...] = ()  # The lengths of other caches' sequences.
     question: int = 0
     logits: int = 1  # For each row.
     hidden_states: int = 1
     scored: int = 0  # Positions whose loss is taken at once.
     generates: bool = False  # generate() holds the ids of the cached tokens too.
     selects: bool = True  # Not a call that only reads.
-    decoded: int = 0  # The most tokens that a row decodes.
+    decoded: int = 0  # The most tokens that a sequence decodes.
 
     @property
     def tokens(self) -> int:

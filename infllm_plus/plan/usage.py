@@ -38,7 +38,7 @@ class Usage:
     host_room: int
     beyond_host: int  # What this job adds to the disk.
     disk_room: int
-    staging: int  # Taken out of the host's room.
+    staging: int  # Pinned buffers, which `host_room` already leaves out.
     host_lacking: int  # What the host's budget lacks to hold the job with no disk.
 
     @property
@@ -86,18 +86,18 @@ def _usage(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, chunk: 
     used, devices = setup.allocator.used, []
     index, blocks, moved = 0, selection_bytes(shape, setup, work), 0
     for share, budget in zip(shape.shares, budgets.devices, strict=True):
-        row = sequence_bytes(shape, setup, share, work.tokens)
+        held = sequence_bytes(shape, setup, share, work.tokens)
         idle = total(sequence_bytes(shape, setup, share, tokens) for tokens in work.idle)
         items = {
             "weights": share.weights,
-            "window": work.rows * row.window,
-            "block cache": work.rows * row.block_cache,
+            "window": work.rows * held.window,
+            "block cache": work.rows * held.block_cache,
             "other caches": idle.window + idle.block_cache,
             "activations": activation_bytes(shape, setup, work, chunk),
             "logits": logit_bytes(shape, work),
             "workspace": workspace_bytes(shape, setup, share, work),
         }
-        expected = max(0, _ROWS_EXPECTED - work.rows - len(work.idle)) * (row.window + row.block_cache)
+        expected = max(0, _ROWS_EXPECTED - work.rows - len(work.idle)) * (held.window + held.block_cache)
         room = 0 if setup.config.faiss else max(0, budget - budgets.spared - expected - sum(items.values()))
         growth = total(_growth(shape, setup, share, *read) for read in work.reads)
         wanted = used[share.device] + growth.indexed
@@ -117,7 +117,7 @@ def _usage(shape: Shape, setup: Setup, work: Workload, budgets: Budgets, chunk: 
 
 
 def _growth(shape: Shape, setup: Setup, share: Share, before: int, after: int) -> Stored:
-    """A row fills its last slabs first, and a fork starts small ones. Count whichever takes less."""
+    """New bytes from `before` to `after` tokens: the lesser of filling the last slabs and, as a fork, starting anew."""
     sizes = setup.sizes
     added = sizes.evicted_blocks(after) - sizes.evicted_blocks(before)
     if not added:

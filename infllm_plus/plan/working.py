@@ -79,11 +79,11 @@ def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int, chunk: int) 
     ):
         logits = shape.heads * step * min(seen, tile_width(shape.heads * step, shape.on_cpu))
         passing = max(passing, 2 * logits * _FLOAT32)
-    return kept + passing + upload_bytes(shape, setup, tokens)  # A stream of its own has memory of its own.
+    return kept + passing + upload_bytes(shape, setup, tokens)  # Uploads' stream cannot reuse the others' memory.
 
 
 def scoring_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]:
-    """The retrieval queries, and those with a scan."""
+    """Bytes of the retrieval queries, and of those together with the scratch memory that scoring takes."""
     config, sizes, evicted = setup.config, setup.sizes, setup.sizes.evicted_blocks(work.tokens)
     if not setup.retriever.ropes or evicted <= sizes.topk:
         return 0, 0
@@ -107,6 +107,6 @@ def scoring_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]
     tiles = max(tiles, in_view * (shape.of_heads.key_bytes + rounded))
     queries = query_bytes(shape, setup) * (asking + (work.rows - 1) * renewing)
     scan = tiles + blocks * (_COPIES_OF_LOGITS * together + _COPIES_OF_SCORES) * _FLOAT32
-    if asking > sizes.exc_block_size:  # Before that, taking a long question back rebuilds the window.
+    if asking > sizes.exc_block_size:  # Undoing a long question's probe pass rebuilds the window.
         scan = max(scan, 6 * window_tokens(sizes) * shape.of_heads.key_bytes)
     return queries, queries + scan

@@ -1,6 +1,6 @@
 """Finding a model's retrieval heads from random token ids, with no text and no tokenizer.
 
-The model reads a few rows of random ids, cut into blocks. Each block gets a question: some of its ids, shuffled, with
+The model reads a few texts of random ids, cut into blocks. Each block gets a question: some of its ids, shuffled, with
 random ones between them, so that a head which only copies what comes next cannot answer it. A head's result is the
 mean probability that those tokens give to the right block.
 """
@@ -18,12 +18,12 @@ from infllm_plus.retrieval.heads import NULL_QUERIES, Head, HeadGrade, context_q
 from infllm_plus.retrieval.retriever import Retriever
 from infllm_plus.rope import Rope
 
-_ROWS = 8
-ROW_TOKENS = 256
-_BLOCKS_IN_A_ROW = 8  # The first is not asked for, since its keys draw attention whatever they hold.
+_TEXTS = 8
+TEXT_TOKENS = 256
+_BLOCKS_IN_A_TEXT = 8  # The first is not asked for, since its keys draw attention whatever they hold.
 _QUESTION_TOKENS = 20
 _WARM_UP = 4  # A question's first tokens have unusual queries.
-_ASKING = slice(_WARM_UP, None, 2)
+_ASKING = slice(_WARM_UP, None, 2)  # The tokens of a question that come from its block. The others are random.
 _SEED = 0
 
 
@@ -39,12 +39,12 @@ class Calibration:
     """Run `passes` through the model with this object as the attender, and then read `grades`.
 
     `layers` has each layer's rotation and its own sliding window. What is kept between passes lies on the host, but for
-    the keys and values of one unfinished row.
+    the keys and values of one unfinished sequence.
     """
 
     def __init__(self, retriever: Retriever, layers: Sequence[tuple[Rope, int | None]], vocabulary: int) -> None:
         self._retriever, self._layers = retriever, layers
-        self._block = max(1, min(ROW_TOKENS, retriever.trained_window) // _BLOCKS_IN_A_ROW)
+        self._block = max(1, min(TEXT_TOKENS, retriever.trained_window) // _BLOCKS_IN_A_TEXT)
         self._sequences = _draw_ids(vocabulary, self._block)
         self._pieces: list[Piece] = []
         self._unfinished: dict[int, tuple[Tensor, Tensor]] = {}
@@ -79,7 +79,7 @@ class Calibration:
         return torch.cat(outputs, 1).transpose(0, 1).to(queries.dtype).contiguous()
 
     def grades(self, heads_in_a_layer: int, device: torch.device) -> list[HeadGrade]:
-        """Of all ranks' heads. A head whose states were not finite has NaN."""
+        """A grade for each head of all ranks. A head whose states were not finite has NaN."""
         layers, own = sorted(self._results), self._retriever.own_heads
         results = torch.zeros(len(layers), heads_in_a_layer, 2, device="cpu")
         results[:, own.start : own.stop] = torch.stack([torch.stack(self._results[n]).mean(0) for n in layers])
@@ -111,20 +111,21 @@ class Calibration:
         return with_sinks(reference.attend(queries, keys, values, Band(piece.start, window), scoring), scoring).output
 
     def _observe(self, layer: int, piece: Piece, queries: Tensor, keys: Tensor, scale: float) -> None:
-        if piece.sequence < _ROWS:
+        if piece.sequence < _TEXTS:
             codes, ranges = lowbit.quantize(keys[:, max(0, self._block - piece.start) :])
             self._keys[layer].append((codes.cpu(), ranges.cpu()))
             return
         self._asked[layer].append(queries.to("cpu", torch.float32, copy=True))
         if piece.stop == _QUESTION_TOKENS:
             question, self._asked[layer] = torch.cat(self._asked[layer], 1), []
-            self._grade(layer, piece.sequence - _ROWS, question, scale)
+            self._grade(layer, piece.sequence - _TEXTS, question, scale)
 
     def _grade(self, layer: int, block: int, question: Tensor, scale: float) -> None:
         """`question` is [heads, tokens, head_dim], and asks for `block`."""
         retriever, rope = self._retriever, self._retriever.ropes[layer]
         words = word_queries(question[:, _ASKING], question[:, _WARM_UP:].mean(1, keepdim=True), rope, scale)
         contexts = context_queries(question, rope, scale, retriever.trained_window)
+        # Two of the eight random tokens, other ones for each question, serve as queries that ask for nothing.
         self._null_queries[layer].append(contexts[:, [_WARM_UP + 1 + 2 * ((block + n) % 8) for n in (0, 4)]])
         if len(self._keys[layer]) > 1:
             self._keys[layer] = [tuple(torch.cat(parts, 1) for parts in zip(*self._keys[layer], strict=True))]
@@ -135,13 +136,13 @@ class Calibration:
 
 
 def _draw_ids(vocabulary: int, block_size: int) -> list[Tensor]:
-    """The rows, and then a question for each of their blocks."""
+    """The texts, and then a question for each of their blocks."""
     generator = torch.Generator().manual_seed(_SEED)
     draw = partial(torch.randint, vocabulary, generator=generator, device="cpu")
-    rows = draw((_ROWS, _BLOCKS_IN_A_ROW, block_size))
-    blocks = rows[:, 1:].flatten(0, 1)
+    texts = draw((_TEXTS, _BLOCKS_IN_A_TEXT, block_size))
+    blocks = texts[:, 1:].flatten(0, 1)
     questions = draw((len(blocks), _QUESTION_TOKENS))
     for block, question in zip(blocks, questions, strict=True):
         order = torch.randperm(block_size, generator=generator, device="cpu").repeat(len(question))
         question[_ASKING] = block[order[: len(question[_ASKING])]]
-    return [*rows.flatten(1), *questions]
+    return [*texts.flatten(1), *questions]

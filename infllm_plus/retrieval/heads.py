@@ -13,7 +13,7 @@ WORD_HEADS = 2
 CONTEXT_HEADS = 3
 MOST_HEADS = WORD_HEADS + CONTEXT_HEADS
 NULL_QUERIES = 64
-# Beside the best head, one that finds less than this share as much only adds noise.
+# A head whose strength is under this share of the best one's only adds noise.
 _WEAKEST_SHARE = 0.2
 _LONGEST_AVERAGED_DISTANCE = 4096
 
@@ -81,20 +81,21 @@ def best_heads(grades: Sequence[HeadGrade], times: int = 1) -> list[HeadGrade]:
     weakest = _WEAKEST_SHARE * max(grade.strength for grade in grades)
     useful = [grade for grade in grades if grade.strength >= weakest]
     words, contexts = ([grade for grade in useful if grade.is_word_head == kind] for kind in (True, False))
-    # Later heads of this kind mostly copy what follows a word, and do worse on real questions than early ones.
+    # Of those that gain most from losing their mean query, take the earliest. Later ones mostly copy what follows
+    # a word, and do worse on real questions.
     words = sorted(words, key=lambda grade: grade.as_context_head - grade.as_word_head)[: 3 * WORD_HEADS * times]
     words.sort(key=lambda grade: grade.layer)
-    # One that does as well without its mean query matches only words, which the others do already.
+    # A context head loses rank for also doing well as a word head, since the word heads cover that already.
     contexts.sort(key=lambda grade: grade.as_word_head / 3 - grade.as_context_head)
     return sorted(words[: WORD_HEADS * times] + contexts[: CONTEXT_HEADS * times])
 
 
 def word_queries(states: Tensor, centre: Tensor, rope: Rope, scale: float) -> Tensor:
-    """A word head's mean query says how far back to look, and the rest says for what. So the mean is removed."""
+    """`(states - centre) * scale`, [..., tokens, head_dim]. The mean query only says how far back to look."""
     return rope.rotate((states.float() - centre) * scale, rope.table_against_unrotated(0, states.device))
 
 
 def context_queries(states: Tensor, rope: Rope, scale: float, trained_window: int) -> Tensor:
-    """Averaged over all far distances, which leaves the slowly turning features: those that carry the content."""
+    """The mean of `states` rotated to every distance. It keeps the low-frequency channels, which carry content."""
     distances = max(1, min(_LONGEST_AVERAGED_DISTANCE, trained_window // 2))
     return rope.rotate(states.float() * scale, rope.mean_table_against_unrotated(distances, states.device))

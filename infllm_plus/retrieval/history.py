@@ -12,19 +12,19 @@ from infllm_plus.retrieval.selection import Choice, TopBlock
 
 
 class SelectionState(NamedTuple):
-    """What holds from position `start` on. With no choice the span slides."""
+    """The selection in force from position `start` on. With no `choice`, the latest evicted blocks are in view."""
 
     start: int
     choice: Choice | None = None
     renew_at: int | None = None
     prompt_end: int = 0
-    prompt_scores: Slab | None = None  # [the blocks that were evicted then]
+    prompt_scores: Slab | None = None  # The question's score for each block: [blocks].
     centres: Centres | None = None
     top_block: TopBlock | None = None
 
 
 class _Past(NamedTuple):
-    """A state, and the queries from position `first` on that waited for a renewal when it began."""
+    """A state, and the decoded queries (from position `first` on) that it replaced. A crop needs them again."""
 
     state: SelectionState
     first: int = 0

@@ -20,7 +20,7 @@ Entries = tuple[Tensor, Tensor, Tensor]
 
 
 def blocks_in_a_tile(width: int, block_size: int, on_cpu: bool) -> int:
-    """`width` is the number of queries, or head_dim if that is more."""
+    """The blocks to scan at once, when each key takes `width` numbers: one for each query, or else its own."""
     return max(1, numbers_in_a_tile(on_cpu) // (width * block_size))
 
 

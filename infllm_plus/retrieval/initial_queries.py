@@ -16,7 +16,7 @@ _ROTATED_NAME = ".opening."  # Version 0.1.0 kept them rotated to the distance n
 
 
 class InitialQueries(NamedTuple):
-    """Each piece is a first position, and each layer's queries from there. Forks share it."""
+    """Each piece is a first position, and each layer's [heads, tokens, head_dim] from there. Forks share it."""
 
     allocator: Allocator
     pieces: tuple[tuple[int, dict[int, Slab]], ...] = ()

@@ -22,7 +22,7 @@ class Searchable(Protocol):
     def backend(self) -> Backend: ...
 
     def index(self) -> KeyIndex:
-        """Of all evicted blocks."""
+        """The 4-bit keys of all evicted blocks."""
 
     def window_keys(self, before: int) -> Tensor:
         """[KV heads, tokens, head_dim], from the last evicted block to the token `before`."""
@@ -61,11 +61,11 @@ class Retriever:
 
     @property
     def layers(self) -> list[int]:
-        """Those whose queries select."""
+        """The layers whose queries a selection needs."""
         return sorted(self.ropes if self.heads is None else {head.layer for head in self.heads})
 
     def heads_in(self, layer: int) -> dict[Head, int]:
-        """This rank's, each with its place among the layer's queries."""
+        """This rank's retrieval heads in `layer`, each with its index in the queries [heads, tokens, head_dim]."""
         own = (head for head in self.heads or () if head.layer == layer and head.number in self.own_heads)
         return {head: head.number - self.own_heads.start for head in own}
 

@@ -17,10 +17,10 @@ _EVIDENCE_THRESHOLD = 20
 _POOLED_BLOCKS = (3, 7)
 # What a block inherits from the one before it and the one after it. An answer mostly follows the question's words.
 _FROM_PREVIOUS, _FROM_NEXT = 0.5, 0.25
-# Guesses at a question's length, each with how sharply the weight of earlier tokens falls there.
+# Guesses (length, sharpness) at a question: the token `age` before the end weighs 1 / (1 + (age / length)^sharpness).
 _LIKELY_QUESTIONS = ((20, 4), (44, 8))
 _MOST_LOGITS = 1 << 20
-_BUDGET_FOR_A_LOGIT = 256
+_BUDGET_FOR_A_LOGIT = 256  # A round may hold one logit for each this many bytes of device_memory.
 
 Centres = Mapping[Head, Tensor]  # For each word head, the question's mean query: [head_dim].
 

@@ -25,12 +25,8 @@ _ANSWER_WEIGHT = 0.3  # In a renewal, beside the question's 1.
 
 class Selector:
     def __init__(self, retriever: Retriever, allocator: Allocator) -> None:
-        self._retriever, self._config, self._sizes, self._allocator = (
-            retriever,
-            retriever.config,
-            retriever.sizes,
-            allocator,
-        )
+        self._retriever, self._allocator = retriever, allocator
+        self._config, self._sizes = retriever.config, retriever.sizes
         self.history = History(allocator)
         self.initial_queries = InitialQueries(allocator)
 
@@ -44,7 +40,7 @@ class Selector:
 
     @property
     def first_renewing_token(self) -> int | None:
-        """From here on, queries take part in the next renewal. They were all decoded since the last selection."""
+        """The first position whose query takes part in the next renewal; None if there is no renewal."""
         state = self.state
         return state.renew_at and max(state.renew_at - self._config.renew_queries, state.start, state.prompt_end)
 
@@ -56,7 +52,7 @@ class Selector:
     def select(
         self, queries: Mapping[int, Queries], layers: Layers, question: range, is_known: bool, report: Report | None
     ) -> None:
-        """For the `queries` of the tokens `question`. Unless it `is_known`, they may begin with the text's end."""
+        """Select by the `queries` of the tokens `question`. Unless its start `is_known`, the first may be text."""
         start, evicted = question.start, self._sizes.evicted_blocks(question.start)
         scores, centres = self._score(queries, layers, start, evicted, is_known)
         may_come_first = self._config.question_first and not is_known
@@ -64,7 +60,7 @@ class Selector:
             first = {layer: own._replace(states=self.initial_queries.of_layer(layer)) for layer, own in queries.items()}
             scores = torch.maximum(scores, self._score(first, layers, start, evicted).blocks)
         choice, top = self._choose(scores[:evicted]), None
-        # Few of the initial tokens are the question, so when they take part nothing says which block is the best.
+        # Initial queries are mostly not the question's, so with them the top score is too unsure to reposition by.
         if self._config.best_last and self._config.block_scorer is None and not may_come_first:
             # An instruction that is given both before and after the text would find its own first copy.
             rivals = [block for block in choice.blocks if is_known or block >= self._sizes.initial_blocks]
@@ -78,14 +74,13 @@ class Selector:
         state, choice, evicted = self.state, None, self._sizes.evicted_blocks(position)
         if self.must_choose(position):
             before = max(self.first_renewing_token or 0, self._sizes.block_start(evicted))
-            scores = self._score(self.history.waiting(), layers, before, evicted, centres=state.centres).blocks[
-                :evicted
-            ]
+            answer = self.history.waiting()
+            scores = self._score(answer, layers, before, evicted, centres=state.centres).blocks[:evicted]
             if state.prompt_scores is not None:
                 asked = state.prompt_scores.tensor[:evicted]
                 if self._config.block_scorer is None:
                     scores.mul_(_ANSWER_WEIGHT)[: len(asked)].add_(asked)
-                else:  # Its scale is unknown.
+                else:  # A user's scores have no known scale to add on, so each block takes the higher one.
                     scores[: len(asked)].clamp_(min=asked)
             choice = self._adopt(position, self._choose(scores), state.top_block, report)
         renew_at = self._renewal_after(position, state.prompt_end)

@@ -98,7 +98,7 @@ def test_every_method_answers_the_same_questions_as_the_library_would(command, c
 
 @pytest.mark.parametrize("via_ask", [True, False])
 def test_a_smaller_budget_is_what_a_smaller_topk_selects(config, via_ask):
-    # The first layer's keys and queries do not depend on the span, so the votes are the same under any topk.
+    # The first layer's keys and queries do not depend on the span, so the scores are the same under any topk.
     config = load_config(config, retrieval_layers=[0])
     model, tokenizer = load_model(config)
     reader = product.Reader(model, tokenizer, product.tokenize(tokenizer, config, TEXT), [32, 64, 96])

@@ -101,7 +101,7 @@ def test_truncation_moves_the_statements_that_it_keeps(builder, mode):
 
 
 @pytest.mark.parametrize("way", ["on_forks", "by_document"])
-def test_one_reading_serves_other_votes_but_not_other_sizes(builder, model, way):
+def test_one_reading_serves_other_selections_but_not_other_sizes(builder, model, way):
     probes = builder.probes("many_keys", range(2))
     text, read = builder.long_text(probes, 900), []
     model.model.embed_tokens.register_forward_hook(lambda _, given, __: read.append(given[0].numel()))

@@ -70,7 +70,7 @@ def test_chunk_size_does_not_change_the_answer(document):
     )
 
 
-def test_a_question_runs_only_its_own_tokens_and_all_of_them_vote(document, monkeypatch):
+def test_a_question_runs_only_its_own_tokens_and_all_of_them_select(document, monkeypatch):
     calls, generate = [], document._model.generate
 
     def watched(ids, **options):
@@ -80,9 +80,9 @@ def test_a_question_runs_only_its_own_tokens_and_all_of_them_vote(document, monk
 
     monkeypatch.setattr(document._model, "generate", watched)
     document.ask("Where is the white ship?", 1, "In")
-    ((voters, computed),) = calls
-    assert TOKENIZER.decode(voters) == "\n\nWhere is the white ship?<|im_end|>\n<|im_start|>assistant\nIn"
-    assert computed < len(voters) + 8
+    ((asking, computed),) = calls
+    assert TOKENIZER.decode(asking) == "\n\nWhere is the white ship?<|im_end|>\n<|im_start|>assistant\nIn"
+    assert computed < len(asking) + 8
 
 
 @pytest.mark.parametrize("kind", ["inf-llm-plus", "inf-llm"])

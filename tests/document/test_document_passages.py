@@ -93,7 +93,7 @@ def test_lines_are_counted_within_each_file(two_files):
         assert cut_passages(text, [Extent(0, 9)], [source])[0].line is None
 
 
-def test_votes_renewals_and_what_is_always_in_view_all_count():
+def test_selections_renewals_and_what_is_always_in_view_all_count():
     trace = [record([(12, 20), (20, 28)], [0.5, 0.1]), record([(20, 28), (44, 52)], [0.3, 0.2], position=140)]
     selected = {Extent(12, 20, 0.5, True), Extent(20, 28, 0.3, True), Extent(44, 52, 0.2, True)}
     assert set(attended_tokens(trace, SIZES, 100)) == selected | {Extent(0, 4), Extent(84, 100)}

@@ -37,10 +37,10 @@ def test_a_loaded_document_answers_like_the_original(tmp_path, kind, text):
     assert_same_answers(document, Document.load(tmp_path, patched_model(type=kind), TOKENIZER))
 
 
-def test_a_save_remembers_how_it_voted(tmp_path):
-    voting = {"best_last": True, "renew_early": True, "renew_every": 9, "renew_queries": 3}
-    read(patched_model(**voting)).save(tmp_path)
-    assert voting.items() <= identity.config_of(storage.read_manifest(tmp_path)["identity"]).items()
+def test_a_save_remembers_how_it_selected(tmp_path):
+    selecting = {"best_last": True, "renew_early": True, "renew_every": 9, "renew_queries": 3}
+    read(patched_model(**selecting)).save(tmp_path)
+    assert selecting.items() <= identity.config_of(storage.read_manifest(tmp_path)["identity"]).items()
 
 
 def test_the_index_and_device_cache_may_be_retuned(saved):

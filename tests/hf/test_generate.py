@@ -110,7 +110,7 @@ def test_beams_start_from_a_text_that_was_read_before():
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 @pytest.mark.parametrize(("length", "question"), [(150, 3), (150, 21), (150, 32), (90, 32), (60, 32)])
-def test_the_whole_question_votes(family, length, question):
+def test_the_whole_question_selects(family, length, question):
     model, naive = patched(family=family), NaiveModel(tiny_model(family), type="inf-llm-plus", **TINY)
     ids = PROMPT[:, :length]
     output = greedy(model, ids, 2, question_tokens=question, return_dict_in_generate=True, output_logits=True)
@@ -126,7 +126,7 @@ def test_a_long_question_stays_within_the_span(monkeypatch):
     assert 60 < max(attended) <= 4 + 3 * 8 + 32 + 8 + 8
 
 
-def test_a_lone_new_token_after_reading_still_votes():
+def test_a_lone_new_token_after_reading_still_selects():
     model = patched(**RENEWING)
     cache = MemoryCache(model)
     feed(model, cache, PROMPT[:, :-1], read_only=True)

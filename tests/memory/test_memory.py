@@ -83,7 +83,7 @@ def test_a_cache_with_room_copies_each_block_once(kind):
     assert stats.hits > 0
 
 
-def test_between_votes_nothing_is_fetched():
+def test_between_selections_nothing_is_fetched():
     model = patched(renew_every=0)
     cache = MemoryCache(model)
     feed(model, cache, random_ids(200), read_only=True)

@@ -123,7 +123,7 @@ def test_settings_for_speed_do_not_change_the_output(kind, settings):
     ],
     ids=str,
 )
-def test_votes_and_renewals_select_what_the_naive_implementation_selects(changes, renewals):
+def test_questions_and_renewals_select_what_the_naive_implementation_selects(changes, renewals):
     settings = {**TINY, "topk": 5, "renew_every": 6, "renew_queries": 3, "retrieval_layers": (0, 1), **changes}
     ids, calls = random_ids(230), [200, *[1] * 30]
     naive, model = NaiveModel(tiny_model(), type="inf-llm-plus", **settings), patched(**settings)
@@ -136,11 +136,11 @@ def test_votes_and_renewals_select_what_the_naive_implementation_selects(changes
 
 
 @pytest.mark.parametrize("seed", [*range(10), 16, 27, 31, 34])  # In the last four, a run goes on in the window.
-def test_a_lifted_passage_stands_where_the_naive_implementation_puts_it(seed, monkeypatch):
-    rng, lifts, place = random.Random(seed), [], selector.put_best_last
+def test_a_repositioned_passage_stands_where_the_naive_implementation_puts_it(seed, monkeypatch):
+    rng, moves, place = random.Random(seed), [], selector.put_best_last
 
     def watched(*arguments):
-        lifts.append((choice := place(*arguments)).reposition)
+        moves.append((choice := place(*arguments)).reposition)
         return choice
 
     monkeypatch.setattr(selector, "put_best_last", watched)
@@ -149,20 +149,20 @@ def test_a_lifted_passage_stands_where_the_naive_implementation_puts_it(seed, mo
     cache = MemoryCache(model)
     for turn, length in enumerate([200, 40, 30, 60]):
         ids = random_ids(length, seed=100 * seed + turn)
-        prompt = length - rng.randint(0, 28)  # Long answers push the place of the lift out of the window.
+        prompt = length - rng.randint(0, 28)  # Long answers push the new place of the run out of the window.
         assert_close(feed(model, cache, ids, score_from=prompt), naive.call(ids, score_from=prompt), 2e-4)
-    assert any(lifts)
+    assert any(moves)
 
 
 @pytest.mark.parametrize("length", [185, 192, 193, 195, 200, 215])
-def test_a_crop_around_a_lift_leaves_no_trace_of_it(length):
+def test_a_crop_around_a_repositioning_leaves_no_trace_of_it(length):
     model, ids = patched(topk=6, best_last=True, renew_every=6, renew_queries=3), random_ids(240, seed=7)
     cache, naive = MemoryCache(model), NaiveModel(tiny_model(), **{**TINY, "topk": 6, "best_last": True})
     expected = feed(model, cache, ids, score_from=200)
     naive.call(ids[:, :200])
-    assert naive.favourite is not None
+    assert naive.top_block is not None
     cache.crop(length - 240)
-    if length > 192:  # The vote is kept. From 196 to 199 a lone token would see one block fewer than its step did.
+    if length > 192:  # The selection is kept. From 196 to 199 a lone token would see one block fewer than its step did.
         assert_close(feed(model, cache, ids[:, length:], score_from=0)[:, :1], expected[:, length : length + 1])
     else:
         fresh = MemoryCache(model)
@@ -177,36 +177,36 @@ def test_the_best_run_of_blocks_goes_last_and_each_run_keeps_its_order():
 
 
 @pytest.mark.parametrize(
-    ("agreement", "evicted", "blocks", "lift"),
+    ("agreement", "evicted", "blocks", "reposition"),
     [
-        pytest.param({9: 2, 7: 1}, 20, (7, 1, 2, 3, 9, 10), (2, 500), id="lifted"),
+        pytest.param({9: 2, 7: 1}, 20, (7, 1, 2, 3, 9, 10), (2, 500), id="repositioned"),
         pytest.param({9: 2, 7: 1}, 11, (7, 1, 2, 3, 9, 10), None, id="goes on in the window"),
         pytest.param({9: 2, 21: 3}, 20, (9, 10, 7, 1, 2, 3), None, id="the window wins"),
     ],
 )
-def test_the_favourite_takes_its_run_to_the_question(agreement, evicted, blocks, lift):
+def test_the_top_block_takes_its_run_to_the_question(agreement, evicted, blocks, reposition):
     choice = Choice((1, 2, 3, 7, 9, 10), (0.0, 9.0, 0.1, 2.0, 1.0, 0.5))
     agreement = torch.tensor([agreement.get(block, 0) for block in range(24)])
     placed = put_best_last(choice, find_top_block(agreement, choice.blocks, evicted, 500))
-    assert (placed.blocks, placed.reposition) == (blocks, lift)
+    assert (placed.blocks, placed.reposition) == (blocks, reposition)
 
 
-@pytest.mark.parametrize(("question_tokens", "favourite"), [(None, 10), (8, 0)])
+@pytest.mark.parametrize(("question_tokens", "top_block"), [(None, 10), (8, 0)])
 def test_an_instruction_that_overflows_the_initial_tokens_is_not_taken_for_the_answer(
-    monkeypatch, question_tokens, favourite
+    monkeypatch, question_tokens, top_block
 ):
-    def drawn_to_the_opening(*arguments):
+    def drawn_to_the_start(*arguments):
         scores = scoring.score_blocks(*arguments)
         scores.blocks.zero_()[[0, 10]] = torch.tensor([5.0, 1.0])
         return scores
 
-    monkeypatch.setattr(selector, "score_blocks", drawn_to_the_opening)
+    monkeypatch.setattr(selector, "score_blocks", drawn_to_the_start)
     model = patched(topk=6, best_last=True)
     cache = MemoryCache(model)
     model.generate(random_ids(200), cache=cache, max_new_tokens=1, question_tokens=question_tokens)
     state = cache._state.sequences[0].method.selector.state
     assert {0, 10} <= set(state.choice.blocks)
-    assert state.top_block.block == favourite
+    assert state.top_block.block == top_block
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -244,7 +244,7 @@ def test_unused_memory_is_never_read(kind, monkeypatch):
     assert torch.equal(in_calls(model, ids, calls), expected)
 
 
-def test_voting_in_rounds_changes_nothing(monkeypatch):
+def test_scoring_in_rounds_changes_nothing(monkeypatch):
     ids, calls, settings = random_ids(210), [200, *[1] * 10], {"renew_every": 4, "renew_queries": 4}
     expected, sizes, scan = in_calls(patched(**settings), ids, calls), [], index.KeyIndex.logits
 

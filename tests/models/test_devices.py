@@ -26,7 +26,7 @@ SETTINGS = [
     {"type": "inf-llm", "cache_strategy": "lru-s"},
 ]
 PROMPT_TOKENS = 300
-VOTE_BYTES = 4 * PROMPT_TOKENS // TINY["block_size"]  # One float a block, which every rank keeps whole.
+SCORE_BYTES = 4 * PROMPT_TOKENS // TINY["block_size"]  # One float a block, which every rank keeps whole.
 pytestmark = pytest.mark.filterwarnings("ignore:The tokenizer of")
 
 
@@ -119,7 +119,7 @@ def assert_ranks_equal_one_process(processes, cases, results, monkeypatch):
         for rank in range(processes):
             logits, stored = generate(model, seed=rank // 2)
             torch.testing.assert_close(found[rank][f"logits{index}"], logits, atol=1e-4, rtol=0, msg=str(settings))
-            assert 0 <= 2 * found[rank][f"stored{index}"] - stored <= VOTE_BYTES < stored / 100
+            assert 0 <= 2 * found[rank][f"stored{index}"] - stored <= SCORE_BYTES < stored / 100
     assert torch.equal(found[0]["sample"], found[1]["sample"])
 
 

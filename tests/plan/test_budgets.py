@@ -330,7 +330,7 @@ def test_a_spill_dir_that_lies_in_memory_warns(kind, tmp_path, monkeypatch, recw
 @pytest.mark.parametrize(
     ("settings", "question"), [({}, 8), ({}, 128), ({"renew_every": 64, "renew_queries": 64}, None)]
 )
-def test_the_budget_covers_a_vote_that_outweighs_all_else(kv_heads, settings, question):
+def test_the_budget_covers_a_selection_that_outweighs_all_else(kv_heads, settings, question):
     """The blocks are many, so that the numbers for each of them decide the peak."""
     reading = {"block_size": 1, "topk": 4, "n_init": 0, "n_local": 128, "exc_block_size": 128, "faiss": True}
     model = tiny_model(num_hidden_layers=1, num_key_value_heads=kv_heads, max_position_embeddings=512)

@@ -119,7 +119,7 @@ def test_the_command_needs_only_a_config_and_fails_if_the_job_does_not_fit(tmp_p
 @pytest.mark.parametrize(
     "settings", [{"n_local": 768}, {"n_local": 128, "n_init": 256, "question_first": True}], ids=str
 )
-def test_a_vote_on_many_tokens_in_view_is_planned_for(settings):
+def test_a_selection_on_many_tokens_in_view_is_planned_for(settings):
     shape = {"hidden_size": 128, "head_dim": 32, "num_key_value_heads": 4, "max_position_embeddings": 1024}
     sizes = {"n_init": 16, "block_size": 32, "topk": 3, "exc_block_size": 32, "chunk_size": 32}
     model = calibrated(patch_model(tiny_model(**shape).to(torch.bfloat16), sizes | settings))
@@ -140,10 +140,10 @@ def test_a_long_question_is_planned_for(family):
     assert plan.device_bytes + plan.host_bytes == pytest.approx(memory.peak, rel=0.15)
 
 
-def test_a_vote_that_does_not_fit_is_named(tmp_path, capsys):
+def test_a_selection_that_does_not_fit_is_named(tmp_path, capsys):
     tiny_config(max_position_embeddings=8192).save_pretrained(tmp_path)
     command = ["plan", str(tmp_path), "--tokens", "1M", "--device-memory", "1GiB", "--host-memory", "1GiB"]
-    assert main([*command, "--question-tokens", "4k"]) == 0  # Its queries vote in rounds.
+    assert main([*command, "--question-tokens", "4k"]) == 0  # Its queries are scored in rounds.
     command[command.index("--device-memory") + 1] = "100MiB"
     assert main([*command, "--tokens", "32k"]) == 0
     assert main([*command, "--question-tokens", "4k"]) == 1

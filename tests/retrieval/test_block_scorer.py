@@ -48,19 +48,19 @@ class NaiveMeanKey(NaiveModel):
             total = total + torch.stack([logits[..., b].mean(-1) for b in self._evicted()], -1).softmax(-1).sum(0)
         return total.amax(0)
 
-    def _ask_votes(self, start, end, fading):
+    def _question_scores(self, start, end, fading):
         return self._mean_key(start, end)
 
-    def _renewed_votes(self, first_voter):
-        votes, asked = self._mean_key(first_voter, self.seen), self.prompt_votes
-        return torch.cat([votes[: len(asked)].maximum(asked), votes[len(asked) :]])
+    def _renewed_scores(self, first_asking):
+        scores, asked = self._mean_key(first_asking, self.seen), self.prompt_scores
+        return torch.cat([scores[: len(asked)].maximum(asked), scores[len(asked) :]])
 
-    def _favourite(self, fading):
+    def _top_block(self, fading):
         return None
 
-    def _best_blocks(self, votes):
-        runs = [(best, best - 1, best + 1) for best in super()._best_blocks(votes)]
-        return list(dict.fromkeys(block for run in runs for block in run if 0 <= block < len(votes)))
+    def _best_blocks(self, scores):
+        runs = [(best, best - 1, best + 1) for best in super()._best_blocks(scores)]
+        return list(dict.fromkeys(block for run in runs for block in run if 0 <= block < len(scores)))
 
 
 def mean_key(queries, keys, layer):
@@ -81,7 +81,7 @@ def settings(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", ["llama", "granite"])
-def test_a_scorer_gives_the_votes_and_logits_of_its_definition(family):
+def test_a_scorer_gives_the_scores_and_logits_of_its_definition(family):
     options = {"retrieval_layers": (0, 1), "renew_every": 4, "renew_queries": 2, "renew_early": False}
     ids, calls = random_ids(170), [160] + [1] * 10
     naive = NaiveMeanKey(tiny_model(family), **TINY, **options)
@@ -89,8 +89,8 @@ def test_a_scorer_gives_the_votes_and_logits_of_its_definition(family):
     with cache.trace() as trace:
         assert_close(in_calls(model, ids, calls, cache), naive_in_calls(naive, ids, calls))
     assert len(trace) == 3
-    for record, (_, blocks), votes in zip(trace, naive.selections, naive.votes, strict=True):
-        assert_close(torch.tensor(record.scores), votes[blocks])
+    for record, (_, blocks), scores in zip(trace, naive.selections, naive.scores, strict=True):
+        assert_close(torch.tensor(record.scores), scores[blocks])
 
 
 @pytest.mark.parametrize("kv_dtype", [None, "int8"])

@@ -41,7 +41,7 @@ def test_the_command_prints_a_config(tmp_path, capsys):
     assert by_name.calibrated_layers == ((folder.name, layers),)
 
 
-def voters(name, **settings):
+def searched(name, **settings):
     model = tiny_model(num_hidden_layers=4)
     model.config.name_or_path = name
     patch = patch_of(patch_model(model, TINY, calibrated_layers={"Tiny-A": [0, -2], "me/deep": [9]}, **settings))
@@ -51,11 +51,11 @@ def voters(name, **settings):
 
 
 def test_calibrated_layers_confine_the_heads_only_in_the_model_that_they_name():
-    assert voters("someone/tiny-a") == voters("/models/Tiny-A/") == [0, 2]
-    assert voters("someone/Tiny-A-tuned") == voters("") == voters("Tiny-A/other") == [0, 1, 2]
-    assert voters("Tiny-A", retrieval_layers=[1]) == [1]
+    assert searched("someone/tiny-a") == searched("/models/Tiny-A/") == [0, 2]
+    assert searched("someone/Tiny-A-tuned") == searched("") == searched("Tiny-A/other") == [0, 1, 2]
+    assert searched("Tiny-A", retrieval_layers=[1]) == [1]
     with pytest.warns(UserWarning, match=r"calibrated_layers gives \[9\]"):
-        assert voters("deep") == [0, 1, 2]
+        assert searched("deep") == [0, 1, 2]
 
 
 @pytest.mark.parametrize(

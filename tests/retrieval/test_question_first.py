@@ -1,4 +1,4 @@
-"""The initial tokens' vote, for a question that precedes the text."""
+"""Selecting by the initial queries, for a question that precedes the text."""
 
 import random
 
@@ -13,7 +13,7 @@ SETTINGS = {"question_first": True, "n_init": 13, "topk": 5}
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_it_matches_the_naive_implementation_however_the_opening_arrives(seed):
+def test_it_matches_the_naive_implementation_however_the_initial_tokens_arrive(seed):
     rng = random.Random(seed)
     settings = {**SETTINGS, "n_init": rng.choice([3, 13, 40]), "best_last": bool(seed % 2), "renew_every": 8}
     naive, model = NaiveModel(tiny_model(), **{**TINY, **settings}), patched(chunk_size=rng.randint(1, 50), **settings)
@@ -34,7 +34,7 @@ def test_it_changes_the_selection_only_when_the_start_of_the_question_is_unknown
     assert selected(True, question_tokens=8) == selected(False, question_tokens=8)
 
 
-def test_the_opening_survives_a_fork_an_export_and_a_crop():
+def test_the_initial_queries_survive_a_fork_an_export_and_a_crop():
     model, ids = patched(**SETTINGS), random_ids(200)
     expected, cache, cropped = model(ids).logits[:, 160:], MemoryCache(model), MemoryCache(model)
     feed(model, cache, ids[:, :160], read_only=True)
@@ -56,7 +56,7 @@ def test_a_text_that_was_read_without_it_is_refused():
     assert model.generate(ids, cache=imported, **options).equal(reader.generate(ids, cache=cache, **options))
 
 
-def test_an_export_keeps_the_positions_of_an_opening_with_a_gap():
+def test_an_export_keeps_the_positions_of_initial_queries_with_a_gap():
     model, ids = patched(**SETTINGS), random_ids(200)
     feed(model, cache := MemoryCache(model), ids[:, :1])
     feed(model, cache, ids[:, 1:100], read_only=True)

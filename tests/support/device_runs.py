@@ -154,7 +154,7 @@ class Waits(TorchFunctionMode):
 
 
 def check_decoding_is_lean():
-    """Between votes nothing waits, not even an eviction. A plain token takes two kernels a layer or one graph."""
+    """Between selections nothing waits, not even an eviction. A plain token takes two kernels a layer or one graph."""
     from triton.runtime.jit import KernelInterface
 
     model, _ = pair(renew_every=100)

@@ -29,8 +29,8 @@ def calibrated_heads(model, config):
 class NaiveModel:
     """Keeps every query, key and value of every call.
 
-    `selections` holds `(position, blocks)` for each vote: the first token that sees the blocks, and their numbers in
-    ascending order. `votes` holds, for the same votes, every evicted block's vote. With `alibi_slopes`, one for each
+    `selections` holds `(position, blocks)` for each one: the first token that sees the blocks, and their numbers in
+    ascending order. `scores` holds every evicted block's score at each. With `alibi_slopes`, one for each
     query head, nothing is rotated.
     """
 
@@ -44,13 +44,13 @@ class NaiveModel:
         self.trained_window = min(model.config.max_position_embeddings, self.global_layers[0].window or torch.inf)
 
         self.seen = 0
-        self.selections, self.votes = [], []
+        self.selections, self.scores = [], []
         self.held = None  # None: slide over the most recently evicted blocks.
         self.clock_start = self.answer_start = None  # None: no renewal is due.
-        self.prompt_votes = self.centres = None
-        self.favourite = self.question_start = self.reaches_window = None
+        self.prompt_scores = self.centres = None
+        self.top_block = self.question_start = self.reaches_window = None
         self.read_initial = []  # Those initial tokens that were not decoded.
-        self.lifts = alibi_slopes is None
+        self.repositions = alibi_slopes is None
         self.near_scores = {layer: [] for layer in layers}  # For each token, a sum for each query head.
 
     @torch.no_grad()
@@ -80,11 +80,11 @@ class NaiveModel:
         return logits
 
     def _read(self, ids):
-        self.held = self.clock_start = self.favourite = None
+        self.held = self.clock_start = self.top_block = None
         return self._step(ids)
 
     def _ask(self, steps, fading):
-        self.prompt_votes, self.centres, logits = None, None, []
+        self.prompt_scores, self.centres, logits = None, None, []
         while steps and not self._must_choose():
             logits.append(self._step(steps.pop(0)))
         if steps:
@@ -92,10 +92,10 @@ class NaiveModel:
             for step in steps:
                 self._step(step)
             end, self.seen = self.seen, start  # The second pass overwrites what the first stored.
-            self.prompt_votes = self._ask_votes(start, end, fading)
-            self._select(self.prompt_votes[: len(self._evicted())])
-            self.favourite, self.question_start = self._favourite(fading), start
-            self.reaches_window = all(b in self.held for b in range(self.favourite or 0, len(self._evicted())))
+            self.prompt_scores = self._question_scores(start, end, fading)
+            self._select(self.prompt_scores[: len(self._evicted())])
+            self.top_block, self.question_start = self._top_block(fading), start
+            self.reaches_window = all(b in self.held for b in range(self.top_block or 0, len(self._evicted())))
         logits += [self._step(step) for step in steps]
         self.clock_start = self.answer_start = self.seen
         return logits
@@ -103,15 +103,15 @@ class NaiveModel:
     def _decode(self, token):
         interval = self.config.renew_every
         if interval and self.clock_start is not None and self._is_renewal_due(interval):
-            first_voter, self.clock_start = max(self.clock_start, self.seen - self.config.renew_queries), self.seen
+            first_asking, self.clock_start = max(self.clock_start, self.seen - self.config.renew_queries), self.seen
             if self._must_choose():
-                self._select(self._renewed_votes(first_voter))
+                self._select(self._renewed_scores(first_asking))
         return self._step(token)
 
     def _is_renewal_due(self, interval):
-        answered, at_last_vote = self.seen - self.answer_start, self.clock_start - self.answer_start
-        has_doubled = answered >= 2 * at_last_vote and answered - at_last_vote >= 2
-        return answered - at_last_vote == interval or (self.config.renew_early and has_doubled)
+        answered, at_last_selection = self.seen - self.answer_start, self.clock_start - self.answer_start
+        has_doubled = answered >= 2 * at_last_selection and answered - at_last_selection >= 2
+        return answered - at_last_selection == interval or (self.config.renew_early and has_doubled)
 
     def _evicted(self):
         """The tokens of each block that ends at or before `seen - n_local`."""
@@ -122,31 +122,31 @@ class NaiveModel:
     def _must_choose(self):
         return len(self._evicted()) > self.sizes.topk > 0
 
-    def _ask_votes(self, start, end, fading):
+    def _question_scores(self, start, end, fading):
         """A score for each evicted block, and then for each of the window before `start`."""
-        voters, ages = list(range(start, end)), torch.arange(end - start).flip(0)
-        guesses = [1 / (1 + (ages / 20) ** 4), 1 / (1 + (ages / 44) ** 8)] if fading else [torch.ones(len(voters))]
-        self.centres = self._centres(voters, guesses[0])
-        votes = [self._score(start, voters, weights, self._centres(voters, weights)) for weights in guesses]
+        asking, ages = list(range(start, end)), torch.arange(end - start).flip(0)
+        guesses = [1 / (1 + (ages / 20) ** 4), 1 / (1 + (ages / 44) ** 8)] if fading else [torch.ones(len(asking))]
+        self.centres = self._centres(asking, guesses[0])
+        scores = [self._score(start, asking, weights, self._centres(asking, weights)) for weights in guesses]
         if fading and self.config.question_first:
             even = torch.ones(len(self.read_initial))
-            votes.append(self._score(start, self.read_initial, even, self._centres(self.read_initial, even)))
-        return torch.stack(votes).amax(0)
+            scores.append(self._score(start, self.read_initial, even, self._centres(self.read_initial, even)))
+        return torch.stack(scores).amax(0)
 
-    def _renewed_votes(self, first_voter):
-        voters, evicted = list(range(first_voter, self.seen)), self._evicted()
-        even, before = torch.ones(len(voters)), max(first_voter, evicted[-1][-1] + 1)
-        votes = self._score(before, voters, even, self.centres or self._centres(voters, even))[: len(evicted)]
-        if self.prompt_votes is not None:
-            asked = self.prompt_votes[: len(votes)]
-            votes = 0.3 * votes + torch.cat([asked, torch.zeros(len(votes) - len(asked))])
-        return votes
+    def _renewed_scores(self, first_asking):
+        asking, evicted = list(range(first_asking, self.seen)), self._evicted()
+        even, before = torch.ones(len(asking)), max(first_asking, evicted[-1][-1] + 1)
+        scores = self._score(before, asking, even, self.centres or self._centres(asking, even))[: len(evicted)]
+        if self.prompt_scores is not None:
+            asked = self.prompt_scores[: len(scores)]
+            scores = 0.3 * scores + torch.cat([asked, torch.zeros(len(scores) - len(asked))])
+        return scores
 
-    def _centres(self, voters, weights):
+    def _centres(self, asking, weights):
         self.heads = self.heads or calibrated_heads(self.model, self.config)
-        return {h: weights @ self.host.layers[h.layer].queries[h.number, voters] / weights.sum() for h in self.heads}
+        return {h: weights @ self.host.layers[h.layer].queries[h.number, asking] / weights.sum() for h in self.heads}
 
-    def _score(self, before, voters, weights, centres):
+    def _score(self, before, asking, weights, centres):
         """The formula of docs/method.md."""
         total, blocks = 0, torch.arange(before - self.sizes.n_init) // self.sizes.block_size  # Of each token.
         count = int(blocks[-1]) + 1
@@ -155,17 +155,17 @@ class NaiveModel:
             own = [head for head in self.heads if head.is_word_head == is_word_head]
             if not own:
                 continue
-            logits = sum(self._block_logits(head, voters, centres[head], blocks) for head in own) / len(own)
+            logits = sum(self._block_logits(head, asking, centres[head], blocks) for head in own) / len(own)
             found = (1 + logits.softmax(1) * count / 20).log()
             evidence = weights @ sum((found[:, None] * (ahead.abs() <= reach)).amax(2) for reach in (0, 1, 3))
             spread = ((ahead == 0) + (ahead == -1) / 2 + (ahead == 1) / 4) @ evidence
             total = total + share * (spread - spread.mean()) / spread.std(correction=0).clamp(min=1e-6)
         return total
 
-    def _block_logits(self, head, voters, centre, blocks):
-        """[voters, blocks]"""
+    def _block_logits(self, head, asking, centre, blocks):
+        """[asking tokens, blocks]"""
         layer = self.host.layers[head.layer]
-        queries, keys = layer.queries[head.number, voters], four_bit_copy(layer.keys[head.number, self.sizes.n_init :])
+        queries, keys = layer.queries[head.number, asking], four_bit_copy(layer.keys[head.number, self.sizes.n_init :])
 
         def best_in_each_block(rotated):
             logits = (rotated @ keys[: len(blocks)].T)[:, None]
@@ -181,22 +181,22 @@ class NaiveModel:
         far = averaged(queries, min(4096, self.trained_window // 2))
         return best_in_each_block(far) - best_in_each_block(head.null_queries).mean(0)
 
-    def _favourite(self, fading):
+    def _top_block(self, fading):
         if fading and self.config.question_first:
             return None
         first_rival = len(range(0, self.sizes.n_init, self.sizes.block_size)) if fading else 0
         rivals = [block for block in self.held if block >= first_rival]
-        window = list(range(len(self._evicted()), len(self.prompt_votes)))
-        best = max(rivals + window, key=lambda block: self.prompt_votes[block], default=None)
+        window = list(range(len(self._evicted()), len(self.prompt_scores)))
+        best = max(rivals + window, key=lambda block: self.prompt_scores[block], default=None)
         return best if best in rivals else None
 
-    def _best_blocks(self, votes):
-        return sorted(range(len(votes)), key=lambda block: (-votes[block].item(), block))
+    def _best_blocks(self, scores):
+        return sorted(range(len(scores)), key=lambda block: (-scores[block].item(), block))
 
-    def _select(self, votes):
-        self.held = sorted(self._best_blocks(votes)[: self.sizes.topk])
+    def _select(self, scores):
+        self.held = sorted(self._best_blocks(scores)[: self.sizes.topk])
         self.selections.append((self.seen, self.held))
-        self.votes.append(votes)
+        self.scores.append(scores)
 
     def _attend(self, layer):
         keys = torch.arange(layer.keys.shape[1])
@@ -209,22 +209,22 @@ class NaiveModel:
     def _in_order(self, tokens):
         if self.held is None or not self.config.best_last:
             return tokens
-        votes, evicted = self.votes[-1].tolist(), self._evicted()
+        scores, evicted = self.scores[-1].tolist(), self._evicted()
 
         def run_of(block):
             return [b for b in self.held if set(range(min(b, block), max(b, block))) <= set(self.held)]
 
-        blocks = sorted(self.held, key=lambda b: (self.favourite in run_of(b), max(votes[c] for c in run_of(b))))
-        lifted = run_of(blocks[-1])
-        if not self.lifts or self.favourite not in lifted or self.reaches_window:
-            lifted = []
+        blocks = sorted(self.held, key=lambda b: (self.top_block in run_of(b), max(scores[c] for c in run_of(b))))
+        moved = run_of(blocks[-1])
+        if not self.repositions or self.top_block not in moved or self.reaches_window:
+            moved = []
         initial, window = tokens[: self.sizes.n_init].tolist(), tokens[tokens > evicted[-1][-1]].tolist()
-        earlier = [token for token in window if lifted and token < self.question_start]
+        earlier = [token for token in window if moved and token < self.question_start]
         return torch.tensor(
             initial
-            + [token for block in blocks if block not in lifted for token in evicted[block]]
+            + [token for block in blocks if block not in moved for token in evicted[block]]
             + earlier
-            + [token for block in lifted for token in evicted[block]]
+            + [token for block in moved for token in evicted[block]]
             + window[len(earlier) :]
         )
 

@@ -59,7 +59,7 @@ def test_special_token_strings_stay_text(where):
     assert tokenizer.decode(ids) == expected.format(*parts)
 
 
-def test_the_whole_message_votes_and_what_the_template_will_rewrite_is_not_kept():
+def test_the_whole_message_selects_and_what_the_template_will_rewrite_is_not_kept():
     tokenizer = templated(REWRITING)
     turn = turn_of(tokenizer, ["Hi", "hm</think> So.", "谁 a?"], system="S")
     assert tokenizer.decode(list(turn.ids[turn.question_start :])) == "谁 a?<|im_end|>"

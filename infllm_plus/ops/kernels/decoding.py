@@ -1,6 +1,6 @@
-"""One decoded token of each row: rotate it, append it to its span, and attend.
+"""One decoded token of each sequence: rotate it, append it to its span, and attend.
 
-The kernel finds each span through a line of addresses, so one CUDA graph serves every cache at every length.
+The kernel finds each span through a table of addresses, so one CUDA graph serves every cache at every length.
 """
 
 import triton
