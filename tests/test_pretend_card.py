@@ -147,6 +147,13 @@ def load(device, folder, **settings):
     return model(IDS[:1, :32].to(device)).logits, [plan.fits for plan in plans]
 
 
+def reread(device, folder):
+    model = model_on(device, type="reread")
+    feed(model, cache := MemoryCache(model), IDS[:1, :PROMPT].to(device), read_only=True, logits_to_keep=1)
+    cache = MemoryCache.import_state(model, *cache.export_state())
+    return feed(model, cache, IDS[:1, :40].to(device), score_from=6), generate(device, folder, type="reread")
+
+
 def unlisted(device, folder):
     return model_on(device, "starcoder2", allow_unlisted=True)(IDS[:1, :20].to(device)).logits
 
@@ -154,6 +161,7 @@ def unlisted(device, folder):
 FLOWS = {
     **{kind: partial(read_and_decode, type=kind) for kind in TYPES},
     "inf-llm, per head": partial(read_and_decode, type="inf-llm", perhead=True, cache_strategy="lru-s"),
+    "reread": reread,
     "greedy": generate,
     "sampling": partial(generate, do_sample=True, num_return_sequences=2),
     "beams": partial(generate, num_beams=2),

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from infllm_plus.document.document import UNREAD_TOKENS
 from infllm_plus.document.identity import stored_settings
 from infllm_plus.document.passages import Extent, attended_tokens, cut_passages
 from infllm_plus.engine.patch import require_patch
-from infllm_plus.hf.cache import CACHE_ARGUMENT, Selection
+from infllm_plus.hf.cache import CACHE_ARGUMENT, Selection, require_state
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.reply import ReplyParser
 from infllm_plus.text.templates import stop_ids
@@ -68,21 +69,26 @@ class Reader:
             self._model
         )
 
-    def ask(self, question: str, **limits: Any) -> tuple[Retrieval, Reply]:
+    def ask(self, text: str, wants_reply: bool, **limits: Any) -> tuple[Retrieval, Reply | None]:
         patch, content, cache = require_patch(self._model), self._content, self._cache
         prompt = PromptFormat(self._tokenizer, patch.config.conv_type, None, patch.config.chat_template_kwargs)
-        kept, question_ids = prompt.encode_question(content.text, content.ids, question, "")
-        reply: Reply
-        with cache.tracing:
+        kept, question_ids = prompt.encode_question(content.text, content.ids, text, "")
+        reply: Reply | None = None
+        first: Span | None = None
+        # Under reread the whole model runs only after the selection, and would take most of the time for nothing.
+        cache.stops_early = not wants_reply and patch.setup.method.has_own_attention
+        with suppress(_Selected), cache.tracing:
             if self._via_ask:
-                answer = Document(self._model, self._tokenizer, content, cache).ask(question, **limits, **GREEDY)
+                answer = Document(self._model, self._tokenizer, content, cache).ask(text, **limits, **GREEDY)
                 reply, first = answer, (answer.passages[0].start, answer.passages[0].end)
             else:
                 reply = self._generate(prompt, [*content.ids[:kept], *question_ids], limits)
-                attended = attended_tokens(cache.selections, patch.sizes, cache.selections[0].position)
-                first = _passages(content, attended)[0]
+        if first is None:
+            question = range(cache.selections[0].position, kept + len(question_ids))
+            window = patch.setup.method.window_start(patch.sizes, question)
+            first = _passages(content, attended_tokens(cache.selections, patch.sizes, question.start, window))[0]
         # The first selection is the prompt's. Later ones are renewals, which also know the start of the answer.
-        blocks = {budget: _within(cache.selections[0], budget, patch.sizes) for budget in self._budgets}
+        blocks = {budget: _within(cache.selections[0], budget) for budget in self._budgets}
         selected = {budget: [in_characters(content, block) for block in own] for budget, own in blocks.items()}
         return Retrieval(selected, first), reply
 
@@ -104,6 +110,15 @@ class Reader:
         return reply
 
 
+class _Selected(Exception):
+    """Ends a question once its selection is known."""
+
+
+class _Stopping(list[Selection]):
+    def append(self, selection: Selection) -> None:
+        raise _Selected
+
+
 class _TracingCache(MemoryCache):
     """Records the selections of its latest fork, until `tracing` is closed. `Document.ask` answers on a fork."""
 
@@ -111,17 +126,21 @@ class _TracingCache(MemoryCache):
         super().__init__(model)
         self.tracing = ExitStack()
         self.selections: list[Selection] = []
+        self.stops_early = False
 
     def fork(self) -> MemoryCache:
         fork = super().fork()
         self.selections = self.tracing.enter_context(fork.trace())
+        if self.stops_early:
+            require_state(fork).traces.append(_Stopping())
         return fork
 
 
-def _within(selection: Selection, budget: int, sizes: Sizes) -> list[Span]:
-    """The best blocks of `selection` that fit `budget` tokens."""
+def _within(selection: Selection, budget: int) -> list[Span]:
+    """The best ranges of `selection`, for as long as they fit `budget` tokens."""
     ranked = sorted(zip(selection.scores, selection.ranges, strict=True), key=lambda pair: -pair[0])
-    return sorted(span for _, span in ranked[: budget // sizes.block_size])
+    totals = accumulate(end - start for _, (start, end) in ranked)
+    return sorted(span for (_, span), total in zip(ranked, totals, strict=True) if total <= budget)
 
 
 def _passages(content: Content, extents: Sequence[Extent]) -> list[Span]:

@@ -167,7 +167,8 @@ class Run:
 
     def _patched(self, reader: product.Reader, setup: Setup, way: str) -> tuple[Asker, dict]:
         def ask(question: Question) -> tuple[Retrieval, Reply | None]:
-            found, reply = reader.ask(question.text, **self.limits if self.options.answers else {"max_new_tokens": 1})
+            limits = self.limits if self.options.answers else {"max_new_tokens": 1}
+            found, reply = reader.ask(question.text, self.options.answers, **limits)
             return found, reply if self.options.answers else None
 
         return ask, reader.read(setup.config, via_ask=way == "ask")

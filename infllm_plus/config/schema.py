@@ -89,6 +89,7 @@ class Config:
     span: Count | None = None
     retrieval_heads: Heads | None = None
     chat_template_kwargs: Options | None = None
+    read_layers: Count | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):

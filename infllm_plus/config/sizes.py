@@ -1,5 +1,6 @@
 """The sizes in force: those that the user set, and the rest derived from `span` or the model's trained window."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from infllm_plus.config.schema import Config
@@ -49,22 +50,28 @@ class Sizes:
     def block_start(self, block: int) -> int:
         return self.n_init + block * self.block_size
 
+    def ranges(self, blocks: Iterable[int]) -> list[tuple[int, int]]:
+        return [(self.block_start(block), self.block_start(block + 1)) for block in blocks]
+
 
 def derive_sizes(config: Config, trained_window: int) -> Sizes:
     """Fill in the unset sizes to fit `config.span`, or else `trained_window`. Nothing depends on the machine."""
-    budget = config.span or min(trained_window, LARGEST_DERIVED_SPAN)
+    retrieves, rereads = TYPES[config.type].selects_blocks, TYPES[config.type].rereads
+    largest = LARGEST_DERIVED_SPAN // 2 if rereads else LARGEST_DERIVED_SPAN
+    budget = config.span or min(trained_window, largest)
     # A longer span goes to the window and the selection: larger blocks and steps would make selecting coarser.
-    scale = min(budget, LARGEST_DERIVED_SPAN)
-    retrieves = TYPES[config.type].selects_blocks
+    scale = min(budget, largest)
 
     n_init = _set_or(config.n_init, max(1, scale // 64))
     block_size = _set_or(config.block_size, max(2, scale // 128, config.repr_topk or 0))
     step = _set_or(config.exc_block_size, max(2, scale // 32))
+    if rereads and config.exc_block_size is None:  # Here a step is the room for an answer before all is read again.
+        step = min(max(2, budget // 8), config.n_local or budget)
     room = budget - n_init - block_size - step
     if not retrieves:
         n_local = room
     elif config.topk is None:
-        n_local = min(budget // 2, room - block_size)
+        n_local = min(budget // (8 if rereads else 2), room - block_size)
     else:
         n_local = room - config.topk * block_size
     n_local = _set_or(config.n_local, max(n_local, step))

@@ -7,6 +7,7 @@ class AttentionType(NamedTuple):
     method: str  # Its subclass of `Method`, by name, so that settings load without torch.
     selects_blocks: bool = False  # Otherwise topk is 0, and the window takes the whole span.
     has_span: bool = True
+    rereads: bool = False  # Each question reads the span again, so a shorter one is derived.
 
 
 TYPES = {
@@ -15,4 +16,5 @@ TYPES = {
     "stream-llm": AttentionType("infllm_plus.methods.streaming:StreamLLM"),
     "infinite-lm": AttentionType("infllm_plus.methods.streaming:InfiniteLM"),
     "origin": AttentionType("infllm_plus.methods.origin:Origin", has_span=False),
+    "reread": AttentionType("infllm_plus.methods.reread:Reread", selects_blocks=True, rereads=True),
 }

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from transformers import StoppingCriteriaList
 
+from infllm_plus.boundaries import SentenceBoundaries
 from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.document.passages import Extent, attended_tokens
 from infllm_plus.engine.admission import admit
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
-from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
+from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, require_state
 from infllm_plus.plan.shape import Workload
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS, Delta, ReplyParser, ReplyStreamer
@@ -96,6 +97,7 @@ def generate_reply(model: Any, start: MemoryCache, ids: array, question_start: i
     held, is_dense = min(question_start, start.get_seq_length()), not patch.setup.method.is_bounded
     admit(patch, patch.setup, Workload(((held, len(ids)),), rows=beams, question=question))
     cache = start.fork()
+    require_state(cache).boundary = SentenceBoundaries(parser.tokenizer)
     if held < cache.get_seq_length():
         cache.crop(held - cache.get_seq_length())
     if beams > 1:
@@ -110,7 +112,8 @@ def generate_reply(model: Any, start: MemoryCache, ids: array, question_start: i
         parser.feed(new)
         parser.finish()
     parser.is_cut &= new[parser.tokens - 1] not in _end_tokens(model, options)  # The caller's own are part of the text.
-    return [Extent(0, question_start)] if is_dense else attended_tokens(trace, patch.sizes, question_start)
+    window = 0 if is_dense else patch.setup.method.window_start(patch.sizes, range(question_start, len(ids)))
+    return attended_tokens(trace, patch.sizes, question_start, window)
 
 
 def generation_options(model: Any, tokenizer: Any, conv_type: str | None, given: dict[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,7 @@ _REMEMBERED_SETTINGS = (
     "allow_unlisted",
     "retrieval_heads",
     "retrieval_layers",
+    "read_layers",
     "calibrated_layers",
     "best_last",
     "renew_every",
@@ -54,8 +55,11 @@ def describe(model: Any, tokenizer: Any, patch: Patch) -> dict[str, Any]:
             "A document cannot be saved or loaded under tensor parallelism, where each rank holds only its own heads. "
             "Spread the model with `device_map: auto` instead."
         )
+    remembered = {name: getattr(patch.config, name) for name in _REMEMBERED_SETTINGS}
+    if patch.setup.method.has_own_attention:  # Its saved index serves only these heads.
+        remembered["retrieval_heads"] = patch.setup.retriever.head_names
     return {
-        "remembered": {name: getattr(patch.config, name) for name in _REMEMBERED_SETTINGS},
+        "remembered": remembered,
         "retrieval_heads": patch.setup.retriever.head_names,
         "settings": stored_settings(patch) | {"dtype": str(model.dtype).removeprefix("torch.")},
         "model": {"name": _name(model), "config": _config_digest(model), "weights": _weights_digest(model)},

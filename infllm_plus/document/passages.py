@@ -59,16 +59,15 @@ class Extent(NamedTuple):
     selected: bool = False
 
 
-def attended_tokens(trace: Sequence[Selection], sizes: Sizes, question_start: int) -> list[Extent]:
-    """The token ranges before the question that it and its answer could attend to."""
-    evicted = sizes.evicted_blocks(question_start)
-    if evicted <= sizes.topk:
+def attended_tokens(trace: Sequence[Selection], sizes: Sizes, question_start: int, window: int) -> list[Extent]:
+    """The token ranges before the question that it and its answer could attend to. The window starts at `window`."""
+    if not window:
         return [Extent(0, question_start)]
     # A long answer pushes the question and its own start out of the window, and may then select those.
     scores = _block_scores(trace, sizes, question_start).items()
     selected = [Extent(start, min(end, question_start), score, True) for (start, end), score in scores]
     selected = [extent for extent in selected if extent.start < extent.end]
-    return [*selected, Extent(0, sizes.n_init), Extent(sizes.block_start(evicted), question_start)]
+    return [*selected, Extent(0, sizes.n_init), Extent(window, question_start)]
 
 
 def cut_passages(text: str, extents: Sequence[Extent], sources: Sequence[Source] = ()) -> list[Passage]:

@@ -28,7 +28,7 @@ from infllm_plus.files.escaping import printable_name
 from infllm_plus.files.folders import SAVED_FILE, is_saved_document
 from infllm_plus.files.folders import SAVED_MANIFEST as MANIFEST
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It adds the ids and the index that type reread keeps, and is otherwise as version 1.
 _BUFFER_BYTES = 1 << 22
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -153,10 +153,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
             raise CacheError(
-                f"{folder} has the newer format version {manifest['format_version']}; this release reads version "
+                f"{folder} has the newer format version {manifest['format_version']}; this release reads up to version "
                 f"{FORMAT_VERSION}. Upgrade infllm-plus, or read the document again."
             )
-        if manifest["format_version"] != FORMAT_VERSION or manifest["xxh3_128"] != json_digest(manifest["content"]):
+        if manifest["format_version"] < 1 or manifest["xxh3_128"] != json_digest(manifest["content"]):
             raise _damaged(folder / MANIFEST, "was altered: its checksum or version is wrong")
     except CacheError:
         raise

@@ -9,7 +9,8 @@ from infllm_plus.engine.recovery import recover
 from infllm_plus.engine.runner import Runner
 from infllm_plus.engine.scheduler import Scheduler
 from infllm_plus.engine.sequence import Output, Sequence
-from infllm_plus.methods.step import Call, Phase
+from infllm_plus.engine.stock_runner import StockRunner
+from infllm_plus.methods.step import Call
 
 
 class Engine:
@@ -21,7 +22,7 @@ class Engine:
     def __init__(self, patch: Patch, most_tokens: int, every_layer: bool = False) -> None:
         self._patch = patch
         self.scheduler = Scheduler(most_tokens)
-        self.runner = Runner(patch, every_layer)
+        self.runner = (StockRunner if patch.setup.method.has_own_attention else Runner)(patch, every_layer)
 
     def prepare(self, sequence: Sequence, call: Call) -> None:
         """Check the call, and calibrate if it needs heads. An error or an interrupt here leaves the sequence intact."""
@@ -45,4 +46,4 @@ class Engine:
             outputs = []
             recover(self._patch, self.scheduler, batch, error)
         self.scheduler.advance(outputs)
-        return [output for output in outputs if output.chunk.phase is not Phase.PROBE and not output.sequence.error]
+        return [output for output in outputs if output.chunk.is_final and not output.sequence.error]

@@ -70,14 +70,16 @@ def _is_spoilt(samples: Tensor) -> Tensor:
 
 
 def _blame(spoilt_layers: list[bool], dtype: torch.dtype) -> NoReturn:
+    if not spoilt_layers:
+        raise _error("one of its layers", dtype)
     if True not in spoilt_layers:
-        raise _error(f"layer {max(0, len(spoilt_layers) - 1)} or the norm after it", dtype)
+        raise _error(f"layer {len(spoilt_layers) - 1} or the norm after it", dtype)
     layer = spoilt_layers.index(True)
     raise _error(f"layer {layer - 1}" if layer else "the embeddings", dtype)
 
 
 def check_logits(logits: Tensor) -> None:
-    if not logits[:, -1].amax() < torch.inf:
+    if logits.shape[1] and not logits[:, -1].amax() < torch.inf:
         raise _error("the head", logits.dtype)
 
 

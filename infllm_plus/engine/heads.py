@@ -13,6 +13,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from infllm_plus.engine.patch import Patch
+from infllm_plus.engine.stock_runner import DeepEnough, watch_layers
 from infllm_plus.methods.setup import Setup
 from infllm_plus.models.attention_hook import decode_with
 from infllm_plus.models.fingerprint import weight_samples
@@ -62,15 +63,16 @@ def calibrate(
     attender = _UpToLayer(patch, calibration, max(retriever.ropes))
     shows = progress and retriever.own_heads.start == 0
     with tqdm(total=calibration.tokens, desc="Finding retrieval heads", unit="token", disable=not shows) as bar:
-        for ids, positions in calibration.passes(min(chunk, TEXT_TOKENS)):
-            with suppress(_DeepEnough):
-                decode_with(patch.stock, decoder, ids[None].to(device), positions.to(device), attender)
-            bar.update(len(ids))
+        if setup.method.has_own_attention:
+            for rows in calibration.batches():
+                watch_layers(patch, rows, retriever.ropes, calibration.observe)
+                bar.update(rows.numel())
+        else:
+            for ids, positions in calibration.passes(min(chunk, TEXT_TOKENS)):
+                with suppress(DeepEnough):
+                    decode_with(patch.stock, decoder, ids[None].to(device), positions.to(device), attender)
+                bar.update(len(ids))
     return calibration.grades(decoder.config.num_attention_heads, device), lambda t: calibration.head(t, device)
-
-
-class _DeepEnough(Exception):
-    """Ends a pass, since later layers cannot change what the earlier ones saw."""
 
 
 class _UpToLayer:
@@ -82,7 +84,7 @@ class _UpToLayer:
             queries, keys = queries.to(values.dtype), keys.to(values.dtype)  # Norms under autocast return float32.
             output = self._calibration.attend(layer, queries, keys, values, self._patch.with_slopes(scoring, queries))
         if layer == self._last:
-            raise _DeepEnough
+            raise DeepEnough
         return output
 
 

@@ -31,6 +31,7 @@ class Patch:
     model: Any = field(repr=False)
     shapes: dict[str, Shape] = field(default_factory=dict)  # By placement, since the model may be moved.
     has_told_span: bool = False
+    no_output: Any = field(default=None, repr=False)  # What the decoder would return for no tokens.
     replays: Replays = field(default_factory=Replays, repr=False)
     compiled_decoder: Callable[..., Any] | None = field(default=None, repr=False)
     _placed_slopes: dict[torch.device, Tensor] = field(default_factory=dict, repr=False)

@@ -24,7 +24,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def recover(patch: Patch, scheduler: Scheduler, batch: list[Part], error: Exception) -> None:
     tokens = batch[-1].tokens.stop
     smaller = max(patch.sizes.exc_block_size, tokens // 2)
-    if shrinks := is_out_of_memory(error) and smaller < tokens:
+    if shrinks := is_out_of_memory(error) and smaller < min(tokens, scheduler.most_tokens):
         traceback.clear_frames(error.__traceback__)  # They hold the failed pass's tensors.
     # The other ranks of a split model would be left waiting.
     may_retry = count_ranks(patch.model) == 1 and (shrinks or len(batch) > 1)

@@ -28,6 +28,8 @@ class Scheduler:
                 break
             batch.append(Part(sequence, chunk, inputs, slice(tokens, tokens + len(inputs))))
             tokens += len(inputs)
+            if sequence.method.has_own_attention:  # The model's own cache holds one sequence.
+                break
         self.running = self.running[len(batch) :] + self.running[: len(batch)]
         self.suspects.discard(batch[0].sequence)
         return batch

@@ -41,20 +41,25 @@ class Sequence:
         with self.failing_alone():
             if not call.is_decoding:
                 self.check_decoded()
+            self.method.receive(call, inputs)
             self.phase = self.method.begin(call)
-            self._work = (call, inputs) if self.phase else None
+            self._work, self.length = ((call, inputs), call.start) if self.phase else (None, call.stop)
 
     def next_chunk(self, most_tokens: int) -> tuple[Chunk, Tensor]:
         assert self._work is not None and self.phase is not None
         call, inputs = self._work
         chunk = self.method.next_chunk(call, self.phase, self.length, most_tokens)
+        if chunk.rows is not None:
+            return chunk, chunk.rows.flatten()
         return chunk, inputs[chunk.start - call.start : chunk.stop - call.start]
 
     def advance(self, output: Output) -> None:
         assert self._work is not None
         with self.failing_alone():
             # A selection would stumble over a NaN, and could not say where it came from.
-            self.watch.add(output.states[0], output.samples, is_urgent=bool(output.queries))
+            self.watch.add(
+                output.states[0], output.samples, is_urgent=bool(output.queries) and not output.chunk.wants_keys
+            )
             if output.samples is None and self.method.may_wait_after(output.chunk):
                 self.check_decoded()
             self.phase, self.length = self.method.advance(self._work[0], output.chunk, output.queries)

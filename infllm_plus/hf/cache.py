@@ -183,6 +183,10 @@ def state_of(cache: Any) -> BatchState | None:
     return cache._state if isinstance(cache, MemoryCache) else None
 
 
+def require_state(cache: MemoryCache) -> BatchState:
+    return cache._state
+
+
 def _around(state: BatchState) -> MemoryCache:
     cache = object.__new__(MemoryCache)
     Cache.__init__(cache, layers=[])

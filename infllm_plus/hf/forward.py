@@ -62,6 +62,7 @@ class ModelForward(Replacement):
         request = Request(
             kwargs.get("attention_mask"), keep, read_only, score_from, unknown, logits, labels is not None, loss
         )
+        request = replace(request, first_wanted=_first_wanted(request, kwargs.get("logits_to_keep"), inputs.shape[1]))
         state = state_of(kwargs.get(CACHE_ARGUMENT))
         with state.spoilt_if_advanced() if state else nullcontext():
             output = self._call_stock(kwargs, request)
@@ -120,13 +121,13 @@ class DecoderForward(Replacement):
 
         every_layer = self._option(kwargs, "output_hidden_states")
         if every_layer:
-            request = replace(request, last_columns=0, every_layer=True)
+            request = replace(request, last_columns=0, every_layer=True, first_wanted=0)
         gathered = run_jobs(self._patch, state, jobs, request, inputs.shape[1])
-        last, *layers = gathered.states
+        last, *layers = gathered.states if gathered.is_whole else [self._patch.no_output[0].expand(len(inputs), 0, -1)]
         if torch.is_grad_enabled():
             last = _NoGradient.apply(last.requires_grad_())
         returned = cache if given is not None or self._option(kwargs, "use_cache") else None
-        output = gathered.states_class(
+        output = (gathered.states_class or type(self._patch.no_output))(
             last_hidden_state=last, hidden_states=tuple(layers) or None, **{CACHE_ARGUMENT: returned}
         )
         return output if self._option(kwargs, "return_dict") else output.to_tuple()
@@ -160,6 +161,15 @@ def _count_logits(keep: Any, width: int) -> int:
     if isinstance(keep, Tensor):
         return int(keep.sum()) if keep.dtype == torch.bool else keep.numel()
     return min(keep, width) if isinstance(keep, int) and keep > 0 else width
+
+
+def _first_wanted(request: Request, keep: Any, width: int) -> int | None:
+    if isinstance(keep, Tensor) and not request.has_labels:
+        return min(torch.arange(width, device="cpu")[keep.cpu()].tolist(), default=width - 1)
+    if request.read_only and request.last_columns == 1 and not request.has_labels:
+        return None  # transformers has no way to ask for no logits, so one is the least that a reader can ask for.
+    first = max(0, width - (request.last_columns or width))
+    return min(first, request.loss.first_column) if request.loss else first
 
 
 class _NoGradient(torch.autograd.Function):

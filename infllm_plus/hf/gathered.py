@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infllm_plus.engine.sequence import Output
+from infllm_plus.engine.sequence import Output, Sequence
 from infllm_plus.hf.jobs import Job, Request
 
 
@@ -18,6 +18,12 @@ class Gathered:
         self._first_column = width - self._shape[1]
         self.states: list[Any] = []
         self.states_class: Any = None
+        self._reached: set[Sequence] = set()
+
+    @property
+    def is_whole(self) -> bool:
+        """Not if a row was only indexed."""
+        return all(sequence in self._reached or not len(job.inputs) for sequence, job in self._jobs.items())
 
     @torch.no_grad()
     def add(self, outputs: list[Output]) -> None:
@@ -27,6 +33,7 @@ class Gathered:
     def _add(self, output: Output) -> None:
         job, chunk, self.states_class = self._jobs[output.sequence], output.chunk, output.states_class
         start, stop = chunk.start - chunk.call.start, chunk.stop - chunk.call.start  # Among the job's inputs.
+        self._reached.add(output.sequence)
         if not self.states:
             self.states = [None if own is None else own.new_zeros(*self._shape, own.shape[-1]) for own in output.states]
         if self._loss is not None:

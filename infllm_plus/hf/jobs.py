@@ -28,6 +28,7 @@ class Request:
     has_labels: bool = False
     loss: RunningLoss | None = None  # With none, the stock model takes the loss of the logits that it returns.
     every_layer: bool = False  # Whether all hidden states are wanted.
+    first_wanted: int | None = 0  # The first column whose hidden state is used. A call that only reads may have none.
 
 
 @dataclass
@@ -123,7 +124,11 @@ def make_call(state: BatchState, job: Job, request: Request) -> Call:
         undo_from=undo_from,
         report=partial(state.report, job.numbers) if state.traces else None,
         report_queries=state.report_queries,
-        final_length=start + count + state.announced,
+        final_length=start + count + (state.announced or 0),
+        ends_text=state.announced == 0,
+        wanted_from=None if request.first_wanted is None else start + job.tokens_before(request.first_wanted),
+        is_embedded=job.inputs.ndim > 1,
+        boundary=state.boundary,
     )
 
 

@@ -31,6 +31,11 @@ class RunningLoss:
         self._sums: list[float] = []
         self._count = 0
 
+    @property
+    def first_column(self) -> int:
+        """The first that has a target."""
+        return int((self._targets != self._ignored).any(0).cumsum(0).eq(0).sum())
+
     def add(self, output_class: type, states: Tensor, rows: list[int], columns: Tensor) -> None:
         """`states` [tokens, hidden] stand at `columns` in each of `rows`."""
         for piece, piece_columns in zip(states.split(POSITIONS_AT_ONCE), columns.split(POSITIONS_AT_ONCE), strict=True):

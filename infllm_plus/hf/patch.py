@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from infllm_plus.boundaries import BoundaryBetween
 from infllm_plus.config import Config, ConfigSource, load_config
 from infllm_plus.engine.admission import fitted_setup
 from infllm_plus.engine.patch import ATTRIBUTE, Patch, patch_of
@@ -19,6 +21,7 @@ from infllm_plus.models import families
 from infllm_plus.models.attention_hook import redirect_attention
 from infllm_plus.models.decoder import decoder_of, unwrap
 from infllm_plus.models.overrides import Overrides
+from infllm_plus.models.own_attention import output_for_no_tokens
 from infllm_plus.models.parallel import Ranks
 from infllm_plus.models.placement import layer_devices
 from infllm_plus.models.rotary import switch_off_rotation, take_over_rotation
@@ -46,10 +49,12 @@ def patch_model(model: Model, cfg: ConfigSource = None, **overrides: Any) -> Mod
         )
     unpatch_model(target)
     try:
-        _install(target, config, previous.model_identity if previous else object())
+        _install(
+            target, config, *((previous.model_identity, previous.setup.boundary) if previous else (object(), None))
+        )
     except BaseException:
         if previous is not None:
-            _install(target, previous.config, previous.model_identity)
+            _install(target, previous.config, previous.model_identity, previous.setup.boundary)
         raise
     if previous is None and config.dtype != "bfloat16":
         _warn_of_emulated_bfloat16(target)
@@ -63,7 +68,7 @@ def unpatch_model(model: Model) -> Model:
     return model
 
 
-def _install(model: PreTrainedModel, config: Config, identity: object) -> None:
+def _install(model: PreTrainedModel, config: Config, identity: object, boundary: BoundaryBetween | None) -> None:
     decoder, overrides = decoder_of(model), Overrides()
     slopes = families.alibi_slopes(decoder.config)
     try:
@@ -76,9 +81,14 @@ def _install(model: PreTrainedModel, config: Config, identity: object) -> None:
                 switch_off_rotation(decoder, overrides)
                 ropes = [None] * decoder.config.num_hidden_layers
             ranks = Ranks(model)
-            setup = describe_setup(decoder.config, config, ropes, ranks)
+            setup = replace(describe_setup(decoder.config, config, ropes, ranks), boundary=boundary)
+            if setup.method.has_own_attention:  # The rotation has been learnt, and is the model's own again.
+                overrides.undo()
+                redirect_attention(decoder, overrides)
             patch = Patch(setup, families.trained_window(decoder.config), slopes, ranks, overrides, identity, model)
             patch.setup = fitted_setup(patch)
+            if setup.method.has_own_attention:
+                patch.no_output = output_for_no_tokens(patch.stock, decoder)
 
             overrides.set(model, ATTRIBUTE, patch)
             overrides.install(DecoderForward(decoder, patch))

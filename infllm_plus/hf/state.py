@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from infllm_plus.boundaries import BoundaryBetween
 from infllm_plus.engine.sequence import Sequence
 from infllm_plus.errors import CacheError
 from infllm_plus.memory.allocation import Tally
@@ -60,7 +61,8 @@ class BatchState:
     admitted: Admitted = Admitted()
     largest_chunk: int | None = None  # Since a larger one ran out of memory.
     is_whole: bool = True
-    announced: int = 0  # Tokens that a reader in several calls has yet to send after this one.
+    boundary: BoundaryBetween | None = None
+    announced: int | None = None  # Tokens that a reader in several calls has yet to send after this one.
 
     @property
     def is_generating(self) -> bool:
@@ -72,7 +74,7 @@ class BatchState:
         forks = {sequence: sequence.fork() for sequence in dict.fromkeys(self.sequences)}
         sequences = [forks[sequence] for sequence in self.sequences]
         twin = replace(self, sequences=sequences, tally=copy(self.tally), traces=[], generation=None, undo_from=None)
-        twin.admitted, twin.announced = Admitted(), 0
+        twin.admitted, twin.announced = Admitted(), None
         return twin
 
     def crop(self, columns: int) -> None:
@@ -101,12 +103,16 @@ class BatchState:
         self.sequences, self.padding = [self.sequences[n] for n in numbers], [self.padding[n] for n in numbers]
 
     def report(
-        self, rows: Iterable[int], position: int, layer: int | None, blocks: Iterable[int], scores: Iterable[float]
+        self,
+        rows: Iterable[int],
+        position: int,
+        layer: int | None,
+        ranges: Iterable[tuple[int, int]],
+        scores: Iterable[float],
     ) -> None:
-        start = self.setup.sizes.block_start
         for trace in self.traces:
             for row in rows:
-                trace.append(Selection(row, layer, position, [(start(b), start(b + 1)) for b in blocks], list(scores)))
+                trace.append(Selection(row, layer, position, list(ranges), list(scores)))
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -121,7 +127,7 @@ class BatchState:
         try:
             yield
         finally:
-            self.announced = 0
+            self.announced = None
 
     @contextmanager
     def spoilt_if_advanced(self) -> Iterator[None]:

@@ -1,10 +1,13 @@
 """From settings to a model and its tokenizer. All that can be refused is refused before any weight loads."""
 
+from dataclasses import replace
 from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from infllm_plus.boundaries import SentenceBoundaries
 from infllm_plus.config import Config, load_config
+from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.hf.patch import patch_model
 from infllm_plus.loading.checkpoint import Checkpoint, open_checkpoint, read_hf_config
@@ -25,7 +28,9 @@ def load_model(cfg: Any = None, **overrides: Any) -> tuple[PreTrainedModel, PreT
     if not checkpoint.runs_remote_code:
         check_before_loading(checkpoint.hf_config, config)
     model, tokenizer = _load(checkpoint, config)
-    return patch_model(model, config), tokenizer
+    patch = require_patch(patch_model(model, config))
+    patch.setup = replace(patch.setup, boundary=SentenceBoundaries(tokenizer))
+    return model, tokenizer
 
 
 def load_unpatched(cfg: Any = None, **overrides: Any) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:

@@ -86,7 +86,8 @@ class InfLLMLayer(Layer):
         selection = best_blocks(similarity, self._setup.sizes.topk)
         if step.call.report:
             for blocks, scores in zip(selection, similarity, strict=True):
-                step.call.report(step.start, self._layer.number, blocks, scores[blocks].tolist())
+                ranges = self._setup.sizes.ranges(blocks)
+                step.call.report(step.start, self._layer.number, ranges, scores[blocks].tolist())
         return selection
 
     def _fetch(self, step: Step, selection: list[list[int]], like: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """The interface of an attention type, with all that the types share."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from itertools import chain
 from typing import ClassVar, TypeVar
@@ -12,7 +11,7 @@ from torch import Tensor
 from infllm_plus.config import Sizes
 from infllm_plus.memory.allocation import Held
 from infllm_plus.methods.dense import DenseLayer
-from infllm_plus.methods.layer import Layer
+from infllm_plus.methods.layer import HeadShape, Layer, Stored
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Call, Chunk, Phase, Step
 from infllm_plus.retrieval.heads import Queries
@@ -22,13 +21,16 @@ _TOKENS_BETWEEN_CHECKS = 64
 AnyMethod = TypeVar("AnyMethod", bound="Method")
 
 
-class Method(ABC):
+class Method:
     """One sequence's memory under one attention type. A subclass need only say how to `make_layer`."""
 
+    # For a layer that the model lets attend to the whole text.
+    make_layer: Callable[[Setup, LayerSetup], Layer]
     is_bounded: ClassVar[bool] = True  # A step attends to no more than the span.
     has_one_span: ClassVar[bool] = False  # Each layer attends to one buffer, which the decoding kernel can address.
     stores_blocks: ClassVar[bool] = False
     selects_by_heads: ClassVar[bool] = False
+    has_own_attention: ClassVar[bool] = False  # The model attends and caches by itself, and the hook only watches.
     selects_at_each_step: ClassVar[bool] = False  # Then steps cannot be joined, nor decoded tokens share one.
     # The settings that change what is stored, and so must match for a saved document to load.
     stored_settings: ClassVar[tuple[str, ...]] = ("n_init", "n_local", "block_size", "topk", "exc_block_size")
@@ -36,11 +38,6 @@ class Method(ABC):
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.layers = [self.layer_for(setup, layer) for layer in setup.layers]
-
-    @staticmethod
-    @abstractmethod
-    def make_layer(setup: Setup, layer: LayerSetup) -> Layer:
-        """For a layer that the model lets attend to the whole text."""
 
     @classmethod
     def layer_for(cls, setup: Setup, layer: LayerSetup) -> Layer:
@@ -51,13 +48,36 @@ class Method(ABC):
         """One more than the greatest distance at which a key is placed."""
         return sizes.n_local
 
+    @staticmethod
+    def window_start(sizes: Sizes, question: range) -> int:
+        """Where the window of a question begins, or 0 if all before it is in view."""
+        evicted = sizes.evicted_blocks(question.start)
+        return sizes.block_start(evicted) if evicted > sizes.topk else 0
+
+    # For the plan: what a sequence holds once it has `tokens` tokens.
+
+    @classmethod
+    def planned_bytes(cls, setup: Setup, layer: LayerSetup, shape: HeadShape, tokens: int) -> Stored:
+        return cls.layer_for(setup, layer).planned_bytes(shape, tokens)
+
+    @staticmethod
+    def indexed_blocks(sizes: Sizes, tokens: int) -> int:
+        return sizes.evicted_blocks(tokens)
+
+    @staticmethod
+    def planned_ids_bytes(tokens: int) -> int:
+        return 0
+
     # The course of a call. `position` is the number of tokens that the layers hold.
 
-    def check(self, call: Call) -> None:  # noqa: B027
+    def check(self, call: Call) -> None:
         """Refuse a call before anything has changed."""
 
     def needs_heads(self, call: Call) -> bool:
         return False
+
+    def receive(self, call: Call, inputs: Tensor) -> None:
+        """For a type that keeps the inputs themselves."""
 
     def begin(self, call: Call) -> Phase | None:
         return self._phase_at(call, call.start)

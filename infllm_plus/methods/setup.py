@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from infllm_plus.boundaries import BoundaryBetween
 from infllm_plus.config import Config, Sizes
 from infllm_plus.memory.allocator import Allocator
 from infllm_plus.memory.transfers import Host
@@ -38,6 +39,7 @@ class Setup:
     allocator: Allocator
     traits: Traits
     retriever: Retriever
+    boundary: BoundaryBetween | None = None  # If the model was loaded with its tokenizer.
 
     @property
     def host(self) -> Host:
@@ -46,7 +48,8 @@ class Setup:
     @property
     def initial_queries(self) -> int:
         """The first tokens whose queries are kept for later selections."""
-        return self.sizes.n_init if self.config.question_first and self.method.selects_by_heads else 0
+        keeps = self.config.question_first and self.method.selects_by_heads and self.method.stores_blocks
+        return self.sizes.n_init if keeps else 0
 
     @property
     def longest_step(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from infllm_plus.boundaries import BoundaryBetween
 from infllm_plus.memory.allocation import Tally
 from infllm_plus.memory.transfers import numbers_on
 from infllm_plus.ops.steps import Stair, Stairs
@@ -43,6 +44,10 @@ class Call:
     report: Report | None = None
     report_queries: Callable[[Mapping[int, Queries]], None] | None = None  # It is given the probe pass's queries.
     final_length: int = 0  # The sequence is known to reach this many tokens, in this call or in the next ones.
+    ends_text: bool = False  # It is known that questions come next, and no more text.
+    wanted_from: int | None = None  # The caller needs the hidden states from this position on.
+    is_embedded: bool = False  # Its inputs are embeddings, not ids.
+    boundary: BoundaryBetween | None = None  # If the caller has a tokenizer.
 
 
 @dataclass
@@ -108,6 +113,8 @@ class Chunk(NamedTuple):
     steps: list[Step]
     query_positions: range = range(0)  # The method wants the queries of these tokens, in these layers.
     query_layers: Collection[int] = ()
+    rows: Tensor | None = None  # Ids [rows, tokens] to run in place of the call's, for the method's own ends.
+    wants_keys: bool = False  # Those of `rows`, in place of the queries.
 
     @classmethod
     def of(cls, phase: Phase, steps: Iterable[Step], most_tokens: int) -> "Chunk":
@@ -130,6 +137,11 @@ class Chunk(NamedTuple):
     @property
     def stop(self) -> int:
         return self.steps[-1].stop
+
+    @property
+    def is_final(self) -> bool:
+        """Whether its hidden states are those that the caller asked for."""
+        return self.phase is not Phase.PROBE and self.rows is None
 
     def keeping_queries(self, start: int, stop: int, layers: Collection[int]) -> "Chunk":
         positions = range(max(start, self.start), min(stop, self.stop))

@@ -1,5 +1,6 @@
 """Where the stock model hands over its queries, keys and values, and takes back the attention output."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from copy import copy
 from inspect import signature
@@ -24,6 +25,14 @@ CACHE_ARGUMENT = (
 class Attender(Protocol):
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """From [heads, tokens, head_dim] to [tokens, heads, head_dim]."""
+
+
+class Watcher(ABC):
+    """Takes an attender's place where the model keeps its own attention."""
+
+    @abstractmethod
+    def watch(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
+        """As a function of transformers' attention interface."""
 
 
 def attention_modules(decoder: PreTrainedModel) -> list[nn.Module]:
@@ -82,6 +91,8 @@ def _attention(
             f"A patched {type(module).__name__} was called without its cache. Call the whole model, not a layer; "
             "if you did, this model does not pass keywords to its layers and cannot be patched."
         )
+    if isinstance(kwargs[NAME], Watcher):
+        return kwargs.pop(NAME).watch(module, query, key, value, attention_mask, **kwargs)
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     scoring = Scoring(scale, kwargs.get("softcap"), sinks=kwargs.get("s_aux"))
     return kwargs[NAME].attend(module.layer_idx, query[0], key[0], value[0], scoring).unsqueeze(0), None

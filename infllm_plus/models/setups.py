@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from pkgutil import resolve_name
 from typing import Any
@@ -12,7 +13,7 @@ from infllm_plus.config import Config, Sizes, derive_sizes
 from infllm_plus.config.calibrated import layers_for
 from infllm_plus.config.heads import layer_and_head
 from infllm_plus.config.types import TYPES
-from infllm_plus.errors import ConfigError
+from infllm_plus.errors import ConfigError, UnsupportedModelError
 from infllm_plus.memory.allocator import Allocator
 from infllm_plus.memory.spill import open_spill_dir
 from infllm_plus.memory.transfers import Host
@@ -37,6 +38,8 @@ def describe_setup(
     changes_after = rope_changes_after(hf_config)
     sizes = derive_sizes(config, min(trained, changes_after or trained))
     method: type[Method] = resolve_name(TYPES[config.type].method)
+    if method.has_own_attention:
+        _check_own_attention(hf_config, config, sizes, changes_after)
     if method.is_bounded:
         _warn_of_long_span(config, method.positions_used(sizes), trained)
     layers = tuple(
@@ -72,6 +75,8 @@ def _traits(hf_config: Any, sizes: Sizes, layers: Sequence[LayerSetup]) -> Trait
 
 def _searched_layers(hf_config: Any, config: Config, retrieving: list[int]) -> list[int]:
     """The layers in which retrieval heads may lie, or for which a block scorer is called."""
+    if config.read_layers is not None:
+        return _within_read_layers(hf_config, config, retrieving)
     if config.retrieval_heads:
         allowed = _named_layers(hf_config, config, retrieving) if config.retrieval_layers else None
         return sorted({_layer_of_head(name, hf_config, retrieving, allowed) for name in config.retrieval_heads})
@@ -81,6 +86,41 @@ def _searched_layers(hf_config: Any, config: Config, retrieving: list[int]) -> l
         return retrieving[len(retrieving) // 2 :]
     # Deeper heads mostly copy the answer that earlier ones have found.
     return retrieving[: -(-2 * len(retrieving) // 3)]
+
+
+def _within_read_layers(hf_config: Any, config: Config, retrieving: list[int]) -> list[int]:
+    count, is_named = config.read_layers or 0, config.retrieval_heads or config.retrieval_layers
+    layers = _searched_layers(hf_config, replace(config, read_layers=None), retrieving) if is_named else retrieving
+    if count > hf_config.num_hidden_layers:
+        raise ConfigError(f"read_layers is {count}, and this model has {hf_config.num_hidden_layers} layers. Lower it.")
+    if is_named and layers[-1] >= count:
+        raise ConfigError(
+            f"read_layers is {count}, but retrieval_heads or retrieval_layers names layer {layers[-1]}. "
+            f"Raise it to {layers[-1] + 1}, or leave it out."
+        )
+    if layers[0] >= count:
+        raise ConfigError(
+            f"read_layers is {count}, which leaves no layer that can retrieve: the first that attends to the whole "
+            f"text is layer {layers[0]}. Raise it to at least {layers[0] + 1}."
+        )
+    return [layer for layer in layers if layer < count]
+
+
+def _check_own_attention(hf_config: Any, config: Config, sizes: Sizes, changes_after: int | None) -> None:
+    """Refuse what only our own attention could honour."""
+    if families.uses_alibi(hf_config):
+        raise UnsupportedModelError(f"type {config.type} does not support ALiBi models. Use type inf-llm-plus.")
+    for key, default in {"base": None, "distance_scale": 1, "block_scorer": None}.items():
+        if getattr(config, key) != default:
+            raise ConfigError(
+                f"type {config.type} cannot honour {key}: it uses the model's own rotation, and keeps no keys. "
+                "Leave it out, or use type inf-llm-plus."
+            )
+    if changes_after is not None and sizes.span > changes_after:
+        raise ConfigError(
+            f"type {config.type} cannot span {sizes.span:,} tokens, since this model changes its rotation after "
+            f"{changes_after:,}. Lower span, or use type inf-llm-plus."
+        )
 
 
 def _named_layers(hf_config: Any, config: Config, retrieving: list[int]) -> list[int]:

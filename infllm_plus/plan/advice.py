@@ -61,7 +61,9 @@ def remedies(
         to_free = usage.host_lacking + min(usage.host_lacking, budgets.host_yet_to_spare)
         yield f"{_allow('host_memory', config.host_memory, _host_needed(usage), to_free)}."
         yield f"Set spill_dir to a folder with {show_at_least(usage.beyond_host)} free. The output stays the same."
-        if setup.config.kv_dtype != "int8":
+        if setup.method.stores_blocks:
+            yield "Set type: reread, which keeps only the token ids and an index. That changes the output."
+        if setup.method.stores_blocks and setup.config.kv_dtype != "int8":
             yield "Set kv_dtype: int8, to store a little over one byte for each number. That changes the output."
 
 

@@ -20,12 +20,14 @@ def sequence_bytes(shape: Shape, setup: Setup, share: Share, tokens: int) -> Sto
         return Stored()
     parts = [_retrieval(shape, setup, share, tokens)]
     for layer, count in _kinds(setup.layers[number] for number in share.layers):
-        parts += count * [setup.method.layer_for(setup, layer).planned_bytes(shape.of_heads, tokens)]
+        parts += count * [setup.method.planned_bytes(setup, layer, shape.of_heads, tokens)]
     return total(parts)
 
 
 def question_bytes(shape: Shape, setup: Setup, tokens: int, question: int) -> int:
     """What layers with a window of their own take during a probe pass, and give back after it."""
+    if setup.method.has_own_attention:
+        return 0
     own = [(DenseLayer(setup, layer).planned_bytes, n) for layer, n in _kinds(setup.layers) if not layer.is_global]
     heads = shape.of_heads
     return sum(n * (planned(heads, tokens, question).window - planned(heads, tokens).window) for planned, n in own)
@@ -44,7 +46,7 @@ def _kinds(layers: Iterable[LayerSetup]) -> list[tuple[LayerSetup, int]]:
 
 
 def _retrieval(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
-    """The index, and the initial queries. Heads that are yet to be found may each have a KV head of their own."""
+    """The index, the ids and the initial queries. Heads that are yet to be found are taken to share no KV head."""
     retriever, layers = setup.retriever, len(setup.retriever.ropes.keys() & share.layers)
     known = [] if setup.config.block_scorer is not None else retriever.known_heads
     if known is None:
@@ -54,7 +56,9 @@ def _retrieval(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
         heads, kv_heads = len(own), len({(layer, head // retriever.group) for layer, head in own})
     entry = kv_heads * setup.sizes.block_size * (shape.head_dim // 2 + RANGE_BYTES) + heads * BIAS_BYTES
     queries = layers * min(tokens, setup.initial_queries) * shape.heads * shape.head_dim * shape.dtype.itemsize
-    return Stored(indexed=slabs_bytes(setup.sizes.evicted_blocks(tokens), entry, is_index=True), blocks=queries)
+    ids = setup.method.planned_ids_bytes(tokens) if share is shape.shares[0] else 0
+    blocks = setup.method.indexed_blocks(setup.sizes, tokens)
+    return Stored(indexed=slabs_bytes(blocks, entry, is_index=True), blocks=queries + ids)
 
 
 def selection_bytes(shape: Shape, setup: Setup, work: Workload) -> int:
@@ -64,6 +68,7 @@ def selection_bytes(shape: Shape, setup: Setup, work: Workload) -> int:
         return 0
     decoded = -(-work.decoded // config.renew_every) * config.renew_queries if config.renew_every else 0
     queries = min(work.decoded, decoded + 2 * config.renew_queries * config.renew_early) * query_bytes(shape, setup)
+    queries *= setup.method.stores_blocks  # Otherwise they are computed again from the ids.
     scored = work.tokens - sizes.n_init - min(work.new_tokens, work.question or sizes.exc_block_size)
     return len(work.reads) * (-(-scored // sizes.block_size) * _SCORE_BYTES + queries)
 

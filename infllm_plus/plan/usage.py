@@ -122,7 +122,8 @@ def _growth(shape: Shape, setup: Setup, share: Share, before: int, after: int) -
     added = sizes.evicted_blocks(after) - sizes.evicted_blocks(before)
     if not added:
         return Stored()
-    lengths = (before, after, sizes.block_start(added) + sizes.n_local)
+    shortest = sizes.span + 1 if setup.method.has_own_attention else 0  # A shorter text has no index.
+    lengths = (before, after, max(shortest, sizes.block_start(added) + sizes.n_local))
     old, new, afresh = (sequence_bytes(shape, setup, share, tokens) for tokens in lengths)
     return Stored(
         indexed=min(new.indexed - old.indexed, afresh.indexed), blocks=min(new.blocks - old.blocks, afresh.blocks)

@@ -12,6 +12,7 @@ from infllm_plus.plan.shape import Shape, Workload
 from infllm_plus.plan.stored import query_bytes, question_bytes
 from infllm_plus.retrieval.heads import MOST_HEADS, NULL_QUERIES
 from infllm_plus.retrieval.index import blocks_in_a_tile
+from infllm_plus.retrieval.pieces import piece_sizes
 from infllm_plus.retrieval.scoring import queries_at_once
 
 _FLOAT32 = 4
@@ -22,7 +23,9 @@ _ID_BYTES = 6 * 8  # generate() holds the ids, a mask and positions. transformer
 def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> int:
     size, sizes = shape.dtype.itemsize, setup.sizes
     step = min(work.new_tokens, sizes.exc_block_size if setup.method.is_bounded else chunk)
-    tokens = max(step, min(chunk, work.new_tokens))
+    tokens, is_stock = max(step, min(chunk, work.new_tokens)), setup.method.has_own_attention
+    if is_stock and work.tokens > sizes.span:  # However few tokens are new, pieces and the span are read.
+        tokens = max(min(chunk, max(work.new_tokens, sizes.span)), piece_sizes(sizes).tokens)
     queries, states = shape.heads * shape.head_dim * size, shape.of_heads.key_bytes
 
     residual = tokens * 3 * shape.hidden * size  # The embeddings, a layer's input, and its normed copy.
@@ -35,7 +38,11 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
     mlp = tokens * (shape.hidden + shape.mlp_states) * size + shape.unpacked_weight
     mlp += expert_copy_bytes(shape, work.rows, max(tokens, work.rows))
     projections = tokens * (4 * queries + 3 * states)  # With the temporaries of the model's own rotation.
-    attention = tokens * (2 * queries + 2 * states) + _step_bytes(shape, setup, work.tokens, step, tokens)
+    attention = tokens * (2 * queries + 2 * states)
+    if is_stock:
+        attention += _own_attention_bytes(shape, min(work.tokens, sizes.span), tokens)
+    else:
+        attention += _step_bytes(shape, setup, work.tokens, step, tokens)
     kept, scoring = scoring_bytes(shape, setup, work)
     question = work.rows * question_bytes(shape, setup, work.tokens, work.question)
     ids = work.rows * work.tokens if work.generates else work.new_tokens
@@ -46,6 +53,13 @@ def logit_bytes(shape: Shape, work: Workload) -> int:
     sampling = 2 * shape.vocabulary * _FLOAT32 if work.logits else 0
     outputs = work.logits * shape.vocabulary + work.hidden_states * shape.hidden
     return work.rows * (outputs * shape.dtype.itemsize + sampling) + work.scored * shape.vocabulary * 3 * _FLOAT32
+
+
+def _own_attention_bytes(shape: Shape, seen: int, tokens: int) -> int:
+    """The mask, a layer's cache while it grows, and its keys and values repeated for each query head."""
+    size, mask = shape.dtype.itemsize, tokens * seen * (1 + shape.dtype.itemsize)
+    logits = 0 if shape.fuses_attention else shape.heads * tokens * seen * (2 * size + _FLOAT32)
+    return mask + logits + seen * (shape.of_heads.key_bytes + 2 * shape.heads * shape.head_dim * size)
 
 
 def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int, chunk: int) -> int:

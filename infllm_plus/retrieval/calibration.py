@@ -70,6 +70,19 @@ class Calibration:
             ids = torch.cat([self._sequences[number][start:stop] for number, start, stop in self._pieces])
             yield ids, torch.cat([torch.arange(start, stop, device="cpu") for _, start, stop in self._pieces])
 
+    def batches(self) -> Iterator[Tensor]:
+        """In place of `passes`, for a model that attends by itself and calls `observe`: ids [sequences, tokens]."""
+        together = max(1, TEXT_TOKENS // _QUESTION_TOKENS)
+        for first in (*range(_TEXTS), *range(_TEXTS, len(self._sequences), together)):
+            rows = self._sequences[first : first + (1 if first < _TEXTS else together)]
+            self._pieces = [Piece(first + number, 0, len(ids)) for number, ids in enumerate(rows)]
+            yield torch.stack(rows)
+
+    def observe(self, layer: int, queries: Tensor, keys: Tensor, scale: float) -> None:
+        """Both are unrotated, and [sequences, heads, tokens, head_dim]."""
+        for piece, own_queries, own_keys in zip(self._pieces, queries, keys, strict=True):
+            self._observe(layer, piece, own_queries, own_keys, scale)
+
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         lengths = [stop - start for _, start, stop in self._pieces]
         parts = zip(

@@ -17,6 +17,7 @@ from infllm_plus.retrieval.heads import NULL_QUERIES, Head
 BIAS_BYTES = 4
 # Codes [blocks, KV heads, block size, head_dim / 2], their ranges [..., 2], and each block's bias [blocks, heads].
 Entries = tuple[Tensor, Tensor, Tensor]
+_NAMES = ("codes", "ranges", "bias")
 
 
 def blocks_in_a_tile(width: int, block_size: int, on_cpu: bool) -> int:
@@ -76,6 +77,14 @@ class KeyIndex:
         twin = copy(self)
         twin._parts = [part.fork() for part in self._parts]
         return twin
+
+    def export(self) -> dict[str, Tensor]:
+        parts = zip(_NAMES, self._parts, strict=True)
+        return {name: torch.cat([piece.cpu() for piece in part.pieces()]) for name, part in parts}
+
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, part in zip(_NAMES, self._parts, strict=True):
+            part.adopt(tensors[name])
 
     def held(self) -> Iterator[Held]:
         for part in self._parts:

@@ -15,7 +15,7 @@ from infllm_plus.retrieval.index import KeyIndex
 from infllm_plus.rope import Rope
 
 
-class Searchable(Protocol):
+class Indexed(Protocol):
     """One sequence's keys in one layer. All are unrotated."""
 
     @property
@@ -27,6 +27,8 @@ class Searchable(Protocol):
     def window_keys(self, before: int) -> Tensor:
         """[KV heads, tokens, head_dim], from the last evicted block to the token `before`."""
 
+
+class Searchable(Indexed, Protocol):
     def evicted_keys(self, blocks: int) -> Iterator[Tensor]:
         """Tiles of [at most `blocks`, KV heads, block size, head_dim], on the layer's device."""
 

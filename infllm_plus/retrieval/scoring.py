@@ -9,7 +9,7 @@ from torch.nn.functional import max_pool1d, pad
 
 from infllm_plus.config import Config
 from infllm_plus.retrieval.heads import Head, Queries, context_queries, word_queries
-from infllm_plus.retrieval.retriever import Retriever, Searchable
+from infllm_plus.retrieval.retriever import Indexed, Retriever
 
 _CONTEXT_WEIGHT = 0.5
 # A block's probability starts to count as evidence at this many times its even share.
@@ -39,7 +39,7 @@ def queries_at_once(config: Config, blocks: int) -> int:
 def score_blocks(
     retriever: Retriever,
     queries: Mapping[int, Queries],
-    layers: Mapping[int, Searchable],
+    layers: Mapping[int, Indexed],
     before: int,
     start_is_known: bool = True,
     centres: Centres | None = None,
@@ -75,7 +75,7 @@ class _Scan:
     """One selection's view of the indexes, with the window encoded as further blocks."""
 
     def __init__(
-        self, retriever: Retriever, queries: Mapping[int, Queries], layers: Mapping[int, Searchable], before: int
+        self, retriever: Retriever, queries: Mapping[int, Queries], layers: Mapping[int, Indexed], before: int
     ) -> None:
         self._retriever, self._layers, sizes = retriever, layers, retriever.sizes
         self._blocks = -(-(before - sizes.n_init) // sizes.block_size)

@@ -18,9 +18,10 @@ from infllm_plus.retrieval.scoring import Centres, Scores, score_blocks
 from infllm_plus.retrieval.selection import Choice, TopBlock, choose_blocks, find_top_block, put_best_last
 
 Layers = Mapping[int, Searchable]
-Report = Callable[[int, int | None, Sequence[int], Sequence[float]], None]  # Position, layer, blocks and scores.
+# Gets a selection's position and layer, its ranges of tokens, and their scores.
+Report = Callable[[int, int | None, Sequence[tuple[int, int]], Sequence[float]], None]
 _FIRST_EARLY_RENEWAL = 2  # Tokens of the answer. One alone says too little.
-_ANSWER_WEIGHT = 0.3  # In a renewal, beside the question's 1.
+ANSWER_WEIGHT = 0.3  # In a renewal, beside the question's 1.
 
 
 class Selector:
@@ -79,7 +80,7 @@ class Selector:
             if state.prompt_scores is not None:
                 asked = state.prompt_scores.tensor[:evicted]
                 if self._config.block_scorer is None:
-                    scores.mul_(_ANSWER_WEIGHT)[: len(asked)].add_(asked)
+                    scores.mul_(ANSWER_WEIGHT)[: len(asked)].add_(asked)
                 else:  # A user's scores have no known scale to add on, so each block takes the higher one.
                     scores[: len(asked)].clamp_(min=asked)
             choice = self._adopt(position, self._choose(scores), state.top_block, report)
@@ -129,7 +130,7 @@ class Selector:
     def _adopt(self, position: int, choice: Choice, top: TopBlock | None, report: Report | None) -> Choice:
         """Report a selection, and put it in the order of the span."""
         if report:
-            report(position, None, choice.blocks, choice.scores)
+            report(position, None, self._sizes.ranges(choice.blocks), choice.scores)
         return put_best_last(choice, top) if self._config.best_last else choice
 
     def _renewal_after(self, position: int, prompt_end: int) -> int | None:

@@ -46,7 +46,7 @@ class ReplyParser:
     ) -> None:
         form, added = reply_format(tokenizer, cue, bool(tools)), tokenizer.added_tokens_decoder
         self._parser = tokenizer.get_response_parser(form.template, prefix=form.prefix, tools=tools)
-        self._detokenizer = Detokenizer(tokenizer, follows_text)
+        self.tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer, follows_text)
         self._fences = {token: added[token].content for token in tokenizer.convert_tokens_to_ids(list(form.fences))}
         self._unspoken = any_of([_BREAK, *(text for token, text in self._fences.items() if added[token].special)])
         self._spellings, self._stops, self._end_ids = _Watch(form.fences), _Watch(stops), end_ids

@@ -96,13 +96,13 @@ def test_lines_are_counted_within_each_file(two_files):
 def test_selections_renewals_and_what_is_always_in_view_all_count():
     trace = [record([(12, 20), (20, 28)], [0.5, 0.1]), record([(20, 28), (44, 52)], [0.3, 0.2], position=140)]
     selected = {Extent(12, 20, 0.5, True), Extent(20, 28, 0.3, True), Extent(44, 52, 0.2, True)}
-    assert set(attended_tokens(trace, SIZES, 100)) == selected | {Extent(0, 4), Extent(84, 100)}
+    assert set(attended_tokens(trace, SIZES, 100, 84)) == selected | {Extent(0, 4), Extent(84, 100)}
 
 
 def test_blocks_that_layers_chose_for_themselves_are_ranked_by_agreement():
     choices = [[(4, 12), (12, 20)], [(4, 12), (12, 20)], [(4, 12), (28, 36)], [(4, 12), (36, 44)]]
     trace = [record(ranges, [-1.0, 9.0], layer=layer) for layer, ranges in enumerate(choices)]
-    assert attended_tokens(trace, SIZES, 100)[:-2] == [Extent(4, 12, 1.0, True), Extent(12, 20, 0.5, True)]
+    assert attended_tokens(trace, SIZES, 100, 84)[:-2] == [Extent(4, 12, 1.0, True), Extent(12, 20, 0.5, True)]
 
 
 def test_a_notebook_shows_all_text_as_text():

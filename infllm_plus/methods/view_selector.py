@@ -1,0 +1,185 @@
+"""What `reread` has in view: selected at a prompt's end, and again when the span is full or the answer moves on."""
+
+from collections.abc import Iterator, Mapping
+from copy import copy
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from infllm_plus.memory.allocation import Held
+from infllm_plus.memory.allocator import Slab
+from infllm_plus.memory.token_ids import TokenIds
+from infllm_plus.methods.setup import Setup
+from infllm_plus.methods.step import Call
+from infllm_plus.methods.view import View
+from infllm_plus.retrieval.heads import Queries
+from infllm_plus.retrieval.passages import Segment, choose_segments, join_segments
+from infllm_plus.retrieval.pieces import PieceIndex, piece_sizes
+from infllm_plus.retrieval.scoring import Centres, Scores, score_blocks
+from infllm_plus.retrieval.selector import ANSWER_WEIGHT
+
+# Where nothing says where a question starts, it is looked for in this many of the last tokens.
+_LONGEST_UNMARKED_QUESTION = 96
+# A renewal pays for a new reading if one of the best blocks, this share of topk, is not in view.
+_SHARE_THAT_MATTERS = 0.25
+
+
+class Probe(NamedTuple):
+    """Tokens to run for their queries: `context` and then `tokens`, of which the last `queries` count."""
+
+    tokens: range
+    queries: int
+    is_known: bool = True  # Otherwise only the last of them may be the question.
+    context: tuple[range, ...] = ()
+
+
+class _State(NamedTuple):
+    """What holds once the sequence has `start` tokens. Past the span, no `view` means that a selection is due."""
+
+    start: int
+    view: View | None = None
+    question: range = range(0)
+    scores: Slab | None = None  # The question's, for the blocks before its window.
+    centres: Centres | None = None
+
+
+class _Selection(NamedTuple):
+    """One that is under way, for the tokens before `end`. It has the scores of its first probes."""
+
+    end: int
+    question: range | None  # None in a renewal.
+    probes: tuple[Probe, ...]
+    found: tuple[Scores, ...] = ()
+
+
+class ViewSelector:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._sizes, self._config = setup, setup.sizes, setup.config
+        self._states = [_State(0)]  # Kept, so that a crop can go back to any.
+        self._selection: _Selection | None = None
+        self._renewed_at: int | None = None
+
+    @property
+    def is_answering(self) -> bool:
+        return bool(self._states[-1].question)
+
+    @property
+    def blocks_wanted(self) -> int:
+        return self._sizes.evicted_blocks(self._selection.end) if self._selection else 0
+
+    def view(self, position: int) -> View | None:
+        """For the token at `position`."""
+        state = self._states[-1]
+        return state.view or (View() if position < self._sizes.span else None)
+
+    def holds_until(self, position: int) -> int:
+        """Where the next renewal is due, after the token at `position`."""
+        state, every = self._states[-1], self._config.renew_every
+        if state.view is None:
+            return self._sizes.span
+        full = position + self._sizes.span - state.view.length(position)
+        return min(full, position + every - (position - state.start) % every) if every else full
+
+    def begin_prompt(self, call: Call, is_indexed: bool) -> None:
+        self._states.append(_State(call.start + 1))
+        if call.read_only:
+            return
+        length = call.question_tokens or min(_LONGEST_UNMARKED_QUESTION, self._sizes.exc_block_size)
+        question = range(max(call.start, call.prompt_end - length), call.prompt_end)
+        if not is_indexed:
+            self._states.append(_State(call.prompt_end, None, question))
+            return
+        probes = [Probe(question, len(question), call.question_tokens is not None)]
+        if self._config.question_first and not call.question_tokens:
+            lead = piece_sizes(self._sizes).lead
+            probes.append(Probe(range(lead, self._sizes.n_init), self._sizes.n_init))
+        self._selection = _Selection(call.prompt_end, question, tuple(probes))
+
+    def begin_renewal(self, position: int) -> None:
+        """Start a selection if one is due before the decoded token at `position`."""
+        state, sizes = self._states[-1], self._sizes
+        if self._selection or position < sizes.span or position == self._renewed_at:
+            return
+        if state.view is None or (position > state.start and self.holds_until(position - 1) == position):
+            latest = range(position - min(_LONGEST_UNMARKED_QUESTION, sizes.exc_block_size), position)
+            knows_question = state.scores is not None
+            queries = min(self._config.renew_queries, len(latest), position - state.question.stop)
+            probe = Probe(latest, queries) if knows_question else Probe(latest, len(latest), is_known=False)
+            self._selection, self._renewed_at = _Selection(position, None, (probe,)), position
+
+    def next_probe(self) -> Probe | None:
+        own = self._selection
+        if own is None or len(own.found) == len(own.probes) or not self._setup.retriever.ropes:
+            return None
+        return own.probes[len(own.found)]
+
+    def take_queries(self, queries: Mapping[int, Queries], index: PieceIndex) -> None:
+        """Those of `next_probe`."""
+        own, probe, blocks = self._selection, self.next_probe(), self.blocks_wanted
+        assert own is not None and probe is not None
+        layers = index.searchable(blocks, {layer: states for layer, (states, _) in queries.items()})
+        centres = self._states[-1].centres if own.question is None else None
+        before = self._sizes.block_start(blocks)
+        scores = score_blocks(self._setup.retriever, queries, layers, before, probe.is_known, centres)
+        self._selection = own._replace(found=(*own.found, scores))
+
+    def finish(self, call: Call, ids: TokenIds) -> None:
+        """Make the view of a selection whose probes have all run."""
+        if (own := self._selection) is None:
+            return
+        blocks, state, self._selection = self.blocks_wanted, self._states[-1], None
+        scores = torch.stack([found.blocks for found in own.found]).amax(0) if own.found else None
+        if own.question is not None:
+            kept = None if scores is None else self._setup.allocator.keep(scores)
+            state = _State(own.end, None, own.question, kept, own.found[0].centres if own.found else None)
+        elif scores is not None and state.scores is not None:
+            scores.mul_(ANSWER_WEIGHT)[: len(state.scores.tensor)].add_(state.scores.tensor)
+        if state.view is not None and self._may_stay(state.view, own.end, scores):
+            return
+        window = self._sizes.block_start(blocks)
+        # A long answer pushes its question out of the window. That stays in view, in up to half of the passages' room.
+        room = self._sizes.topk * self._sizes.block_size
+        asked = range(state.question.start, min(state.question.stop, window))[-(room // 2) :] if room > 1 else range(0)
+        boundary = call.boundary or self._setup.boundary
+        segments = [] if scores is None else choose_segments(scores, self._sizes, room - len(asked), ids, boundary)
+        passages = join_segments(_without(segments, asked), self._config.best_last)
+        view = View((range(self._sizes.n_init), *passages, *([asked] if asked else [])), window)
+        self._states.append(state._replace(start=own.end, view=view))
+        if call.report and scores is not None:
+            segments.sort()
+            position = own.end if own.question is None else own.question.start
+            call.report(position, None, [segment[:2] for segment in segments], [segment.score for segment in segments])
+
+    def _may_stay(self, view: View, position: int, scores: Tensor | None) -> bool:
+        """Whether there is room for another token, and at least part of each of the best blocks is in view."""
+        sizes = self._sizes
+        if view.length(position) >= sizes.span:
+            return False
+        best = [] if scores is None else scores.topk(max(1, int(_SHARE_THAT_MATTERS * sizes.topk))).indices.tolist()
+        seen = (*view.lead, range(view.window, position))
+        return all(
+            any(part.start < sizes.block_start(block + 1) and sizes.block_start(block) < part.stop for part in seen)
+            for block in best
+        )
+
+    def crop(self, length: int) -> None:
+        self._selection = self._renewed_at = None
+        while self._states[-1].start > length:
+            self._states.pop()
+
+    def fork(self) -> "ViewSelector":
+        twin = copy(self)
+        twin._states = list(self._states)
+        return twin
+
+    def held(self) -> Iterator[Held]:
+        return (state.scores.held(is_index=False) for state in self._states if state.scores is not None)
+
+
+def _without(segments: list[Segment], taken: range) -> list[Segment]:
+    """So that no token is in view twice."""
+    if not taken:
+        return segments
+    parts = [(s._replace(stop=min(s.stop, taken.start)), s._replace(start=max(s.start, taken.stop))) for s in segments]
+    return [part for pair in parts for part in pair if part.start < part.stop]
