@@ -118,6 +118,12 @@ def document(device, folder):
     return [answered(partial(each.ask, "Who?")) for each in (read, Document.load(folder, model, TOKENIZER))]
 
 
+def extend_and_ask_many(device, folder):
+    longer = Document.read(model_on(device, **TEXT_SETTINGS), TOKENIZER, TEXT, progress=False).extend("sea. " * 4)
+    answers = longer.ask_many(["Who?", "Why so?"], 2)
+    return [([*answer.text.encode()], [passage.start for passage in answer.passages]) for answer in answers]
+
+
 def chat(device, folder):
     talk = Chat(model_on(device, **TEXT_SETTINGS), TOKENIZER, system=TEXT, progress=False)
     return [answered(partial(talk.send, message)) for message in ("Who?", "Why?")]
@@ -174,6 +180,7 @@ FLOWS = {
     "question_first": partial(read_and_decode, question_first=True),
     "best_last": partial(read_and_decode, best_last=True),
     "block_scorer": partial(read_and_decode, block_scorer=mean_key),
+    "extend and ask_many": extend_and_ask_many,
     "device_map auto": partial(load, device_map="auto"),
     "ALiBi": partial(read_and_decode, family="mpt"),
     "sliding window": partial(read_and_decode, family="gemma3_text"),

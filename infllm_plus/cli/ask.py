@@ -1,11 +1,12 @@
 """`infllm-plus ask`: questions about files, or about a saved document."""
 
 import argparse
+from functools import partial
 from typing import Any
 
 from infllm_plus.cli.opening import NEWER_OPTIONS, add_document_options, open_document
 from infllm_plus.cli.options import add_output_options, check_output_options
-from infllm_plus.cli.printing import print_ending, print_json, print_passages, print_piece, printers
+from infllm_plus.cli.printing import print_answer, print_ending, print_json, print_passages, print_piece, printers
 from infllm_plus.cli.sampling import add_sampling_options, sampling_from, seed_sampling
 from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.errors import InputError
@@ -43,13 +44,13 @@ def run(arguments: argparse.Namespace) -> None:
     *_, document = open_document(arguments.files or [STANDARD_INPUT], arguments, check_questions_fit)
     assert document is not None
     seed_sampling(arguments)
-    for question in questions:
-        if arguments.json:
-            print_json(document.ask(question, answer_prefix=prefix, **options))
-            continue
-        print_piece((f"> {question}\n" if len(questions) > 1 else "") + prefix)
-        answer = document.ask(question, answer_prefix=prefix, **printers(), **options)
+    if arguments.json:
+        document.ask_many(questions, answer_prefix=prefix, on_answer=print_json, **options)
+    elif len(questions) == 1:
+        print_piece(prefix)
+        answer = document.ask(questions[0], answer_prefix=prefix, **printers(), **options)
         print_ending(answer)
         print_passages(answer, arguments.passages)
-        if len(questions) > 1:
-            print()
+    else:
+        show = partial(print_answer, passages=arguments.passages)
+        document.ask_many(questions, answer_prefix=prefix, on_answer=show, **options)

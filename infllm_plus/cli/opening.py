@@ -22,7 +22,7 @@ NEWER_OPTIONS = ("--raw", "--include", "--exclude", "--no-ignore")
 
 def add_document_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "files", nargs="*", metavar="FILE", help="files, folders, or one saved document; - is standard input"
+        "files", nargs="*", metavar="FILE", help="files and folders, after any saved document; - is standard input"
     )
     add_model_options(parser)
     add_encoding_option(parser)
@@ -43,14 +43,16 @@ def open_document(
         check_text(arguments.system, "The system prompt")
     if arguments.save is not None and not paths:
         raise InputError("--save keeps a document, and there is none. Name a file too.")
-    saved = next(filter(is_saved_document, paths), None)
-    if saved and len(paths) > 1:
+    if late := next(filter(is_saved_document, paths[1:]), None):
         raise InputError(
-            f"{printable_name(saved)} is a saved document, which cannot be joined with others. Pass it alone."
+            f"{printable_name(late)} is a saved document, which cannot follow other files or another save. "
+            "Pass one, and pass it first."
         )
+    saved = next(filter(is_saved_document, paths[:1]), None)
+    files = paths[1:] if saved else paths
     config = None if saved else config_from(arguments)
     choices = {key: getattr(arguments, key) for key in ("encoding", "raw", "include", "exclude", "ignore")}
-    text, sources = read_files(paths, **choices) if paths and not saved else ("", [])
+    text, sources = read_files(files, **choices, follows_text=bool(saved)) if files else ("", [])
 
     # Only now, so that a bad file or setting is refused without the wait for torch.
     from infllm_plus import Document, load_model
@@ -68,11 +70,12 @@ def open_document(
     model, tokenizer = load_model(config)
     if not paths:
         return model, tokenizer, None
+    if files and check is not None:
+        check(model, tokenizer, text)
     if saved:
         document = with_prompt(Document.load(saved, model, tokenizer), arguments.system, None)
+        document = document.extend(text, sources) if files else document
     else:
-        if check is not None:
-            check(model, tokenizer, text)
         document = Document.read(model, tokenizer, text, sources=sources, system=arguments.system)
     if arguments.save is not None:
         document.save(arguments.save)

@@ -55,6 +55,17 @@ def print_ending(answer: "Answer") -> None:
         print_note("[The answer was cut. A higher --max-new-tokens allows more.]")
 
 
+def print_answer(answer: "Answer", passages: int) -> None:
+    """One of several, under its question."""
+    print_piece(f"> {answer.question}\n")
+    if answer.reasoning:
+        print_note(f"[Reasoning] {answer.reasoning}\n")
+    print_piece(answer.answer_prefix + answer.text)
+    print_ending(answer)
+    print_passages(answer, passages)
+    print(flush=True)
+
+
 def print_json(answer: "Answer") -> None:
     record = {"version": JSON_VERSION, "question": answer.question, "answer": answer.text, "is_cut": answer.is_cut}
     record |= {"reasoning": answer.reasoning} if answer.reasoning else {}

@@ -7,8 +7,8 @@ from typing import Any
 from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.document.answer import Answer, answer_of
 from infllm_plus.document.content import Content
-from infllm_plus.document.document import Document, with_prompt
-from infllm_plus.document.generation import generate_reply, prepare_reply
+from infllm_plus.document.document import Document, caught_up, with_prompt
+from infllm_plus.document.generation import generate_replies, prepare_replies
 from infllm_plus.document.reading import PrefixCache
 from infllm_plus.document.turn import Turn
 from infllm_plus.engine.patch import require_patch
@@ -82,18 +82,19 @@ class Chat:
         turn = Turn(prompt, self._content, messages, self._patch.sizes)
         generation |= {"max_new_tokens": max_new_tokens, "max_reasoning_tokens": max_reasoning_tokens}
         generation |= {"stream": stream, "stream_reasoning": stream_reasoning}
-        reply = prepare_reply(self._model, prompt, turn.cue, generation, prompt.template.stops)
+        replies = prepare_replies(self._model, prompt, turn.cue, generation, prompt.template.stops)
+        (reply,), context, question = replies.parsers, turn.ids[: turn.question_start], turn.ids[turn.question_start :]
         self._content.check_file()
         self._prefix.advance(turn.ids[: turn.lasting])
         try:
-            attended = generate_reply(self._model, self._prefix.cache, turn.ids, turn.question_start, reply)
+            (attended,) = generate_replies(self._model, self._prefix.cache, context, [question], replies, False)
             passages, length = turn.passages(attended)
         except KeyboardInterrupt:
-            if stream is not None and reply.parser.text:
-                self.messages += [message, reply.parser.message()]
+            if stream is not None and reply.text:
+                self.messages += [message, reply.message()]
             raise
-        self.messages += [message, reply.parser.message()]
-        return answer_of(reply.parser, messages[-1]["content"], passages, length)
+        self.messages += [message, reply.message()]
+        return answer_of(reply, messages[-1]["content"], passages, length)
 
     def stats(self) -> CacheStats:
         """The memory held between turns, the document's included. The latest turn is read when the next one comes."""
@@ -104,7 +105,7 @@ class Chat:
 
     def _start_from(self, document: Document | None, prompt: PromptFormat) -> None:
         self._content = Content("", (), int_array([]), int_array([])) if document is None else document._content
-        cache = MemoryCache(self._model) if document is None else document._cache
+        cache = MemoryCache(self._model) if document is None else caught_up(document)
         self._prefix, self._opening = PrefixCache(self._model, cache, self._content.ids, self._progress), prompt.opening
 
     def _conversation_with(self, message: Message) -> tuple[str | None, list[Message]]:

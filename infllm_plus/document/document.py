@@ -2,9 +2,10 @@
 
 import os
 import warnings
-from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,23 @@ from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.document import identity, storage
 from infllm_plus.document.answer import Answer, answer_of
 from infllm_plus.document.content import Content
-from infllm_plus.document.generation import as_tensor, generate_reply, prepare_reply
+from infllm_plus.document.generation import (
+    as_tensor,
+    can_share_a_batch,
+    generate_replies,
+    prepare_replies,
+    rows_that_fit,
+)
 from infllm_plus.document.passages import Extent, cut_passages
-from infllm_plus.document.reading import read_into
-from infllm_plus.engine.admission import admit
+from infllm_plus.document.reading import UNREAD_TOKENS, catch_up, read_document
 from infllm_plus.engine.patch import Patch, require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.files import Source, check_question, check_text
 from infllm_plus.hf.cache import CacheStats, MemoryCache
-from infllm_plus.plan.shape import Workload
 from infllm_plus.text.prompt import REJOINED_CHARACTERS, PromptFormat
 from infllm_plus.text.templates import Options, merged_options
 from infllm_plus.text.tokens import int_array
 
-# The last tokens are left for the question's call, since they may merge with what follows.
-UNREAD_TOKENS = 4
 _ANSWER_TOKENS = DefaultLimit(64)
 _CACHE_PREFIX = "cache."
 
@@ -61,7 +64,7 @@ class Document:
         options = merged_options(config.chat_template_kwargs, chat_template_kwargs)
         ids, starts = PromptFormat(tokenizer, config.conv_type, system, options).encode_document(text)
         content = Content(text, tuple(sources), ids, starts, system, options)
-        return cls(model, tokenizer, content, _read_on(MemoryCache(model), model, ids, progress))
+        return cls(model, tokenizer, content, read_document(model, ids, progress))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], model: Any, tokenizer: Any) -> "Document":
@@ -80,6 +83,21 @@ class Document:
         then, now = saved.get("configured_options") or {}, dict(require_patch(model).config.chat_template_kwargs or {})
         changes = {key: value for key, value in now.items() if (key, value) not in then.items()}
         return with_prompt(cls(model, tokenizer, content, cache), None, changes)
+
+    def extend(self, text: str, sources: Sequence[Source] = (), *, progress: bool = True) -> "Document":
+        """A new document for `self.text + text`, as `read` would give it. The two share their stored blocks.
+
+        `sources` count from the start of `text`. Up to the first of them, it continues this document's last source.
+        """
+        old = self._content
+        check_text(text, "The new text", may_be_blank=True)
+        check_text(whole := old.text + text, "The document")
+        old.check_file()
+        kept, ids, starts = self._format.encode_extension(old.text, old.ids, old.starts, text)
+        moved = tuple(replace(source, start=len(old.text) + source.start) for source in sources)
+        content = replace(old, text=whole, sources=old.sources + moved, ids=ids, starts=starts)
+        cache = read_document(self._model, ids, progress, self._cache, kept)
+        return Document(self._model, self._tokenizer, content, cache)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write to a new or empty folder, or replace an earlier save there atomically."""
@@ -115,21 +133,37 @@ class Document:
 
         `max_reasoning_tokens` gives reasoning a budget beside `max_new_tokens`. Other keywords go to `generate()`.
         """
-        check_question(question, answer_prefix)
-        self._content.check_file()
-        content, prompt = self._content, self._format.varied(None, chat_template_kwargs)
-        if prompt.opening != self._format.opening:
-            raise InputError(
-                "These chat_template_kwargs change the text before the document, which is already read. "
-                "Give them to Document.read instead."
-            )
         generation |= {"max_new_tokens": max_new_tokens, "max_reasoning_tokens": max_reasoning_tokens}
         generation |= {"stream": stream, "stream_reasoning": stream_reasoning}
-        reply = prepare_reply(self._model, prompt, prompt.cue(answer_prefix), generation, prefix=answer_prefix)
-        kept, question_ids = prompt.encode_question(self.text, content.ids, question, answer_prefix, _room(self._patch))
-        attended = generate_reply(self._model, self._cache, content.ids[:kept] + question_ids, kept, reply)
-        passages = cut_passages(self.text, [self._in_characters(extent, kept) for extent in attended], content.sources)
-        return answer_of(reply.parser, question, passages, len(self.text), answer_prefix)
+        (answer,) = self._answers([question], answer_prefix, chat_template_kwargs, generation)
+        return answer
+
+    def ask_many(
+        self,
+        questions: Iterable[str],
+        max_new_tokens: int = _ANSWER_TOKENS,
+        answer_prefix: str = "",
+        *,
+        on_answer: Callable[[Answer], object] | None = None,
+        max_reasoning_tokens: int | None = None,
+        chat_template_kwargs: Options | None = None,
+        **generation: Any,
+    ) -> list[Answer]:
+        """What `ask` gives for each question, in batches that fit the budgets. `on_answer` gets them as they come.
+
+        Under sampling, beam search and options that look at the prompt's ids, a batch holds one question.
+        """
+        if isinstance(questions, str) or not isinstance(questions, Iterable):
+            raise InputError("ask_many takes a list of questions. For one question, call ask.")
+        if generation.keys() & {"stream", "stream_reasoning"}:
+            raise InputError("ask_many cannot stream. Pass on_answer to get each answer when it is ready, or call ask.")
+        generation |= {"max_new_tokens": max_new_tokens, "max_reasoning_tokens": max_reasoning_tokens}
+        answers = []
+        for answer in self._answers(list(questions), answer_prefix, chat_template_kwargs, generation):
+            answers.append(answer)
+            if on_answer is not None:
+                on_answer(answer)
+        return answers
 
     @property
     def text(self) -> str:
@@ -146,6 +180,34 @@ class Document:
 
     def __repr__(self) -> str:
         return f"Document({len(self.text):,} characters, {self.tokens:,} tokens)"
+
+    def _answers(
+        self, questions: list[str], prefix: str, options: Options | None, generation: dict[str, Any]
+    ) -> Iterator[Answer]:
+        """Every question is checked before the first is answered."""
+        for question in questions:
+            check_question(question, prefix)
+        model, content, prompt = self._model, self._content, self._format.varied(None, options)
+        if prompt.opening != self._format.opening:
+            raise InputError(
+                "These chat_template_kwargs change the text before the document, which is already read. "
+                "Give them to Document.read instead."
+            )
+        prepare = partial(prepare_replies, model, prompt, prompt.cue(prefix), generation, prefix=prefix)
+        encoded = [prompt.encode_question(self.text, content.ids, own, prefix, _room(self._patch)) for own in questions]
+        unanswered, is_batched = iter(questions), len(questions) > 1 and can_share_a_batch(model, generation)
+        # A question's first token may merge with the document's last, so not all follow the same `kept` tokens.
+        for kept, alike in groupby(encoded, lambda entry: entry[0]):
+            context, waiting = content.ids[:kept], [ids for _, ids in alike]
+            while waiting:
+                content.check_file()
+                rows = rows_that_fit(model, self._cache, context, waiting, prepare()) if is_batched else 1
+                batch, waiting, replies = waiting[:rows], waiting[rows:], prepare(rows=rows)
+                attended = generate_replies(model, self._cache, context, batch, replies, is_document=True)
+                for reply, extents in zip(replies.parsers, attended, strict=True):
+                    extents = [self._in_characters(extent, kept) for extent in extents]
+                    passages = cut_passages(self.text, extents, content.sources)
+                    yield answer_of(reply, next(unanswered), passages, len(self.text), prefix)
 
     def _in_characters(self, extent: Extent, question_start: int) -> Extent:
         start = self._content.character_at(extent.start) if extent.start else 0
@@ -168,8 +230,17 @@ def with_prompt(document: Document, system: str | None, options: Options | None,
         )
         ids, starts = prompt.encode_document(content.text)
         content = replace(content, ids=ids, starts=starts, file=None)
-        cache = _read_on(MemoryCache(model), model, ids, progress)
+        cache = read_document(model, ids, progress)
     return Document(model, document._tokenizer, content, cache)
+
+
+def caught_up(document: Document) -> MemoryCache:
+    """The cache on which a question about `document` starts. It must not be changed."""
+    if document._cache.get_seq_length() >= document.tokens - UNREAD_TOKENS:
+        return document._cache
+    document._content.check_file()
+    catch_up(cache := document._cache.fork(), document._model, document._content.ids)
+    return cache
 
 
 def check_question_fits(model: Any, tokenizer: Any, text: str, question: str, answer_prefix: str) -> None:
@@ -181,11 +252,3 @@ def check_question_fits(model: Any, tokenizer: Any, text: str, question: str, an
 
 def _room(patch: Patch) -> int | None:
     return patch.sizes.n_local if patch.setup.method.is_bounded else None
-
-
-def _read_on(cache: MemoryCache, model: Any, ids: array, progress: bool) -> MemoryCache:
-    """`cache` holds the first of a document's `ids`, in whole steps."""
-    patch, held = require_patch(model), cache.get_seq_length()
-    admit(patch, patch.setup, Workload(((held, len(ids)),), rows=2))  # A question gets a window of its own.
-    read_into(cache, model, ids[held:-UNREAD_TOKENS], progress)
-    return cache

@@ -1,5 +1,6 @@
 """Reading tokens into a cache, so that what it holds depends on the tokens alone."""
 
+import warnings
 from array import array
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -15,6 +16,9 @@ from infllm_plus.errors import CacheError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, state_of
 from infllm_plus.plan.shape import Workload
 from infllm_plus.text.prompt import shared_length
+
+# A document's last tokens are left for the question's call, since they may merge with what follows.
+UNREAD_TOKENS = 4
 
 
 def read_into(
@@ -42,6 +46,45 @@ def read_into(
             bar.update(end - start)
             if after_piece:
                 after_piece(cache)
+
+
+def read_document(
+    model: Any, ids: array, progress: bool, start: MemoryCache | None = None, kept: int = 0
+) -> MemoryCache:
+    """A cache for a document's `ids`. The first `kept` of them are also those of `start`, which is left as it is.
+
+    A longer document would read the last, partial step again as part of a whole one. So a cache that cannot take
+    that step back exactly stops before it, and leaves it to `catch_up`.
+    """
+    patch = require_patch(model)
+    step, end = patch.sizes.exc_block_size, max(0, len(ids) - UNREAD_TOKENS)
+    held = 0 if start is None else min(kept, start.get_seq_length(), end) // step * step
+    admit(patch, patch.setup, Workload(((held, len(ids)),), rows=2))  # A question gets a window of its own.
+    cache = MemoryCache(model) if start is None else fork_at(start, model, held)
+    edge = end - end % step
+    read_into(cache, model, ids[cache.get_seq_length() : edge], progress and held < edge)
+    if edge < end and (not edge or _can_take_back(cache, model, ids[edge:end])):
+        read_into(cache, model, ids[edge:end], progress and held == edge)
+    return cache
+
+
+def catch_up(cache: MemoryCache, model: Any, ids: array) -> None:
+    """Read what `cache` lacks of a document's `ids`, but for the last few."""
+    if missing := ids[cache.get_seq_length() : -UNREAD_TOKENS]:
+        read_into(cache, model, missing, progress=False)
+
+
+def fork_at(cache: MemoryCache, model: Any, length: int) -> MemoryCache:
+    """A fork of at most `length` tokens. It is empty if `cache` cannot go back that far."""
+    fork = cache.fork()
+    if length >= fork.get_seq_length() or _crop(fork, length):
+        return fork
+    warnings.warn(
+        "The new text changes how the document's end is read, and this cache cannot go back that far, "
+        "so the whole document is being read again.",
+        stacklevel=1,
+    )
+    return MemoryCache(model)
 
 
 class PrefixCache:
@@ -100,6 +143,14 @@ class PrefixCache:
         if position < first or ids[:first] != self._origin_ids:
             first = 0
         return position - (position - first) % self._patch.sizes.exc_block_size
+
+
+def _can_take_back(cache: MemoryCache, model: Any, ids: array) -> bool:
+    if require_patch(model).config.kv_dtype:  # A crop would bring blocks back into the window rounded.
+        return False
+    trial = cache.fork()
+    read_into(trial, model, ids, progress=False)
+    return _crop(trial, cache.get_seq_length())
 
 
 def _crop(cache: MemoryCache, length: int) -> bool:

@@ -40,8 +40,8 @@ class Source:
 
     def body_start(self, text: str) -> int:
         """The character of `text` after the heading, if any, that `read_files` gave the file."""
-        heading = _heading(self.name, is_first=not self.start)
-        return self.start + len(heading) * text.startswith(heading, self.start)
+        headings = (_heading(self.name, is_first) for is_first in (True, False))
+        return self.start + next((len(heading) for heading in headings if text.startswith(heading, self.start)), 0)
 
 
 def read_text(path: PathLike, encoding: str | None = None, *, raw: bool = False) -> str:
@@ -57,11 +57,13 @@ def read_files(
     include: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
     ignore: bool = True,
+    follows_text: bool = False,
 ) -> tuple[str, list[Source]]:
     """Several files and folders as one text. With more than one file, each is headed by its name.
 
     `include` and `exclude` are patterns as in .gitignore, and `ignore=False` disregards that file. The three choose
     among a folder's files; a file that is named is always read. Warnings say what was skipped.
+    `follows_text` is for `Document.extend`: the first file is then set off and headed like any later one.
     """
     paths = [paths] if isinstance(paths, str | os.PathLike) else paths
     include, exclude = ([patterns] if isinstance(patterns, str) else patterns for patterns in (include, exclude))
@@ -72,7 +74,7 @@ def read_files(
     length, converted = 0, []
     for path, from_folder in files:
         try:
-            parts = _read_parts(path, encoding, raw, among_others=len(files) > 1)
+            parts = _read_parts(path, encoding, raw, among_others=len(files) > 1 or follows_text)
         except (InputError, MissingDependencyError) as error:
             if not from_folder:
                 raise
@@ -84,7 +86,7 @@ def read_files(
             continue
         if from_folder and not parts[0][1].has_lines and markup.kind_of(_name(path)) not in markup.ARCHIVES:
             converted.append(path)
-        heading = _heading(_name(path), is_first=not texts) if len(files) > 1 else ""
+        heading = _heading(_name(path), not (texts or follows_text)) if len(files) > 1 or follows_text else ""
         for text, source in parts:
             sources.append(replace(source, start=length))
             texts.append(heading + text)

@@ -111,6 +111,9 @@ def make_call(state: BatchState, job: Job, request: Request) -> Call:
     must_select = generation is not None and (generation.question_tokens or not job.sequence.method.is_answering)
     if prompt == 1 and not request.read_only and not must_select:
         prompt = 0
+    question = generation.question_tokens if generation else None
+    if generation is not None and question and job.columns is not None:  # Padding is no part of a row's question.
+        question = prompt - job.tokens_before(generation.prompt_end - state.columns - question)
     if undo_from is not None:
         undo_from = max(undo_from, generation.prompt_end if generation else 0) - sum(map(len, job.padding))
     return Call(
@@ -120,7 +123,7 @@ def make_call(state: BatchState, job: Job, request: Request) -> Call:
         is_decoding=count == 1 or state.is_generating,
         tally=state.tally,
         read_only=request.read_only,
-        question_tokens=generation.question_tokens if generation else None,
+        question_tokens=question,
         undo_from=undo_from,
         report=partial(state.report, job.numbers) if state.traces else None,
         report_queries=state.report_queries,

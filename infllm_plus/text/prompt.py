@@ -107,6 +107,12 @@ class PromptFormat:
         in_place.clip(trimmed, out=in_place)  # The opening's tokens stand at the start.
         return ids, starts
 
+    def encode_extension(self, text: str, ids: array, starts: array, more: str) -> tuple[int, array, array]:
+        """`encode_document(text + more)`, given that of `text`, and how many of the `ids` stay as they are."""
+        kept, new_ids, from_the_end = self.encode_sequel(text, ids, [Piece(more, is_literal=True)])
+        new_starts = (np.asarray(from_the_end) + len(text) + len(more)).clip(starts[0])
+        return kept, ids[:kept] + new_ids, starts[:kept] + int_array(new_starts)
+
     def encode_question(
         self, text: str, ids: Sequence[int], question: str, answer_prefix: str, n_local: int | None = None
     ) -> tuple[int, array]:

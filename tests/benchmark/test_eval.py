@@ -98,7 +98,7 @@ def test_a_category_has_an_interval_and_so_has_its_difference(tmp_path, capsys):
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows allows no such names")
 def test_a_folders_name_stays_text_in_a_table_and_a_terminal(tmp_path, capsys):
-    name = "a|b <i>*c*</i> [d](e) _f_ &lt; `g` h_i\x1b[2J\n\\"
+    name = "a|b <i>*c* [d](e) _f_ &lt; `g` h_i\x1b[2J\n\\"
     evaluate(*(folder_with(tmp_path / own, qasper=[row(True)]) for own in ("plain", name)))
     output = capsys.readouterr().out
     page = pytest.importorskip("markdown_it").MarkdownIt().enable("table").render(output)

@@ -113,7 +113,7 @@ def test_a_run_records_its_code_and_weights_and_resumes_under_no_others(inputs, 
 def test_each_row_has_its_own_time_and_peak_memory(inputs, tmp_path, monkeypatch):
     def answer(self, task, recipe, example):
         time.sleep(0.05)
-        return {"pred": str(len(b"x" * (100 << 20) * (example.index == 1)))}
+        return {"pred": str(len(b"x" * (100 << 20 if example.index == 1 else 0)))}
 
     monkeypatch.setattr(Answerer, "answer", answer)
     pred.main(arguments(inputs, tmp_path, "--limit", "3"))
@@ -156,7 +156,7 @@ def test_bm25_keeps_the_passage_that_truncation_cuts(inputs, tmp_path, monkeypat
     row = {"context": f"{filler}{fact} {filler}", "input": "Whose zebra?", "answers": ["Ada"]}
     rows = [row, row | {"context": fact}, row | {"input": ""}, row | {"context": ". " * 200}, row | {"input": filler}]
     write_rows(data / "longbench/hotpotqa.jsonl", rows)
-    monkeypatch.setattr(Answerer, "_generate", lambda _, recipe, ids, cache: prompts.append(ids) or "")
+    monkeypatch.setattr(Answerer, "_generate", lambda _, recipe, ids, cache, reply: prompts.append(ids))
     assert pred.main(arguments(data, tmp_path / "out", "--bm25", "max_len=200")) == pred.ROWS_FAILED
 
     cut, short = map(tiny_tokenizer().decode, prompts)

@@ -66,6 +66,27 @@ def test_a_file_standard_input_and_a_saved_document_give_the_librarys_answer(
             assert passages == [(p.start, p.text, source) for p in answer.passages]
 
 
+def test_a_saved_document_grows_in_its_own_folder_as_if_all_files_were_read_at_once(tmp_path, model_options, capsys):
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / name).write_text(f"The ship of {name}\nsails.\n" * 3)
+    expected = answers(capsys, "book.txt", "a.txt", "b.txt", "-q", "Who?", *model_options)
+    answers(capsys, "book.txt", "a.txt", "--save", "saved", *model_options)
+    for files in (["saved", "b.txt", "--save", "saved"], ["saved"]):
+        (record,) = answers(capsys, *files, "-q", "Who?")
+        assert record["answer"] == expected[0]["answer"]
+        assert record["passages"] == [
+            p | {"score": pytest.approx(p["score"], abs=1e-4)} for p in expected[0]["passages"]
+        ]
+
+
+def test_repeated_questions_are_printed_in_order_as_each_is_alone(model_options, capsys):
+    def printed(*questions):
+        assert main(["ask", "book.txt", *questions, "--max-new-tokens=4", "--answer-prefix=It", *model_options]) == 0
+        return capsys.readouterr().out
+
+    assert printed("-qWho?", "-qWhy so?") == f"> Who?\n{printed('-qWho?')}\n> Why so?\n{printed('-qWhy so?')}\n"
+
+
 def test_a_saved_document_answers_alike_from_another_folder(tmp_path, model_options, capsys, monkeypatch):
     shutil.copytree(model_options[1], tmp_path / "tiny")
     options = [*model_options, "--model", "./tiny", "--set=retrieval_layers=[0]", "--save", "saved"]
@@ -152,7 +173,7 @@ def test_control_characters_do_not_reach_the_terminal():
         (["ask", "image.png", "-q", "Who?"], "binary file"),
         (["ask", "book.txt", "--save", "."], "holds other files"),
         (["ask", "book.txt", "-q", "Who?", "--set", "top_k=2"], "topk"),
-        (["ask", "book.txt", "saved", "-q", "Who?"], "Pass it alone"),
+        (["ask", "book.txt", "saved", "-q", "Who?"], "pass it first"),
         (["ask", "saved", "-q", "Who?"], "truncated"),
         (["demo", "--file", "empty.txt"], "empty.txt is empty"),
         (["calibrate", "--file", "empty.txt", "--encoding", "cp1252"], "empty.txt is empty"),

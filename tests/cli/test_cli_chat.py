@@ -11,6 +11,7 @@ from prompt_toolkit.input import create_pipe_input
 
 from infllm_plus import Chat, Document, load_model
 from infllm_plus.cli import main
+from infllm_plus.text.reply import ReplyParser
 from tests.support.chats import forced, turns
 from tests.support.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
 from tests.support.documents import SIZES, TEXT
@@ -210,11 +211,11 @@ def test_a_second_ctrl_c_neither_drops_the_turn_nor_ends_the_chat(chat, prompts,
         def pressed(*arguments):
             if len(prompts) == 1:
                 signal.raise_signal(signal.SIGINT)
-            function(*arguments)
+            return function(*arguments)
 
         return pressed
 
-    monkeypatch.setattr(Chat, "_keep", under_ctrl_c(Chat._keep))
+    monkeypatch.setattr(ReplyParser, "message", under_ctrl_c(ReplyParser.message))
     monkeypatch.setattr("infllm_plus.cli.chat.print_note", under_ctrl_c(print))
     handler = signal.getsignal(signal.SIGINT)
     chat(["stop", "b"])
@@ -222,6 +223,6 @@ def test_a_second_ctrl_c_neither_drops_the_turn_nor_ends_the_chat(chat, prompts,
 
 
 def test_a_real_ctrl_c_stops_an_answer(chat, prompts, monkeypatch):
-    monkeypatch.setattr("infllm_plus.cli.conversation.print_piece", lambda text: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr("infllm_plus.cli.printing.print_piece", lambda text: signal.raise_signal(signal.SIGINT))
     chat(["a", "b"])
     assert texts(prompts[-1]) == ["a", "o", "b"]
