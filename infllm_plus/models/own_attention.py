@@ -49,7 +49,7 @@ class _OwnAttention(Watcher):
     def __init__(self, hf_config: Any, observe: Observer) -> None:
         self._config, self._observe = hf_config, observe
 
-    def watch(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
+    def watch(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
         self._observe(module.layer_idx, query, key, value, kwargs.get("scaling") or query.shape[-1] ** -0.5)
         eager = sys.modules[type(module).__module__].eager_attention_forward
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(self._config._attn_implementation, eager)
