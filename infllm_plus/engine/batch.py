@@ -11,7 +11,7 @@ from torch import Tensor
 from infllm_plus.engine.finite import sample
 from infllm_plus.engine.patch import Patch
 from infllm_plus.engine.sequence import Sequence
-from infllm_plus.methods.step import Chunk, Step
+from infllm_plus.methods.step import Chunk, Phase, Step
 from infllm_plus.ops.partial import Scoring
 from infllm_plus.retrieval.heads import Queries
 
@@ -48,18 +48,21 @@ class BatchAttention:
         scoring, device = self._patch.with_slopes(scoring, queries), queries.device.type
         if not queries.dtype == keys.dtype == values.dtype:  # Norms under autocast return float32.
             queries, keys = queries.to(values.dtype), keys.to(values.dtype)
-        self.keep_queries(layer, queries, scoring.scale)
+        self.keep_queries(layer, queries, scoring.scale, keys)
         states = (queries, keys, values)
         with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
             results = [result for part in self._batch for result in _attend(part, layer, states, scoring)]
         self.layers_seen += 1
         return (results[0].contiguous() if len(results) == 1 else torch.cat(results)).type_as(queries)
 
-    def keep_queries(self, layer: int, queries: Tensor, scale: float) -> None:
+    def keep_queries(self, layer: int, queries: Tensor, scale: float, keys: Tensor | None = None) -> None:
         for part, kept in zip(self._batch, self.queries, strict=True):
             if layer in part.chunk.query_layers:
                 wanted, shift = part.chunk.query_positions, part.tokens.start - part.chunk.start
-                kept[layer] = Queries(queries[:, wanted.start + shift : wanted.stop + shift].clone(), scale)
+                own = slice(wanted.start + shift, wanted.stop + shift)
+                is_unmarked = part.chunk.phase is Phase.PROBE and part.chunk.call.question_tokens is None
+                own_keys = keys[:, own].clone() if is_unmarked and keys is not None else None
+                kept[layer] = Queries(queries[:, own].clone(), scale, own_keys)
 
 
 def _attend(part: Part, number: int, states: tuple[Tensor, ...], scoring: Scoring) -> list[Tensor]:

@@ -39,7 +39,10 @@ class StockRunner:
         assert chunk.rows is not None
 
         def keep(layer: int, queries: Tensor, keys: Tensor, scale: float) -> None:
-            seen[layer] = Queries(keys if chunk.wants_keys else queries[0, :, chunk.query_positions.start :], scale)
+            first = chunk.query_positions.start
+            seen[layer] = (
+                Queries(keys, scale) if chunk.wants_keys else Queries(queries[0, :, first:], scale, keys[0, :, first:])
+            )
 
         samples = watch_layers(self._patch, chunk.rows, chunk.query_layers, keep)
         return Output(part.sequence, chunk, [seen[max(seen)].states], None, seen, samples)

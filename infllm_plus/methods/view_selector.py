@@ -118,7 +118,7 @@ class ViewSelector:
         """Those of `next_probe`."""
         own, probe, blocks = self._selection, self.next_probe(), self.blocks_wanted
         assert own is not None and probe is not None
-        layers = index.searchable(blocks, {layer: states for layer, (states, _) in queries.items()})
+        layers = index.searchable(blocks, {layer: own.states for layer, own in queries.items()})
         centres = self._states[-1].centres if own.question is None else None
         before = self._sizes.block_start(blocks)
         scores = score_blocks(self._setup.retriever, queries, layers, before, probe.is_known, centres)

@@ -23,10 +23,13 @@ class Queries(NamedTuple):
 
     states: Tensor  # [heads, tokens, head_dim]
     scale: float
+    keys: Tensor | None = None  # [KV heads, tokens, head_dim], for finding where a question starts among these tokens.
 
 
 def join_queries(parts: Iterable[Queries]) -> Queries:
     *earlier, last = parts  # After a crop, the earlier ones may be on the host.
+    if not earlier:
+        return last
     return Queries(torch.cat([*(part.states.to(last.states.device) for part in earlier), last.states], 1), last.scale)
 
 

@@ -61,7 +61,10 @@ class History:
             queries = {layer: Queries(slab.tensor, scale) for layer, (slab, scale) in kept.items()}
             self._waiting = ((first, queries),) if kept else ()
         self._waiting = tuple(
-            (start, {layer: Queries(states[:, : length - start], scale) for layer, (states, scale) in queries.items()})
+            (
+                start,
+                {layer: Queries(states[:, : length - start], scale) for layer, (states, scale, _) in queries.items()},
+            )
             for start, queries in self._waiting
             if start < length
         )

@@ -9,6 +9,7 @@ from torch.nn.functional import max_pool1d, pad
 
 from infllm_plus.config import Config
 from infllm_plus.retrieval.heads import Head, Queries, context_queries, word_queries
+from infllm_plus.retrieval.question import question_weights
 from infllm_plus.retrieval.retriever import Indexed, Retriever
 
 _CONTEXT_WEIGHT = 0.5
@@ -17,8 +18,6 @@ _EVIDENCE_THRESHOLD = 20
 _POOLED_BLOCKS = (3, 7)
 # What a block inherits from the one before it and the one after it. An answer mostly follows the question's words.
 _FROM_PREVIOUS, _FROM_NEXT = 0.5, 0.25
-# Guesses (length, sharpness) at a question: the token `age` before the end weighs 1 / (1 + (age / length)^sharpness).
-_LIKELY_QUESTIONS = ((20, 4), (44, 8))
 _MOST_LOGITS = 1 << 20
 _BUDGET_FOR_A_LOGIT = 256  # A round may hold one logit for each this many bytes of device_memory.
 
@@ -50,25 +49,21 @@ def score_blocks(
     would give poor `centres` of their own, so a renewal passes the question's.
     """
     scan, like = _Scan(retriever, queries, layers, before), next(iter(queries.values())).states
-    ages = torch.arange(like.shape[1] - 1, -1, -1, dtype=torch.float32, device=like.device)
-    guesses = [1 / (1 + (ages / length) ** sharpness) for length, sharpness in _LIKELY_QUESTIONS]
-    weights = torch.ones_like(ages)[None] if start_is_known else torch.stack(guesses)
+    weights = (
+        like.new_ones(like.shape[1], dtype=torch.float32) if start_is_known else question_weights(retriever, queries)
+    )
+    shares, words = weights / weights.sum(), {head: x for head, x in scan.states.items() if head.is_word_head}
+    means = centres or {head: shares.to(x.device) @ x.float() for head, x in words.items()}
 
     def for_context(head: Head) -> Tensor:
         rope, scale = retriever.ropes[head.layer], queries[head.layer].scale
         return context_queries(scan.states[head], rope, scale, retriever.trained_window)
 
-    scores, all_centres = _CONTEXT_WEIGHT * scan.evidence(for_context, weights, of_word_heads=False), []
-    for guess, own in enumerate(weights):
-        mean = {head: own.to(x.device) @ x.float() for head, x in scan.states.items() if head.is_word_head}
-        all_centres.append(centres or {head: centre / own.sum().to(centre.device) for head, centre in mean.items()})
+    def for_words(head: Head) -> Tensor:
+        return word_queries(scan.states[head], means[head], retriever.ropes[head.layer], queries[head.layer].scale)
 
-        def for_words(head: Head) -> Tensor:
-            rope, scale = retriever.ropes[head.layer], queries[head.layer].scale
-            return word_queries(scan.states[head], all_centres[-1][head], rope, scale)
-
-        scores[guess] += scan.evidence(for_words, own[None], of_word_heads=True)[0]
-    return Scores(scores.amax(0).cpu(), all_centres[0])
+    scores = _CONTEXT_WEIGHT * scan.evidence(for_context, weights, of_word_heads=False)
+    return Scores((scores + scan.evidence(for_words, weights, of_word_heads=True)).cpu(), means)
 
 
 class _Scan:
@@ -88,12 +83,12 @@ class _Scan:
                 self._windows[number] = list(layer.index().encode(_as_blocks(keys, sizes.block_size), layer.backend))
 
     def evidence(self, prepare: Callable[[Head], Tensor], weights: Tensor, of_word_heads: bool) -> Tensor:
-        """For each row of `weights` [guesses, queries], the standardised evidence of one kind: [guesses, blocks]."""
-        total = weights.new_zeros(len(weights), self._blocks)
+        """The standardised evidence of one kind of head, [blocks], with a weight for each query."""
+        total = weights.new_zeros(self._blocks)
         heads = [head for head in self._retriever.heads or () if head.is_word_head == of_word_heads]
         own = {head: prepare(head).to(self.states[head].dtype) for head in heads if head in self.states}
-        for some in self._rounds(weights.shape[1]) if heads else ():
-            logits = weights.new_zeros(self._blocks, weights[:, some].shape[1])
+        for some in self._rounds(len(weights)) if heads else ():
+            logits = weights.new_zeros(self._blocks, len(weights[some]))
             for head, queries in own.items():
                 layer = self._layers[head.layer]
                 logits += layer.index().logits(head, queries[some], self._windows[head.layer], layer.backend).to(total)
@@ -103,9 +98,9 @@ class _Scan:
             pooled = found.clone()
             for width in _POOLED_BLOCKS:
                 pooled += max_pool1d(found, width, stride=1, padding=width // 2)
-            total += (weights[:, some, None] * pooled).sum(1)
-        total = total + _FROM_PREVIOUS * pad(total[:, :-1], (1, 0)) + _FROM_NEXT * pad(total[:, 1:], (0, 1))
-        deviation, mean = torch.std_mean(total, 1, correction=0, keepdim=True)
+            total += (weights[some, None] * pooled).sum(0)
+        total = total + _FROM_PREVIOUS * pad(total[:-1], (1, 0)) + _FROM_NEXT * pad(total[1:], (0, 1))
+        deviation, mean = torch.std_mean(total, correction=0)
         return (total - mean) / deviation.clamp_min(1e-6)
 
     def _rounds(self, queries: int) -> Iterator[slice]:

@@ -124,14 +124,25 @@ class NaiveModel:
 
     def _question_scores(self, start, end, fading):
         """A score for each evicted block, and then for each of the window before `start`."""
-        asking, ages = list(range(start, end)), torch.arange(end - start).flip(0)
-        guesses = [1 / (1 + (ages / 20) ** 4), 1 / (1 + (ages / 44) ** 8)] if fading else [torch.ones(len(asking))]
-        self.centres = self._centres(asking, guesses[0])
-        scores = [self._score(start, asking, weights, self._centres(asking, weights)) for weights in guesses]
+        asking, self.heads = list(range(start, end)), self.heads or calibrated_heads(self.model, self.config)
+        weights = self._chances_of_asking(asking) if fading else torch.ones(len(asking))
+        self.centres = self._centres(asking, weights)
+        scores = [self._score(start, asking, weights, self.centres)]
         if fading and self.config.question_first:
             even = torch.ones(len(self.read_initial))
             scores.append(self._score(start, self.read_initial, even, self._centres(self.read_initial, even)))
         return torch.stack(scores).amax(0)
+
+    def _chances_of_asking(self, tokens):
+        places, levels = torch.arange(len(tokens)), []
+        for layer in (self.host.layers[number] for number in {head.layer for head in self.heads}):
+            queries, keys = (layer.rotate(states[:, tokens], places) for states in (layer.queries, layer.keys))
+            attention = (queries @ keys.mT * layer.scaling).where(places <= places[:, None], -torch.inf).softmax(2)
+            levels.append(attention[:, -8:].sum((0, 1)).log())
+        level = sum(levels) / len(levels)
+        signs_of_text = (level[-16:].median() - 1.75 - level).clamp(-1, 1)
+        starts = torch.stack([signs_of_text[:start].sum() for start in places]).softmax(0)
+        return torch.stack([starts[: place + 1].sum() for place in places]) / (1 + (places.flip(0) / 64) ** 8)
 
     def _renewed_scores(self, first_asking):
         asking, evicted = list(range(first_asking, self.seen)), self._evicted()
