@@ -6,7 +6,7 @@ set -uo pipefail
 ROOT="$(CDPATH="" cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 USAGE="usage: scripts/gpu_check.sh [OPTIONS] [FOLDER]     (default: results/gpu)
   --tiny             tiny models and one check, which run on a CPU too
-  --sections LIST    some of doctor,128k,checks,1m, in the order given (default: all, in this order)
+  --sections LIST    some of doctor,128k,checks,reread,1m, in the order given (default: all, in this order)
   --check PART       only the checks that have this in their name; repeatable
   --contenders LIST  those of the section 128k (default: config,unpatched,all-miss,no-graphs)
   --seconds N        the most that the whole run may take, from 60 (default: 540)"
@@ -17,7 +17,7 @@ refuse() {
 }
 
 tiny="" folder="" seconds=540 checks=()
-sections=(doctor 128k checks 1m) contenders=config,unpatched,all-miss,no-graphs
+sections=(doctor 128k checks reread 1m) contenders=config,unpatched,all-miss,no-graphs
 while [ $# -gt 0 ]; do
     case "$1" in
     --help) echo "$USAGE" && exit 0 ;;
@@ -38,7 +38,7 @@ while [ $# -gt 0 ]; do
     shift
 done
 for name in "${sections[@]}"; do
-    [[ "$name" =~ ^(doctor|128k|checks|1m)$ ]] || refuse "there is no section '$name'."
+    [[ "$name" =~ ^(doctor|128k|checks|reread|1m)$ ]] || refuse "there is no section '$name'."
 done
 [[ "$seconds" =~ ^[1-9][0-9]{0,5}$ ]] && ((seconds >= 60)) || refuse "--seconds is $seconds. Give a whole number from 60."
 
@@ -55,12 +55,15 @@ if [ -n "$tiny" ]; then
     job=(--shape tiny --new_tokens 40 --dtypes float32)
     short=(Speed tiny --lengths 600)
     long=("Speed with an int8 store" tiny-int8 --lengths 1200 "retrieval_layers=[1]")
+    reread=("Speed under reread" tiny-reread --lengths 1200)
     [ ${#checks[@]} -gt 0 ] || checks=("past its range")
 else
     # The sizes of configs/llama3.yaml, given here because reading YAML takes further packages.
     job=(--shape llama-3-8b --new_tokens 256 --turn_tokens 256 --dtypes bfloat16 --decode_seconds 5
         n_init=128 n_local=4096 block_size=64 topk=56 exc_block_size=256 chunk_size=2048 cuda_graphs=true)
     short=("Speed at 128K tokens" 128k --lengths 128k --timeout 100)
+    # The target on an H100 is 20 s. The heads are some of those published for Llama-3.1-8B, and need 14 layers.
+    reread=("Speed under reread at 1M tokens" reread --lengths 1m read_layers=14 "retrieval_heads=[8.11,13.18,13.21]")
     long=("Speed at 1M tokens" 1m --lengths 1m)
 fi
 
@@ -123,6 +126,7 @@ for index in "${!sections[@]}"; do
         speed "${short[@]}" --contenders "$contenders"
         timings="$folder/${short[1]}/speed.json"
         ;;
+    reread) speed "${reread[@]}" type=reread --contenders config ;;
     1m) speed "${long[@]}" --contenders all-miss kv_dtype=int8 ;;
     esac
 done

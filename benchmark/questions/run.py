@@ -205,4 +205,6 @@ class Run:
 
 def _evidence_scores(question: Question, found: Retrieval) -> dict[str, float]:
     scores = {f"recall@{budget}": evidence_recall(question.evidence, own) for budget, own in found.selected.items()}
+    if len(question.evidence) > 1:
+        scores |= {f"all@{budget}": float(scores[f"recall@{budget}"] == 1) for budget in found.selected}
     return scores | {"first_passage": float(evidence_recall(question.evidence, [found.first_passage]) > 0)}

@@ -15,7 +15,7 @@ from infllm_plus.retrieval.retriever import Retriever
 
 _ATTENDING_TOKENS = 8
 _SURELY_QUESTION = 16  # The last tokens, whose median attention is taken as the question's.
-_LOG_GAP = 1.75  # A token with this much less log attention than that counts as text.
+_LOG_GAP = 2.0  # A token with this much less log attention than that counts as text.
 # Whatever the attention says, a token `age` before the end weighs at most 1 / (1 + (age / length)^sharpness).
 _LONG_QUESTION, _SHARPNESS = 64, 8
 

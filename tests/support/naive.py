@@ -140,7 +140,7 @@ class NaiveModel:
             attention = (queries @ keys.mT * layer.scaling).where(places <= places[:, None], -torch.inf).softmax(2)
             levels.append(attention[:, -8:].sum((0, 1)).log())
         level = sum(levels) / len(levels)
-        signs_of_text = (level[-16:].median() - 1.75 - level).clamp(-1, 1)
+        signs_of_text = (level[-16:].median() - 2 - level).clamp(-1, 1)
         starts = torch.stack([signs_of_text[:start].sum() for start in places]).softmax(0)
         return torch.stack([starts[: place + 1].sum() for place in places]) / (1 + (places.flip(0) / 64) ** 8)
 
