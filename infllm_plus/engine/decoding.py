@@ -69,11 +69,13 @@ class _Addressed:
         self._patch, self._ropes, self._addresses = patch, ropes, addresses
         self.queries: dict[int, Queries] = {}
         self.layers_seen = 0
+        retriever = patch.setup.retriever
+        self._query_layers = retriever.ropes if patch.setup.initial_queries else retriever.layers
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         setup, scoring = self._patch.setup, self._patch.with_slopes(scoring, queries)
         self.layers_seen += 1
-        if layer in setup.retriever.ropes:
+        if layer in self._query_layers:
             self.queries[layer] = Queries(queries.clone(), scoring.scale)
         attend = setup.backend(queries).attend_tokens
         assert attend is not None

@@ -41,7 +41,7 @@ class Engine:
         """Run one pass, and return its hidden states, except those of probe passes and failed sequences."""
         batch = self.scheduler.next_batch()
         try:
-            outputs = self.runner.run(batch)
+            outputs = self.runner.run(batch) if batch else []
         except Exception as error:
             outputs = []
             recover(self._patch, self.scheduler, batch, error)

@@ -11,7 +11,7 @@ class Scheduler:
         self.suspects: set[Sequence] = set()  # They shared a pass that failed, so each runs its next chunk alone.
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.phase is not None:
+        if sequence.phase is not None and sequence not in self.running:
             self.running.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -20,18 +20,23 @@ class Scheduler:
         self.suspects.discard(sequence)
 
     def next_batch(self) -> list[Part]:
+        """The next chunks of the sequences whose turn it is, up to `most_tokens`. It is empty if none has work."""
         batch: list[Part] = []
         tokens = 0
         for sequence in self.running:
-            chunk, inputs = sequence.next_chunk(self.most_tokens)
+            with sequence.failing_alone():
+                chunk, inputs = sequence.next_chunk(self.most_tokens)
+            if sequence.error is not None:
+                continue
             if batch and (tokens + len(inputs) > self.most_tokens or self.suspects & {sequence, batch[0].sequence}):
                 break
             batch.append(Part(sequence, chunk, inputs, slice(tokens, tokens + len(inputs))))
             tokens += len(inputs)
             if sequence.method.has_own_attention:  # The model's own cache holds one sequence.
                 break
-        self.running = self.running[len(batch) :] + self.running[: len(batch)]
-        self.suspects.discard(batch[0].sequence)
+        taken = {part.sequence for part in batch}
+        self.running.sort(key=lambda sequence: sequence in taken)  # They go to the back of the queue.
+        self.suspects -= taken
         return batch
 
     def advance(self, outputs: list[Output]) -> None:

@@ -71,6 +71,16 @@ def test_sequences_that_join_and_leave_while_others_decode_equal_their_solo_runs
         client.assert_equals_its_solo_run()
 
 
+def test_an_idle_step_does_nothing_and_a_sequence_that_is_added_twice_runs_once():
+    _, engine, (client, *_) = started()
+    assert engine.step() == []
+    client.go_on()
+    engine.scheduler.add(client.sequence)
+    run(engine, [client])
+    assert client.sequence.length == 112
+    client.assert_equals_its_solo_run()
+
+
 def test_a_sequence_goes_through_its_phases():
     _, engine, (client, *_) = started()
     client.go_on()
@@ -83,7 +93,8 @@ def test_a_sequence_goes_through_its_phases():
 
 
 @pytest.mark.parametrize(
-    ("fault", "error"), [("id", IndexError), ("nan", NotFiniteError), ("layer", OSError), ("selection", KeyError)]
+    ("fault", "error"),
+    [("id", IndexError), ("nan", NotFiniteError), ("layer", OSError), ("chunk", ValueError), ("selection", KeyError)],
 )
 def test_one_sequences_error_spoils_no_other(fault, error, monkeypatch):
     model, engine, clients = started()
@@ -101,6 +112,8 @@ def test_one_sequences_error_spoils_no_other(fault, error, monkeypatch):
         model.model.embed_tokens.weight[2] = torch.nan
     elif fault == "layer":
         monkeypatch.setattr(failing.sequence.method.layers[1], "attend", fail)
+    elif fault == "chunk":
+        monkeypatch.setattr(failing.sequence.method, "next_chunk", fail)
     else:
         monkeypatch.setattr(failing.sequence.method.selector, "renew", fail)
     run(engine, clients)
