@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Check the CUDA path and time it on random weights of Llama-3-8B's shape. Writes FOLDER/report.md as it goes.
-# It installs and downloads nothing: python (or $INFLLM_PLUS_PYTHON) needs torch, Triton and transformers.
+# It installs and downloads nothing: python (or $INFLLM_PLUS_PYTHON) needs torch, Triton, transformers and pydantic.
 # The full run wants an 80 GB card, and 96 GiB of host memory for the million tokens.
 set -uo pipefail
 ROOT="$(CDPATH="" cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
