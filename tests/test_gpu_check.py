@@ -46,7 +46,10 @@ def test_the_tiny_run_writes_one_report_with_only_torch_triton_transformers_and_
 def test_a_section_that_fails_is_named_and_sets_the_status(tmp_path):
     done = run_script("--tiny", tmp_path, INFLLM_PLUS_PYTHON="false")
     assert done.returncode == 1
-    assert "Failed: Versions and backends, Speed, Correctness, Speed under reread, Speed with" in (tmp_path / "report.md").read_text()
+    assert (
+        "Failed: Versions and backends, Speed, Correctness, Speed under reread, Speed with"
+        in (tmp_path / "report.md").read_text()
+    )
 
 
 def test_the_full_run_is_refused_without_a_card(tmp_path):

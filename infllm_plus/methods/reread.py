@@ -91,8 +91,7 @@ class Reread(Method):
             rows = self._index.next_rows(self._ids, blocks, most_tokens)
             return Chunk(phase, here, query_layers=layers, rows=rows, wants_keys=True)
         if probe := self._selector.next_probe():
-            context = (range(self._index.piece.lead), *probe.context)
-            rows = View(context, probe.tokens.start).ids(self._ids, probe.tokens.stop)
+            rows = View((range(self._index.piece.lead),), probe.tokens.start).ids(self._ids, probe.tokens.stop)
             return Chunk(phase, here, range(len(rows) - probe.queries, len(rows)), layers, rows[None])
         view, cached = self.cache.view, self.cache.length
         assert view is not None

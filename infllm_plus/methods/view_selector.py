@@ -26,12 +26,11 @@ _SHARE_THAT_MATTERS = 0.25
 
 
 class Probe(NamedTuple):
-    """Tokens to run for their queries: `context` and then `tokens`, of which the last `queries` count."""
+    """Tokens to run, after the text's first few, for the queries of the last `queries` of them."""
 
     tokens: range
     queries: int
     is_known: bool = True  # Otherwise only the last of them may be the question.
-    context: tuple[range, ...] = ()
 
 
 class _State(NamedTuple):

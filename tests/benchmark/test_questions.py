@@ -103,7 +103,7 @@ def test_a_smaller_budget_is_what_a_smaller_topk_selects(config, via_ask):
     model, tokenizer = load_model(config)
     reader = product.Reader(model, tokenizer, product.tokenize(tokenizer, config, TEXT), [32, 64, 96])
     reader.read(config, via_ask)
-    found, _ = reader.ask("And then?", 1)
+    found, _ = reader.ask("And then?", False, max_new_tokens=1)
 
     message = [{"role": "user", "content": f"{TEXT}\n\nAnd then?"}]
     prompt = tokenizer.apply_chat_template(message, add_generation_prompt=True, return_tensors="pt", return_dict=True)

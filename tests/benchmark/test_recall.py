@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from benchmark.bm25 import best_passages
 from benchmark.recall import perplexity
 from benchmark.recall.__main__ import main
-from benchmark.recall.answering import Answerer, selected_share
+from benchmark.recall.answering import Answerer, Reply, selected_share
 from benchmark.recall.bm25 import answer_by_bm25
 from benchmark.recall.journal import Journal
 from benchmark.recall.tasks import TASKS
@@ -188,7 +188,7 @@ def test_bm25_finds_a_fact_by_its_words_within_the_budget(builder, task):
     class Recorder(Answerer):
         def _generate(self, cached, rest, batch, cache):
             prompts.append([*cached, *batch[0].ids])
-            return [""]
+            return [Reply("")]
 
     probes = builder.probes(task, range(3))
     sizes = derive_sizes(load_config(SIZES, n_local=640), 2000)
@@ -237,7 +237,9 @@ def test_the_command_reports_every_method_and_resumes(command, tmp_path, capsys)
     assert json.loads(run)["methods"]["inf-llm-plus"]["n_local"] == 256 and "torch" in json.loads(run)["versions"]
     path.write_text("".join([run, *lines[1:-1], lines[-1][:20]]))
     command(line)
-    assert path.read_text().splitlines(keepends=True)[-3:] == [run, lines[0], lines[-1]]
+    costs = dict.fromkeys(["seconds", "peak_host_bytes"])  # They differ from run to run.
+    again, first = path.read_text().splitlines()[-3:], [run, lines[0], lines[-1]]
+    assert [json.loads(line) | costs for line in again] == [json.loads(line) | costs for line in first]
     with pytest.raises(InputError, match="topk=4 for"):
         command(line + " topk=6")
 

@@ -64,7 +64,9 @@ def test_the_settings_in_force_make_the_same_model_of_one_with_another_window(ki
     in_force = settings_of(model)
     other = patch_model(tiny_model(max_position_embeddings=4096), in_force)
     assert settings_of(other) == in_force
-    assert torch.equal(other(ids).logits, model(ids).logits)
+    # Retrieval heads depend on the trained window, so the other model is compared on a text that it only reads.
+    assert torch.equal(other(ids, read_only=True).logits, model(ids, read_only=True).logits)
+    assert torch.equal(patch_model(tiny_model(), in_force)(ids).logits, model(ids).logits)
 
 
 def test_an_unpatched_model_has_no_settings():
