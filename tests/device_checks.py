@@ -28,7 +28,7 @@ PRELOAD = ["infllm_plus.hf.patch", "transformers.models.llama.modeling_llama", "
 
 def all_checks():
     """Their names, and the module and function of each with its arguments."""
-    from tests.support.tiny import FAMILY_SETTINGS
+    from tests.support.tiny import EVERY_FAMILY
 
     checks = {f"ops: {name}": ("kernel_cases", "check_ops", "triton", name) for name in _names("kernel_cases")}
     if ON_CUDA:
@@ -36,7 +36,7 @@ def all_checks():
             f"torch ops: {name}": ("kernel_cases", "check_ops", "torch", name) for name in _names("kernel_cases")
         }
     checks |= {f"model: {name}": ("device_runs", "check_run", name) for name in _names("device_runs")}
-    families = FAMILY_SETTINGS if ON_CUDA else ["gemma2"]
+    families = EVERY_FAMILY if ON_CUDA else ["gemma2"]
     checks |= {f"family: {family}": ("device_runs", "check_family", family) for family in families}
     plain = (
         ["float16_past_its_range"],

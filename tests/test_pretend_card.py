@@ -184,6 +184,10 @@ FLOWS = {
     "device_map auto": partial(load, device_map="auto"),
     "ALiBi": partial(read_and_decode, family="mpt"),
     "sliding window": partial(read_and_decode, family="gemma3_text"),
+    "delta net, in a wrapper": partial(read_and_decode, family="qwen3_5"),
+    "Mamba": partial(read_and_decode, family="nemotron_h"),
+    "chunked attention": partial(read_and_decode, family="llama4_text"),
+    "two sizes of head": partial(read_and_decode, family="gemma4_unified_text"),
     "experts": partial(read_and_decode, family="qwen3_moe"),
     **{
         flow.__name__: flow

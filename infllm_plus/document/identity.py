@@ -104,7 +104,8 @@ def _name(loaded: Any) -> str:
 
 
 def _config_digest(model: Any) -> str:
-    return json_digest({key: getattr(model.config.get_text_config(), key, None) for key in _ARCHITECTURE_KEYS})
+    first_layer = model.config.get_text_config().per_layer_config[0]  # Gemma 4 has no one number of KV heads.
+    return json_digest({key: getattr(first_layer, key, None) for key in _ARCHITECTURE_KEYS})
 
 
 def _weights_digest(model: Any) -> str:

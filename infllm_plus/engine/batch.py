@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from infllm_plus.engine.finite import sample
 from infllm_plus.engine.patch import Patch
 from infllm_plus.engine.sequence import Sequence
+from infllm_plus.methods.recurrent import Mixer, MixerLayer
 from infllm_plus.methods.step import Chunk, Phase, Step
 from infllm_plus.ops.partial import Scoring
 from infllm_plus.retrieval.heads import Queries
@@ -55,6 +56,13 @@ class BatchAttention:
         self.layers_seen += 1
         return (results[0].contiguous() if len(results) == 1 else torch.cat(results)).type_as(queries)
 
+    def mix(self, layer: int, inputs: Tensor, mixer: Mixer) -> Tensor:
+        if self.samples is not None:
+            self.samples.append(sample(inputs[None], inputs[None]))
+        results = [_mix(part, layer, inputs[part.tokens], mixer) for part in self._batch]
+        self.layers_seen += 1
+        return results[0] if len(results) == 1 else torch.cat(results)
+
     def keep_queries(self, layer: int, queries: Tensor, scale: float, keys: Tensor | None = None) -> None:
         for part, kept in zip(self._batch, self.queries, strict=True):
             if layer in part.chunk.query_layers:
@@ -63,6 +71,15 @@ class BatchAttention:
                 is_unmarked = part.chunk.phase is Phase.PROBE and part.chunk.call.question_tokens is None
                 own_keys = keys[:, own].clone() if is_unmarked and keys is not None else None
                 kept[layer] = Queries(queries[:, own].clone(), scale, own_keys)
+
+
+def _mix(part: Part, number: int, inputs: Tensor, mixer: Mixer) -> Tensor:
+    """An error here leaves the layer as it was, so the whole pass can be undone and tried again."""
+    if part.sequence.error is not None or part.snapshots is None:
+        return torch.zeros_like(inputs)
+    layer = cast(MixerLayer, part.sequence.method.layers[number])
+    part.snapshots.append(layer.snapshot(part.chunk.start))
+    return layer.mix(part.chunk, inputs, mixer)
 
 
 def _attend(part: Part, number: int, states: tuple[Tensor, ...], scoring: Scoring) -> list[Tensor]:

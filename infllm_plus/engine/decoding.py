@@ -85,5 +85,8 @@ class _Addressed:
 def _can_be_addressed(patch: Patch, layers: _Layers, device: torch.device) -> bool:
     if not patch.setup.method.has_one_span or torch.is_autocast_enabled(device.type):
         return False
-    has_kernel = patch.setup.backend(layers[0].like).attend_tokens is not None
+    if not all(layer.attends for layer in patch.setup.layers):  # A recurrent state has no fixed address.
+        return False
+    likes = {layer.like.shape[-1]: layer.like for layer in layers}.values()
+    has_kernel = all(patch.setup.backend(like).attend_tokens is not None for like in likes)
     return has_kernel and all(layer.like.device == device for layer in layers)

@@ -4,7 +4,7 @@ One such number in a token's hidden state spoils all of its keys and values in t
 such a token is the one after the culprit, and nothing needs to be watched or run again.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 
 from infllm_plus.errors import NotFiniteError
 from infllm_plus.methods.layer import Layer
+from infllm_plus.methods.recurrent import MixerLayer, RecurrentLayer
+from infllm_plus.methods.setup import Setup
 
 _SAMPLED_CHANNELS = 4
 _PASSES_BETWEEN_CHECKS = 16
@@ -22,16 +24,19 @@ def sample(keys: Tensor, values: Tensor) -> Tensor:
     return torch.cat([keys[0, :, :_SAMPLED_CHANNELS], values[0, :, :_SAMPLED_CHANNELS]], -1)
 
 
-def check_states(states: Tensor, samples: Iterable[Tensor]) -> None:
+def check_states(states: Tensor, samples: Iterable[Tensor], edges: Sequence[int]) -> None:
     """`states` are the decoder's output, and `samples` come from each layer in turn. This waits for the device."""
     if not states.isfinite().all():
-        _blame([bool(_is_spoilt(numbers)) for numbers in samples], states.dtype)
+        _blame([bool(_is_spoilt(numbers)) for numbers in samples], states.dtype, edges)
 
 
 class NanWatch:
     """One sequence's NaN flags. They stay on the device for several passes, so that the host seldom waits."""
 
-    def __init__(self) -> None:
+    def __init__(self, setup: Setup) -> None:
+        # The layers that give samples, and then the number of layers. The model's own recurrent layers give none.
+        sampled = (layer.number for layer in setup.layers if layer.attends or not setup.method.has_own_attention)
+        self._edges = (*sampled, len(setup.layers))
         self._passes: tuple[tuple[Tensor, torch.dtype], ...] = ()
         self._decoded: Tensor | None = None
 
@@ -40,7 +45,7 @@ class NanWatch:
         if samples is None:
             self._decoded = states
         elif states.is_cpu:
-            check_states(states, samples)
+            check_states(states, samples, self._edges)
         else:
             spoilt = _is_spoilt(torch.stack([numbers.to(states.device) for numbers in samples]))
             self._passes += ((torch.cat([states.isfinite().all()[None], spoilt]), states.dtype),)
@@ -53,13 +58,14 @@ class NanWatch:
             flags, dtypes = zip(*passes, strict=True)
             for is_finite, *spoilt in torch.stack(flags).tolist():
                 if not is_finite:
-                    _blame(spoilt, dtypes[0])
+                    _blame(spoilt, dtypes[0], self._edges)
 
     def check_decoded(self, layers: Iterable[Layer], head: Callable[[Tensor], Tensor] | None = None) -> None:
         """The latest token is enough: a spoilt one spoils those after it, and stays in the window."""
         latest, self._decoded = self._decoded, None
         if latest is not None:
-            check_states(latest, map(_window_sample, layers))
+            keeping = {number: layer for number, layer in enumerate(layers) if type(layer) is not MixerLayer}
+            check_states(latest, map(_window_sample, keeping.values()), (*keeping, self._edges[-1]))
             if head is not None:
                 check_logits(head(latest)[:, None])
 
@@ -69,13 +75,18 @@ def _is_spoilt(samples: Tensor) -> Tensor:
     return (~samples.isfinite()).all(-1).any(-1)
 
 
-def _blame(spoilt_layers: list[bool], dtype: torch.dtype) -> NoReturn:
+def _blame(spoilt_layers: list[bool], dtype: torch.dtype, edges: Sequence[int]) -> NoReturn:
     if not spoilt_layers:
         raise _error("one of its layers", dtype)
     if True not in spoilt_layers:
-        raise _error(f"layer {len(spoilt_layers) - 1} or the norm after it", dtype)
-    layer = spoilt_layers.index(True)
-    raise _error(f"layer {layer - 1}" if layer else "the embeddings", dtype)
+        raise _error(f"{_layers(edges[len(spoilt_layers) - 1], edges[len(spoilt_layers)])} or the norm after it", dtype)
+    if first := spoilt_layers.index(True):
+        raise _error(_layers(edges[first - 1], edges[first]), dtype)
+    raise _error(f"the embeddings or {_layers(0, edges[0])}" if edges[0] else "the embeddings", dtype)
+
+
+def _layers(start: int, stop: int) -> str:
+    return f"layer {start}" if stop == start + 1 else f"layers {start} to {stop - 1}"
 
 
 def check_logits(logits: Tensor) -> None:
@@ -85,6 +96,8 @@ def check_logits(logits: Tensor) -> None:
 
 def _window_sample(layer: Layer) -> Tensor:
     held = layer.export()
+    if isinstance(layer, RecurrentLayer):
+        return held["inputs"]
     return sample(*(held["window"] if "window" in held else (held["rotated_keys"], held["values"])))
 
 

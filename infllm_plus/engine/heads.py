@@ -78,6 +78,7 @@ def calibrate(
 class _UpToLayer:
     def __init__(self, patch: Patch, calibration: Calibration, last: int) -> None:
         self._patch, self._calibration, self._last = patch, calibration, last
+        self.mix = calibration.mix
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         with torch.autocast(queries.device.type, enabled=False):

@@ -32,7 +32,7 @@ class Sequence:
         self.length = 0
         self.phase: Phase | None = None
         self.error: Exception | None = None
-        self.watch = NanWatch()
+        self.watch = NanWatch(setup)
         self._work: tuple[Call, Tensor] | None = None
         setup.allocator.enter(self)
 
@@ -88,7 +88,7 @@ class Sequence:
             self.method = self.setup.method(self.setup)
         elif length < self.length:
             self.method.crop(length)
-        self.length, self.watch = length, NanWatch()
+        self.length, self.watch = length, NanWatch(self.setup)
 
     def fork(self) -> "Sequence":
         twin = copy(self)

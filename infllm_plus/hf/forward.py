@@ -16,6 +16,7 @@ from infllm_plus.hf.cache import open_cache, state_of
 from infllm_plus.hf.jobs import Request, make_jobs
 from infllm_plus.hf.loss import RunningLoss
 from infllm_plus.hf.run import run_jobs
+from infllm_plus.hf.text_only import refuse_media
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT, NAME, register_attention
 from infllm_plus.models.decoder import decoder_of
 from infllm_plus.models.overrides import Replacement
@@ -31,6 +32,7 @@ _GENERIC_KEYWORDS = {
     *_IMPOSSIBLE_OUTPUTS,
     "output_hidden_states",
     "return_dict",
+    "use_cache",
     "position_ids",
     "num_items_in_batch",
     "shift_labels",
@@ -50,8 +52,7 @@ class ModelForward(Replacement):
     @torch.compiler.disable
     def __call__(self, *args: Any, read_only: bool = False, score_from: int | None = None, **kwargs: Any) -> Any:
         kwargs = self.by_name(args, kwargs)
-        if kwargs.get("pixel_values") is not None or any((kwargs.get("mm_encoder_outputs") or {}).values()):
-            raise InputError("A patched model reads text only. Leave the images out, or call unpatch_model(model).")
+        refuse_media(kwargs)
         inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"))
         rename_cache_argument(kwargs)
         unknown = tuple(name for name, value in kwargs.items() if value is not None and name not in self._keywords)

@@ -10,6 +10,7 @@ from infllm_plus.errors import InputError
 from infllm_plus.hf.cache import MemoryCache, open_cache
 from infllm_plus.hf.forward import rename_cache_argument
 from infllm_plus.hf.state import Generation
+from infllm_plus.hf.text_only import refuse_media
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.models.decoder import decoder_of
 from infllm_plus.models.overrides import Overrides, Replacement
@@ -40,6 +41,7 @@ class _Generate(Replacement):
     def __call__(self, *args: Any, question_tokens: int | None = None, **kwargs: Any) -> Any:
         kwargs = self.by_name(args, kwargs)
         rename_cache_argument(kwargs)
+        refuse_media(kwargs)
         self._check_options(kwargs)
         cache, state = open_cache(kwargs.get(CACHE_ARGUMENT), self._patch, decoder_of(self.module))
         prompt_end, is_whole = _prompt_end(kwargs, cache)

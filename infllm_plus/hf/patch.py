@@ -17,8 +17,9 @@ from infllm_plus.engine.patch import ATTRIBUTE, Patch, patch_of
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.hf.forward import DecoderForward, ModelForward
 from infllm_plus.hf.generation import patch_generation
+from infllm_plus.hf.text_only import bypass_media
 from infllm_plus.models import families
-from infllm_plus.models.attention_hook import redirect_attention
+from infllm_plus.models.attention_hook import redirect_attention, take_over_history
 from infllm_plus.models.decoder import decoder_of, unwrap
 from infllm_plus.models.overrides import Overrides
 from infllm_plus.models.own_attention import output_for_no_tokens
@@ -75,6 +76,7 @@ def _install(model: PreTrainedModel, config: Config, identity: object, boundary:
         with _evaluating(model):
             expected = None if families.is_listed(decoder.config) else sample_output(decoder)
             redirect_attention(decoder, overrides)
+            take_over_history(decoder, overrides)
             if slopes is None:
                 ropes = take_over_rotation(decoder, config, overrides)
             else:
@@ -92,6 +94,8 @@ def _install(model: PreTrainedModel, config: Config, identity: object, boundary:
 
             overrides.set(model, ATTRIBUTE, patch)
             overrides.install(DecoderForward(decoder, patch))
+            if model.config.model_type in families.WRAPPERS:
+                bypass_media(model, overrides)
             if decoder is not model:
                 overrides.install(ModelForward(model))
             if model.can_generate():

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from infllm_plus.config import Config
 from infllm_plus.loading.weights import native_class
-from infllm_plus.models.attention_hook import attention_modules
+from infllm_plus.models.attention_hook import layer_modules
 from infllm_plus.models.decoder import decoder_of
 from infllm_plus.plan.shape import Share
 
@@ -51,7 +51,7 @@ def planned_shares(
     with torch.device("meta"):
         model = native_class(hf_config)(deepcopy(hf_config))
     names = {module: name for name, module in model.named_modules()}
-    layers = [names[module].rpartition(".")[0] + "." for module in attention_modules(decoder_of(model))]
+    layers = [names[module].rpartition(".")[0] + "." for module in layer_modules(decoder_of(model))]
     owners = [number * len(devices) // len(layers) for number in range(len(layers))]
     packing, weights = packing_of(hf_config, config), Counter[int]()
     for name, weight in model.named_parameters():

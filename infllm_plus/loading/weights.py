@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     GenerationConfig,
     PreTrainedConfig,
@@ -25,6 +26,7 @@ from infllm_plus.loading.legacy.weights import native_weights
 from infllm_plus.loading.placement import choose_device_map, choose_dtype
 from infllm_plus.loading.quantization import keep_stored_layout, quantization_options
 from infllm_plus.loading.tensor_parallel import check_tensor_parallel, tensor_parallel_options
+from infllm_plus.models.families import WRAPPERS
 
 _NAMES_SHOWN = 3
 
@@ -54,6 +56,8 @@ def _model_class(checkpoint: Checkpoint) -> Any:
 
 def native_class(hf_config: PreTrainedConfig) -> Any:
     config_class = type(hf_config)
+    if hf_config.model_type in WRAPPERS:  # The whole checkpoint, so that every weight is found under its own name.
+        return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[config_class]
     for candidate in config_class.__mro__:
         if candidate in MODEL_FOR_CAUSAL_LM_MAPPING:
             return MODEL_FOR_CAUSAL_LM_MAPPING[candidate]

@@ -65,7 +65,10 @@ class DenseLayer(Layer):
         """Extend the buffers by the step's tokens. Returns the first position that it sees."""
         self._keys.extend(step.count, like)
         self._values.extend(step.count, like)
-        return 0 if self._window is None else max(0, step.start - self._window + 1)
+        return self._first_seen(step.start)
+
+    def _first_seen(self, position: int) -> int:
+        return 0 if self._window is None else max(0, position - self._window + 1)
 
     def finish(self, step: Step) -> None:
         if step.evicts and self._kept is not None:

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from infllm_plus.config import Sizes
 from infllm_plus.memory.allocation import Held
+from infllm_plus.methods.chunked import ChunkedLayer
 from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.layer import HeadShape, Layer, Stored
+from infllm_plus.methods.recurrent import MixerLayer, RecurrentLayer
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Call, Chunk, Phase, Step
 from infllm_plus.retrieval.heads import Queries
@@ -41,7 +43,11 @@ class Method:
 
     @classmethod
     def layer_for(cls, setup: Setup, layer: LayerSetup) -> Layer:
-        return cls.make_layer(setup, layer) if layer.is_global else DenseLayer(setup, layer)
+        if layer.is_global:
+            return cls.make_layer(setup, layer)
+        if layer.attends:
+            return (ChunkedLayer if layer.is_chunked else DenseLayer)(setup, layer)
+        return RecurrentLayer(layer.number, layer.state) if layer.state else MixerLayer()
 
     @staticmethod
     def positions_used(sizes: Sizes) -> int:

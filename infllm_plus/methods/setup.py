@@ -1,8 +1,8 @@
 """What the methods need to know of a patched model. All its caches and their forks share it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
@@ -20,12 +20,28 @@ if TYPE_CHECKING:
     from infllm_plus.methods.method import Method
 
 
+class StateSize(NamedTuple):
+    """The numbers that a recurrent layer holds for one sequence."""
+
+    hidden: int  # Of one token's input.
+    convolution: int  # In the model's dtype.
+    recurrent: int  # In float32.
+    working: int  # For each token of a chunk, in float32, while the layer runs. An estimate.
+
+    def state_bytes(self, itemsize: int) -> int:
+        return self.convolution * itemsize + self.recurrent * 4
+
+
 @dataclass(frozen=True)
 class LayerSetup:
     number: int
     rope_for: Callable[[int], Rope]  # Dynamic and longrope scalings depend on how many positions are in use.
     window: int | None  # The layer's own sliding window.
     is_global: bool  # It has no such window, or every layer of the model has one.
+    is_chunked: bool = False  # Its window does not slide, but starts anew at each multiple of its size.
+    reuses_keys: bool = False  # Those of an earlier layer, and its values. Only the model's own cache gains by it.
+    attends: bool = True
+    state: StateSize | None = None  # A layer with neither attention nor a state is an MLP.
 
 
 @dataclass(frozen=True)
@@ -40,6 +56,7 @@ class Setup:
     traits: Traits
     retriever: Retriever
     boundary: BoundaryBetween | None = None  # If the model was loaded with its tokenizer.
+    other_traits: Mapping[int, Traits] = field(default_factory=dict)  # By head_dim, for layers whose heads differ.
 
     @property
     def host(self) -> Host:
@@ -57,9 +74,8 @@ class Setup:
         return self.sizes.exc_block_size if self.method.is_bounded else self.sizes.chunk_size
 
     def backend(self, like: Tensor) -> Backend:
-        return choose_backend(
-            self.config.backend, self.config.fattn, like.device, like.dtype, like.shape[-1], self.traits
-        )
+        traits = self.other_traits.get(like.shape[-1], self.traits)
+        return choose_backend(self.config.backend, self.config.fattn, like.device, like.dtype, like.shape[-1], traits)
 
     def __deepcopy__(self, memo: dict) -> "Setup":
         return self

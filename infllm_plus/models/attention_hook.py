@@ -11,10 +11,14 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, GenerationMixin, PreTrainedModel
 
 from infllm_plus.errors import UnsupportedModelError
+from infllm_plus.models import families
+from infllm_plus.models.hybrids import MLP_LAYERS, RECURRENT_LAYERS
+from infllm_plus.models.mixer_hook import mixer_modules, redirect_mixers
 from infllm_plus.models.overrides import Overrides, Replacement
 from infllm_plus.ops.partial import Scoring
 
 NAME = "infllm_plus"
+_POSITIONS = f"{NAME}_positions"
 
 # transformers renamed this argument within the releases that we support.
 CACHE_ARGUMENT = (
@@ -23,6 +27,8 @@ CACHE_ARGUMENT = (
 
 
 class Attender(Protocol):
+    """For a hybrid it also needs `mix`, which models/mixer_hook.py calls."""
+
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """From [heads, tokens, head_dim] to [tokens, heads, head_dim]."""
 
@@ -37,12 +43,19 @@ class Watcher(ABC):
 
 def attention_modules(decoder: PreTrainedModel) -> list[nn.Module]:
     found = [module for module in decoder.modules() if type(module).__name__.endswith("Attention")]
-    if [getattr(module, "layer_idx", None) for module in found] != list(range(decoder.config.num_hidden_layers)):
+    if [getattr(module, "layer_idx", None) for module in found] != families.attending_layers(decoder.config):
         raise UnsupportedModelError(
             f"'{decoder.config.model_type}' does not have one numbered attention module in each layer, so the patch "
             "cannot take effect. Use a family and a release of transformers that docs/models.md lists."
         )
     return found
+
+
+def layer_modules(decoder: PreTrainedModel) -> list[nn.Module]:
+    """One for each layer: its attention, or what it has instead."""
+    attending = zip(families.attending_layers(decoder.config), attention_modules(decoder), strict=True)
+    modules = dict(attending) | mixer_modules(decoder)
+    return [modules[number] for number in sorted(modules)]
 
 
 def register_attention() -> None:
@@ -61,12 +74,26 @@ def redirect_attention(decoder: PreTrainedModel, overrides: Overrides) -> None:
             overrides.set(module, "config", config)
 
 
+def take_over_history(decoder: PreTrainedModel, overrides: Overrides) -> None:
+    """Besides attention, whatever depends on earlier tokens. A pass has several sequences, and no stock cache."""
+    for module in attention_modules(decoder):
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            overrides.set(module, "attn_temperature_tuning", False)
+            overrides.set(module, _POSITIONS, True)
+    redirect_mixers(decoder, overrides)
+
+
 def stock_arguments(decoder: PreTrainedModel, attender: Attender, positions: Tensor) -> dict[str, Any]:
     """What makes the stock decoder build no mask, keep no cache, and carry `attender` down to its layers."""
     # Any 4D mask passes through unread.
-    common = {"attention_mask": positions.new_ones(1, 1, 1, 1, dtype=torch.bool), "use_cache": False}
+    common: dict[str, Any] = {"attention_mask": positions.new_ones(1, 1, 1, 1, dtype=torch.bool), "use_cache": False}
     if _is_mpt(decoder):  # It forwards no keywords, but hands its cache on untouched.
         return {**common, "return_dict": True, CACHE_ARGUMENT: attender}
+    if families.family_of(decoder.config).recurrence:
+        masks = dict.fromkeys(RECURRENT_LAYERS + MLP_LAYERS, attender)
+        common["attention_mask"] = {"full_attention": common["attention_mask"], **masks}
+    if getattr(decoder.config, "attn_temperature_tuning", False):
+        common[_POSITIONS] = positions
     return {**common, "return_dict": True, "position_ids": positions[None], NAME: attender}
 
 
@@ -93,9 +120,17 @@ def _attention(
         )
     if isinstance(kwargs[NAME], Watcher):
         return kwargs.pop(NAME).watch(module, query, key, value, attention_mask, **kwargs)
+    if hasattr(module, _POSITIONS):
+        query = _tune_temperature(module, query, kwargs[_POSITIONS])
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     scoring = Scoring(scale, kwargs.get("softcap"), sinks=kwargs.get("s_aux"))
     return kwargs[NAME].attend(module.layer_idx, query[0], key[0], value[0], scoring).unsqueeze(0), None
+
+
+def _tune_temperature(module: Any, queries: Tensor, positions: Tensor) -> Tensor:
+    """Llama 4 sharpens its unrotated layers as the text grows. By itself it would count from the start of the pass."""
+    steps = (positions.to(queries.device) + 1).div(module.floor_scale, rounding_mode="floor")
+    return (queries * (steps.log1p() * module.attn_scale + 1)[:, None]).to(queries.dtype)
 
 
 def _is_mpt(decoder: PreTrainedModel) -> bool:

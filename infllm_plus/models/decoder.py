@@ -21,4 +21,5 @@ def unwrap(model: nn.Module) -> PreTrainedModel:
 def decoder_of(model: nn.Module) -> PreTrainedModel:
     """The stack of text layers, without the language-model head."""
     base = unwrap(model).base_model
-    return getattr(base, "language_model", base)
+    text = getattr(base, "language_model", base)
+    return getattr(text, "model", text) if hasattr(text, "lm_head") else text  # Llama 4 misnames its base model.

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from infllm_plus.config import Config
-from infllm_plus.errors import UnsupportedModelError
+from infllm_plus.errors import ConfigError, UnsupportedModelError
+from infllm_plus.models import hybrids
 
 
 class Family(NamedTuple):
@@ -15,35 +16,70 @@ class Family(NamedTuple):
 
     alibi: bool = False
     slides_without_layer_types: bool = False  # `sliding_window` alone makes every layer slide.
+    recurrence: hybrids.Recurrence | None = None
+    may_lack_positions: bool = False  # Its recurrent layers tell the order, so attention may have no rotation.
 
 
 FAMILIES = {
+    "apertus": Family(),
     "cohere": Family(),
     "cohere2": Family(),
+    "exaone4": Family(),
     "gemma2": Family(),
     "gemma3_text": Family(),
+    "gemma4_text": Family(),
+    "gemma4_unified_text": Family(),
     "glm": Family(),
     "glm4": Family(),
+    "glm4_moe": Family(),
     "gpt_neox": Family(),
     "gpt_oss": Family(),
     "granite": Family(),
+    "granitemoe": Family(),
+    "granitemoehybrid": Family(recurrence=hybrids.GRANITE_MAMBA, may_lack_positions=True),
+    "lfm2": Family(recurrence=hybrids.SHORT_CONVOLUTION),
+    "lfm2_moe": Family(recurrence=hybrids.SHORT_CONVOLUTION),
     "llama": Family(),
+    "llama4_text": Family(),
+    "minimax_m2": Family(),
     "ministral": Family(),
     "ministral3": Family(slides_without_layer_types=True),
     "mistral": Family(slides_without_layer_types=True),
     "mixtral": Family(slides_without_layer_types=True),
     "mpt": Family(alibi=True),
+    "nemotron_h": Family(recurrence=hybrids.NEMOTRON_MAMBA, may_lack_positions=True),
     "olmo2": Family(),
+    "olmo3": Family(),
     "phi3": Family(slides_without_layer_types=True),
     "qwen2": Family(),
+    "qwen2_5_vl_text": Family(),
     "qwen2_moe": Family(),
     "qwen3": Family(),
+    "qwen3_5_moe_text": Family(recurrence=hybrids.GATED_DELTA_NET),
+    "qwen3_5_text": Family(recurrence=hybrids.GATED_DELTA_NET),
     "qwen3_moe": Family(slides_without_layer_types=True),
+    "qwen3_next": Family(recurrence=hybrids.GATED_DELTA_NET),
+    "qwen3_vl_moe_text": Family(),
+    "qwen3_vl_text": Family(),
+    "seed_oss": Family(),
     "smollm3": Family(),
 }
+# Vision-language models that hand a text to their decoder unchanged.
+WRAPPERS = (
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "llama4",
+    "mistral3",
+    "qwen2_5_vl",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+)
 _UNLISTED = Family(slides_without_layer_types=True)
-_MULTIMODAL = ("gemma3",)
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_MAY_DIFFER_BY_LAYER = {"head_dim", "num_key_value_heads"}
 _STATE_SPACE_KEYS = ("state_size", "mamba_d_state", "ssm_state_size", "rescale_every")
 
 
@@ -52,18 +88,34 @@ def check_supported(hf_config: Any, config: Config) -> None:
     name, text = hf_config.model_type, hf_config.get_text_config(decoder=True)
     if reason := _obstacle(hf_config, text):
         raise UnsupportedModelError(
-            f"'{name}' cannot be patched: {reason}. Use a decoder-only model with rotary or ALiBi attention, "
-            f"such as: {', '.join(FAMILIES)}."
+            f"'{name}' cannot be patched: {reason}. Use a family that docs/models.md lists, such as llama or qwen3."
         )
-    if name not in FAMILIES and name not in _MULTIMODAL and not config.allow_unlisted:
+    if not is_listed(hf_config) and not config.allow_unlisted:
         raise UnsupportedModelError(
-            f"'{name}' is not a tested family ({', '.join(FAMILIES)}). To try it, set allow_unlisted: true. "
-            "The patch is then checked against the model's unpatched output."
+            f"'{name}' is not one of the tested families, which docs/models.md lists. To try it, set "
+            "allow_unlisted: true. The patch is then checked against the model's unpatched output."
         )
+    if config.compile_decoding and not set(layer_kinds(text)) <= _ATTENTION_LAYERS:
+        raise ConfigError(f"'{name}' has recurrent layers, which cannot be compiled. Set compile_decoding to false.")
 
 
 def is_listed(hf_config: Any) -> bool:
-    return hf_config.model_type in FAMILIES
+    own = hf_config.get_text_config(decoder=True) if hf_config.model_type in WRAPPERS else hf_config
+    return own.model_type in FAMILIES
+
+
+def layer_kinds(hf_config: Any) -> list[str]:
+    return _layer_types(hf_config) or ["full_attention"] * hf_config.num_hidden_layers
+
+
+def attending_layers(hf_config: Any) -> list[int]:
+    return [number for number, kind in enumerate(layer_kinds(hf_config)) if kind in _ATTENTION_LAYERS]
+
+
+def retrieving_layers(hf_config: Any) -> list[int]:
+    """Where every attention layer slides, all retrieve, and their window is taken as the trained one."""
+    windows, attending = sliding_windows(hf_config), attending_layers(hf_config)
+    return [number for number in attending if windows[number] is None] or attending
 
 
 def trained_window(hf_config: Any) -> int:
@@ -73,10 +125,10 @@ def trained_window(hf_config: Any) -> int:
 def sliding_windows(hf_config: Any) -> list[int | None]:
     """Each layer's own window. Some families put it only in the mask, so it is read from the config."""
     window = getattr(hf_config, "sliding_window", None) or None
-    if _family(hf_config).slides_without_layer_types and (is_listed(hf_config) or not _layer_types(hf_config)):
+    if family_of(hf_config).slides_without_layer_types and (is_listed(hf_config) or not _layer_types(hf_config)):
         return [window] * hf_config.num_hidden_layers
-    kinds = _layer_types(hf_config) or ["full_attention"] * hf_config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    windows = {"sliding_attention": window, "chunked_attention": getattr(hf_config, "attention_chunk_size", None)}
+    return [windows.get(kind) for kind in layer_kinds(hf_config)]
 
 
 def alibi_slopes(hf_config: Any) -> Tensor | None:
@@ -92,25 +144,32 @@ def alibi_slopes(hf_config: Any) -> Tensor | None:
 def _obstacle(hf_config: Any, text: Any) -> str | None:
     if hf_config.is_encoder_decoder:
         return "it is an encoder-decoder model"
-    if others := set(_layer_types(text) or ()) - _ATTENTION_LAYERS:
-        return f"it is a hybrid or state-space model, with layers of the kind {', '.join(sorted(others))}"
-    if any(hasattr(text, key) for key in _STATE_SPACE_KEYS):
-        return "it is a state-space or hybrid model"
+    if differing := (text.per_layer_attributes or set()) - _MAY_DIFFER_BY_LAYER:
+        return f"its layers differ in {', '.join(sorted(differing))}"
+    family, kinds = family_of(text), set(_layer_types(text) or ())
+    if kinds and kinds <= {*hybrids.RECURRENT_LAYERS, *hybrids.MLP_LAYERS}:
+        return "it is a state-space model, with no attention layer to retrieve with"
+    if kinds == {"chunked_attention"}:
+        return "none of its layers attends beyond its own chunk"
+    if not family.recurrence and (others := kinds - _ATTENTION_LAYERS):
+        return f"it is a hybrid with layers of the kind {', '.join(sorted(others))}, whose state the patch cannot carry"
+    if not family.recurrence and any(hasattr(text, key) for key in _STATE_SPACE_KEYS):
+        return "it is a state-space or hybrid model, whose state the patch cannot carry"
     if getattr(text, "kv_lora_rank", None):
         return "it uses latent attention"
-    if getattr(text, "use_bidirectional_attention", False):
+    if getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision"):
         return "its attention is not causal"
-    if not getattr(text, "rope_parameters", None) and not uses_alibi(text):
+    if not getattr(text, "rope_parameters", None) and not uses_alibi(text) and not family.may_lack_positions:
         return "it has learned positions, or positions of a kind that cannot be moved"
     return None
 
 
 def uses_alibi(hf_config: Any) -> bool:
     # The loader opens Baichuan-13B as a Llama, and marks its config.
-    return _family(hf_config).alibi or (hf_config.model_type == "llama" and getattr(hf_config, "alibi", False))
+    return family_of(hf_config).alibi or (hf_config.model_type == "llama" and getattr(hf_config, "alibi", False))
 
 
-def _family(hf_config: Any) -> Family:
+def family_of(hf_config: Any) -> Family:
     return FAMILIES.get(hf_config.model_type, _UNLISTED)
 
 

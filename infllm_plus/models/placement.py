@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from infllm_plus.models.attention_hook import attention_modules
+from infllm_plus.models.attention_hook import layer_modules
 
 
 def input_device(decoder: PreTrainedModel) -> torch.device:
@@ -21,7 +21,7 @@ def placement_of(decoder: PreTrainedModel) -> str:
 
 
 def layer_devices(decoder: PreTrainedModel) -> list[torch.device]:
-    return [_device_of(module) for module in attention_modules(decoder)]
+    return [_device_of(module) for module in layer_modules(decoder)]
 
 
 def _device_of(module: nn.Module) -> torch.device:

@@ -9,6 +9,8 @@ from transformers import PreTrainedModel
 
 from infllm_plus.config import Config
 from infllm_plus.errors import UnsupportedModelError
+from infllm_plus.methods.recurrent import Mixer
+from infllm_plus.models import families
 from infllm_plus.models.attention_hook import stock_arguments
 from infllm_plus.models.overrides import Overrides, Replacement
 from infllm_plus.models.placement import input_device
@@ -51,7 +53,9 @@ class RopeSource:
         prefix = f"{self._kind}_" if self._kind else ""
         with torch.device("cpu"):
             rotary: Any = self._rotary_class(self._hf_config)
-            rotary(torch.zeros(1), torch.tensor([[reach - 1]]), *([self._kind] if self._kind else []))
+            # Qwen's vision-language models have a position in time, height and width, all alike for text.
+            positions = torch.full((3, 1, 1) if hasattr(rotary, "mrope_section") else (1, 1), reach - 1, device="cpu")
+            rotary(torch.zeros(1), positions, *([self._kind] if self._kind else []))
         frequencies = getattr(rotary, f"{prefix}inv_freq").float() * self._distance_scale
         return Rope(frequencies, float(getattr(rotary, f"{prefix}attention_scaling")), self._interleaved)
 
@@ -78,7 +82,10 @@ def no_rotation(reach: int) -> Rope:
 def take_over_rotation(decoder: PreTrainedModel, config: Config, overrides: Overrides) -> list[RopeSource | None]:
     """Run a few tokens with and without the model's rotation, and find for each layer the `Rope` between them."""
     rotary = getattr(decoder, "rotary_emb", None)
-    layers = range(decoder.config.num_hidden_layers)
+    layers = families.attending_layers(decoder.config)
+    found: list[RopeSource | None] = [None] * decoder.config.num_hidden_layers
+    if rotary is None and families.family_of(decoder.config).may_lack_positions:
+        return found
     if rotary is None:
         raise _unknown_rotation(decoder, "it has no rotary module that all layers share")
     rotated = _probe(decoder)
@@ -91,8 +98,7 @@ def take_over_rotation(decoder: PreTrainedModel, config: Config, overrides: Over
     layouts = [(kind, interleaved) for kind in set(kinds) for interleaved in (False, True)]
     stock = {layout: RopeSource(rotary, *layout, Config()) for layout in layouts}
     sources = {layout: RopeSource(rotary, *layout, config) for layout in layouts}
-    found = []
-    for layer, kind in enumerate(kinds):
+    for layer, kind in zip(layers, kinds, strict=True):
         candidates = [(stock[kind, way](1), sources[kind, way]) for way in (False, True)]
         errors = [
             (_mismatch(rope, unrotated[layer], rotated[layer]), source)
@@ -102,12 +108,12 @@ def take_over_rotation(decoder: PreTrainedModel, config: Config, overrides: Over
         if not error <= _PROBE_TOLERANCE:
             cause = "is of no known form" if error == error else "cannot be seen, as its states are not finite"
             raise _unknown_rotation(decoder, f"the rotation in layer {layer} {cause}")
-        found.append(source)
+        found[layer] = source
     return found
 
 
 def switch_off_rotation(decoder: PreTrainedModel, overrides: Overrides) -> None:
-    if hasattr(decoder, "rotary_emb"):
+    if getattr(decoder, "rotary_emb", None) is not None:
         overrides.install(_IdentityRotary(decoder.rotary_emb))
 
 
@@ -115,12 +121,15 @@ class _IdentityRotary(Replacement):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._widths: dict[str | None, int] = {}
+        self._is_complex = False  # Llama 4's table is one complex tensor, where others have cosines and sines.
 
-    def __call__(self, states: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, Tensor]:
+    def __call__(self, states: Tensor, position_ids: Tensor, layer_type: str | None = None) -> Any:
         if layer_type not in self._widths:
-            cos, _ = self.stock(states, position_ids[:, :1] * 0, *([layer_type] if layer_type else []))
-            self._widths[layer_type] = cos.shape[-1]
+            table = self.stock(states, position_ids[..., :1] * 0, *([layer_type] if layer_type else []))
+            self._widths[layer_type], self._is_complex = table[0].shape[-1], table[0].is_complex()
         shape = (1, 1, self._widths[layer_type])
+        if self._is_complex:
+            return states.new_ones(shape, dtype=torch.complex64)
         return states.new_ones(shape), states.new_zeros(shape)
 
 
@@ -133,6 +142,9 @@ class _Recorder:
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         self.states[layer] = torch.cat([queries, keys]).float()
         return torch.zeros_like(queries.transpose(0, 1))
+
+    def mix(self, layer: int, inputs: Tensor, mixer: Mixer) -> Tensor:
+        return torch.zeros_like(inputs)
 
 
 @torch.no_grad()

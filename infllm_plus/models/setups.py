@@ -20,9 +20,10 @@ from infllm_plus.memory.transfers import Host
 from infllm_plus.methods.method import Method
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.models import families
+from infllm_plus.models.hybrids import RECURRENT_LAYERS
 from infllm_plus.models.parallel import Ranks
 from infllm_plus.models.rotary import RopeSource, no_rotation, rope_changes_after
-from infllm_plus.models.shapes import kv_heads
+from infllm_plus.models.shapes import head_dim, kv_heads
 from infllm_plus.ops.self_test import Traits
 from infllm_plus.retrieval.retriever import Retriever
 
@@ -31,9 +32,7 @@ def describe_setup(
     hf_config: Any, config: Config, ropes: Sequence[RopeSource | None] = (), ranks: Ranks | None = None
 ) -> Setup:
     """With no `ropes` and `ranks` it serves a plan only."""
-    windows = families.sliding_windows(hf_config)
-    # Where every layer slides, every layer retrieves, and its window is taken as the trained one.
-    retrieving = [number for number, window in enumerate(windows) if window is None or all(windows)]
+    windows, retrieving = families.sliding_windows(hf_config), families.retrieving_layers(hf_config)
     trained = min([families.trained_window(hf_config), *filter(None, (windows[number] for number in retrieving))])
     changes_after = rope_changes_after(hf_config)
     sizes = derive_sizes(config, min(trained, changes_after or trained))
@@ -42,10 +41,7 @@ def describe_setup(
         _check_own_attention(hf_config, config, sizes, changes_after)
     if method.is_bounded:
         _warn_of_long_span(config, method.positions_used(sizes), trained)
-    layers = tuple(
-        LayerSetup(number, rope or no_rotation, window, number in retrieving)
-        for number, (rope, window) in enumerate(zip_longest(ropes, windows))
-    )
+    layers = _layers(hf_config, ropes)
     searched = _searched_layers(hf_config, config, retrieving) if method.selects_by_heads and sizes.topk else ()
     heads, sum_over_ranks = hf_config.num_attention_heads, ranks.sum if ranks else torch.clone
     retriever = Retriever(
@@ -58,14 +54,40 @@ def describe_setup(
         sum_over_ranks,
     )
     allocator = Allocator(Host(config.pin_memory, config.async_global_stream), open_spill_dir(config.spill_dir))
-    traits = _traits(hf_config, sizes, layers)
-    return Setup(method, config, sizes, layers, changes_after, sum_over_ranks, allocator, traits, retriever)
+    alike: dict[int, list[LayerSetup]] = {}
+    for layer in layers:
+        if layer.attends:
+            alike.setdefault(head_dim(hf_config, layer.number), []).append(layer)
+    others = {width: _traits(hf_config, sizes, own) for width, own in alike.items()}
+    traits = others.pop(head_dim(hf_config))
+    return Setup(
+        method, config, sizes, layers, changes_after, sum_over_ranks, allocator, traits, retriever, other_traits=others
+    )
+
+
+def _layers(hf_config: Any, ropes: Sequence[RopeSource | None]) -> tuple[LayerSetup, ...]:
+    kinds, windows = families.layer_kinds(hf_config), families.sliding_windows(hf_config)
+    attending, retrieving = families.attending_layers(hf_config), families.retrieving_layers(hf_config)
+    recurrence = families.family_of(hf_config).recurrence
+    return tuple(
+        LayerSetup(
+            number,
+            rope or no_rotation,
+            window,
+            is_global=number in retrieving,
+            is_chunked=kind == "chunked_attention",
+            reuses_keys=number >= len(kinds) - getattr(hf_config, "num_kv_shared_layers", 0),
+            attends=number in attending,
+            state=recurrence.size(hf_config) if recurrence and kind in RECURRENT_LAYERS else None,
+        )
+        for number, (rope, kind, window) in enumerate(zip_longest(ropes, kinds, windows))
+    )
 
 
 def _traits(hf_config: Any, sizes: Sizes, layers: Sequence[LayerSetup]) -> Traits:
     ropes = (layer.rope_for(1) for layer in layers)
     return Traits(
-        group=hf_config.num_attention_heads // kv_heads(hf_config),
+        group=hf_config.num_attention_heads // kv_heads(hf_config, layers[0].number),
         block_size=sizes.block_size,
         softcap=getattr(hf_config, "attn_logit_softcapping", None),
         has_slopes=bool(families.uses_alibi(hf_config)),
@@ -141,7 +163,8 @@ def _layer_of_head(name: str, hf_config: Any, retrieving: list[int], allowed: li
     if layer >= layers or head >= heads:
         fault = f"which does not exist: this model has layers 0 to {layers - 1}, each with heads 0 to {heads - 1}"
     elif layer not in retrieving:
-        fault = f"whose layer sees only a sliding window and cannot retrieve. The layers that can are {retrieving}"
+        sight = "sees only a sliding window" if layer in families.attending_layers(hf_config) else "has no attention"
+        fault = f"whose layer {sight} and cannot retrieve. The layers that can are {retrieving}"
     elif allowed is not None and layer not in allowed:
         fault = f"which lies outside retrieval_layers, {allowed}"
     else:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from infllm_plus.methods.layer import HeadShape
 from infllm_plus.models import families
 from infllm_plus.models.decoder import decoder_of
 from infllm_plus.models.parallel import count_ranks
@@ -32,15 +33,16 @@ def describe_shape(hf_config: Any, dtype: torch.dtype, shares: tuple[Share, ...]
     mlp = (getattr(hf_config, "intermediate_size", None) or 4 * hidden) // ranks
     mlp_states, routed = 3 * mlp, 0  # The gate, the value and their product.
     implementation = getattr(hf_config, "_experts_implementation", None)
-    if experts := getattr(hf_config, "num_experts_per_tok", None):
+    if experts := getattr(hf_config, "num_experts_per_tok", None) or getattr(hf_config, "top_k_experts", None):
         expert = (getattr(hf_config, "moe_intermediate_size", None) or hf_config.intermediate_size) // ranks
         mlp_states = experts * (4 * expert + 2 * hidden)  # Each expert gets its own copy of the token.
         routed = 0 if implementation == "eager" else experts * 3 * hidden * expert * dtype.itemsize
+    sliding = next((number for number, window in enumerate(families.sliding_windows(hf_config)) if window), None)
     return Shape(
         hidden=hidden,
         heads=heads // ranks,
         kv_heads=kv_heads(hf_config) // ranks,
-        head_dim=_head_dim(hf_config),
+        head_dim=head_dim(hf_config),
         mlp_states=mlp_states,
         vocabulary=hf_config.vocab_size,
         dtype=dtype,
@@ -50,17 +52,27 @@ def describe_shape(hf_config: Any, dtype: torch.dtype, shares: tuple[Share, ...]
         ranks=ranks,
         routed_weights=routed,
         always_copies_experts=implementation == "batched_mm",
+        sliding_heads=HeadShape(
+            heads // ranks, kv_heads(hf_config, sliding) // ranks, head_dim(hf_config, sliding), dtype
+        ),
     )
 
 
-def kv_heads(hf_config: Any) -> int:
-    grouped = getattr(hf_config, "num_key_value_heads", None) if _sizes_its_heads(hf_config) else None
+def kv_heads(hf_config: Any, layer: int | None = None) -> int:
+    """Of `layer`, or of the layers that retrieve. In Gemma 4 the sliding ones differ from those."""
+    grouped = (
+        getattr(_config_of(hf_config, layer), "num_key_value_heads", None) if _sizes_its_heads(hf_config) else None
+    )
     return grouped or hf_config.num_attention_heads
 
 
-def _head_dim(hf_config: Any) -> int:
-    named = getattr(hf_config, "head_dim", None) if _sizes_its_heads(hf_config) else None
+def head_dim(hf_config: Any, layer: int | None = None) -> int:
+    named = getattr(_config_of(hf_config, layer), "head_dim", None) if _sizes_its_heads(hf_config) else None
     return named or hf_config.hidden_size // hf_config.num_attention_heads
+
+
+def _config_of(hf_config: Any, layer: int | None) -> Any:
+    return hf_config.per_layer_config[families.retrieving_layers(hf_config)[0] if layer is None else layer]
 
 
 def _sizes_its_heads(hf_config: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from infllm_plus.methods.layer import HeadShape
+from infllm_plus.methods.setup import LayerSetup
 
 
 class Share(NamedTuple):
@@ -34,10 +35,14 @@ class Shape:
     has_kernels: bool = False  # Triton's, which keep their tiles on the chip. False if it is not known.
     routed_weights: int = 0  # Bytes of the experts through which one token goes in one layer.
     always_copies_experts: bool = False  # The model was loaded with experts_implementation="batched_mm".
+    sliding_heads: HeadShape | None = None  # Of the layers with a window of their own, where they may differ.
 
     @property
     def of_heads(self) -> HeadShape:
         return HeadShape(self.heads, self.kv_heads, self.head_dim, self.dtype)
+
+    def heads_of(self, layer: LayerSetup) -> HeadShape:
+        return self.sliding_heads if self.sliding_heads and not layer.is_global else self.of_heads
 
     @property
     def on_cpu(self) -> bool:

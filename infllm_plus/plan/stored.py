@@ -20,17 +20,22 @@ def sequence_bytes(shape: Shape, setup: Setup, share: Share, tokens: int) -> Sto
         return Stored()
     parts = [_retrieval(shape, setup, share, tokens)]
     for layer, count in _kinds(setup.layers[number] for number in share.layers):
-        parts += count * [setup.method.planned_bytes(setup, layer, shape.of_heads, tokens)]
+        parts += count * [setup.method.planned_bytes(setup, layer, shape.heads_of(layer), tokens)]
     return total(parts)
 
 
 def question_bytes(shape: Shape, setup: Setup, tokens: int, question: int) -> int:
-    """What layers with a window of their own take during a probe pass, and give back after it."""
+    """What the layers that do not retrieve take so that a pass can be undone, and give back after it."""
     if setup.method.has_own_attention:
         return 0
-    own = [(DenseLayer(setup, layer).planned_bytes, n) for layer, n in _kinds(setup.layers) if not layer.is_global]
-    heads = shape.of_heads
-    return sum(n * (planned(heads, tokens, question).window - planned(heads, tokens).window) for planned, n in own)
+    taken = 0
+    for layer, count in _kinds(own for own in setup.layers if not own.is_global):
+        own, heads = setup.method.layer_for(setup, layer), shape.heads_of(layer)
+        usual = own.planned_bytes(heads, tokens).window
+        # A window holds the whole question. A recurrent layer's old state stays beside the new one.
+        during = own.planned_bytes(heads, tokens, question).window if isinstance(own, DenseLayer) else 2 * usual
+        taken += count * (during - usual)
+    return taken
 
 
 def total(parts: Iterable[Stored]) -> Stored:
@@ -41,7 +46,7 @@ def _kinds(layers: Iterable[LayerSetup]) -> list[tuple[LayerSetup, int]]:
     """One of each kind of layer, and how many there are of it."""
     alike: dict[object, list[LayerSetup]] = {}
     for layer in layers:
-        alike.setdefault((layer.is_global, layer.window), []).append(layer)
+        alike.setdefault((layer.is_global, layer.window, layer.state, layer.reuses_keys), []).append(layer)
     return [(same[0], len(same)) for same in alike.values()]
 
 

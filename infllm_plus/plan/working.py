@@ -43,10 +43,11 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
         attention += _own_attention_bytes(shape, min(work.tokens, sizes.span), tokens)
     else:
         attention += _step_bytes(shape, setup, work.tokens, step, tokens)
+    mixer = tokens * max((layer.state.working for layer in setup.layers if layer.state), default=0) * _FLOAT32
     kept, scoring = scoring_bytes(shape, setup, work)
     question = work.rows * question_bytes(shape, setup, work.tokens, work.question)
     ids = work.rows * work.tokens if work.generates else work.new_tokens
-    return max(residual + max(norm, mlp, projections, attention), scoring) + kept + ids * _ID_BYTES + question
+    return max(residual + max(norm, mlp, projections, attention, mixer), scoring) + kept + ids * _ID_BYTES + question
 
 
 def logit_bytes(shape: Shape, work: Workload) -> int:

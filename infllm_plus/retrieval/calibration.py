@@ -5,9 +5,9 @@ random ones between them, so that a head which only copies what comes next canno
 mean probability that those tokens give to the right block.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,6 +48,7 @@ class Calibration:
         self._sequences = _draw_ids(vocabulary, self._block)
         self._pieces: list[Piece] = []
         self._unfinished: dict[int, tuple[Tensor, Tensor]] = {}
+        self._states: dict[int, Any] = {}  # Of recurrent layers, after the latest piece.
         self._keys: dict[int, list[tuple[Tensor, ...]]] = {layer: [] for layer in retriever.ropes}
         self._asked: dict[int, list[Tensor]] = {layer: [] for layer in retriever.ropes}
         self._results: dict[int, list[Tensor]] = {layer: [] for layer in retriever.ropes}
@@ -90,6 +91,13 @@ class Calibration:
         )
         outputs = [self._attend_piece(layer, *part, scoring) for part in parts]
         return torch.cat(outputs, 1).transpose(0, 1).to(queries.dtype).contiguous()
+
+    def mix(self, layer: int, inputs: Tensor, mixer: Callable[[Tensor, Any], tuple[Tensor, Any]]) -> Tensor:
+        outputs, lengths = [], [stop - start for _, start, stop in self._pieces]
+        for piece, own in zip(self._pieces, inputs.split(lengths), strict=True):
+            output, self._states[layer] = mixer(own, self._states[layer] if piece.start else {})
+            outputs.append(output)
+        return torch.cat(outputs)
 
     def grades(self, heads_in_a_layer: int, device: torch.device) -> list[HeadGrade]:
         """A grade for each head of all ranks. A head whose states were not finite has NaN."""

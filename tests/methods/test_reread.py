@@ -27,7 +27,7 @@ from infllm_plus.hf.cache import CACHE_ARGUMENT, require_state
 from tests.support import documents
 from tests.support.naive import NaiveModel
 from tests.support.runs import assert_close, calibrated, feed, in_calls, patched
-from tests.support.tiny import FAMILY_SETTINGS, TINY, random_ids, tiny_config, tiny_model
+from tests.support.tiny import EVERY_FAMILY, TINY, random_ids, tiny_config, tiny_model
 
 SPAN, INITIAL, BLOCK, LOCAL, ROOM = 76, 4, 8, 32, 24
 PIECE_BLOCKS, OVERLAP = 7, 9
@@ -59,7 +59,7 @@ def generated(model, ids, tokens=6, **options):
     return torch.stack(model.generate(ids, max_new_tokens=tokens, **GREEDY, **options).logits, 1)
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILY_SETTINGS if family != "mpt"])
+@pytest.mark.parametrize("family", [family for family in EVERY_FAMILY if family != "mpt"])
 def test_it_is_the_unpatched_model_inside_the_span_and_on_its_view_past_it(family):
     model, plain, ids = reread(family), tiny_model(family), random_ids(204)
     assert_close(in_calls(model, ids[:, :SPAN], [SPAN - 2, 1, 1]), plain(ids[:, :SPAN]).logits)

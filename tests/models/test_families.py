@@ -8,10 +8,19 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from infllm_plus import InputError, UnsupportedModelError, patch_model
 from infllm_plus.hf.patch import patch_of
-from infllm_plus.models.families import FAMILIES
+from infllm_plus.models.families import FAMILIES, WRAPPERS
 from tests.support.naive import NaiveModel, calibrated_heads
 from tests.support.runs import assert_close, in_calls, naive_in_calls, patched
-from tests.support.tiny import TINY, TYPES, random_ids, tiny_config, tiny_model
+from tests.support.tiny import (
+    EVERY_FAMILY,
+    FAMILY_SETTINGS,
+    TINY,
+    TYPES,
+    WRAPPER_SETTINGS,
+    random_ids,
+    tiny_config,
+    tiny_model,
+)
 
 LONGROPE = {"short_factor": [1.0, 1.5] * 4, "long_factor": [2.0, 5.0] * 4, "original_max_position_embeddings": 48}
 SCALINGS = {
@@ -60,7 +69,11 @@ def naive_for(family, kind):
     return (mpt_as_naive if family == "mpt" else NaiveModel)(tiny_model(family), type=kind, **TINY)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def test_every_listed_family_is_tested():
+    assert (list(FAMILY_SETTINGS), tuple(WRAPPER_SETTINGS)) == (list(FAMILIES), WRAPPERS)
+
+
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_a_family_inside_the_window_and_past_it(family):
     model, ids = patched(family=family), random_ids(200)
     stock = tiny_model(family)
@@ -154,7 +167,7 @@ def test_the_text_decoder_of_a_multimodal_gemma():
         ("opt", "learned positions"),
         ("mamba", "state-space"),
         ("jamba", "hybrid"),
-        ("qwen3_next", "hybrid"),
+        ("granitemoehybrid", "no attention layer"),
         ("deepseek_v3", "latent attention"),
         ("starcoder2", "allow_unlisted"),
     ],

@@ -12,7 +12,7 @@ from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.memory.slabs import slab_entries, slabs_bytes
 from tests.support.peaks import PeakMemory
 from tests.support.runs import calibrated, feed, patched
-from tests.support.tiny import FAMILY_SETTINGS, TINY, TYPES, random_ids, save_tiny_checkpoint, tiny_config, tiny_model
+from tests.support.tiny import EVERY_FAMILY, TINY, TYPES, random_ids, save_tiny_checkpoint, tiny_config, tiny_model
 
 ON_THE_CPU = {"device_map": "cpu", "dtype": "float32"}
 
@@ -34,7 +34,7 @@ def test_the_plan_is_what_a_cache_holds(kind, sizes):
         assert_planned(plan_memory(model, tokens=tokens), model)
 
 
-@pytest.mark.parametrize("family", FAMILY_SETTINGS)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_every_family_is_planned_from_its_config_alone(family):
     model, unknown = (
         calibrated(patched(family=family)),

@@ -14,7 +14,7 @@ from infllm_plus.hf.cache import CACHE_ARGUMENT, state_of
 from infllm_plus.hf.patch import patch_of
 from tests.device_checks import DEVICE, ON_CUDA
 from tests.support.runs import assert_close, feed, in_calls
-from tests.support.tiny import TINY, random_ids, tiny_model
+from tests.support.tiny import HYBRIDS, TINY, random_ids, tiny_model
 
 # The interpreter takes a second for every few tokens.
 SIZES = TINY if ON_CUDA else {**TINY, "n_local": 8, "topk": 1}
@@ -68,8 +68,8 @@ def check_family(family):
     ours, theirs = pair(family)
     compare(ours, theirs)
     if ON_CUDA:
-        has_experts = any(word in family for word in ("moe", "mixtral", "gpt_oss"))
-        assert has_graph(ours) != has_experts
+        has_experts = any(word in family for word in ("moe", "mixtral", "gpt_oss", "minimax", "llama4"))
+        assert has_graph(ours) != (has_experts or family in HYBRIDS)
 
 
 def has_graph(model):

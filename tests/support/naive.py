@@ -4,6 +4,7 @@ It shares nothing with the package but the reading of settings, so that it can j
 retrieval heads that calibration finds, which tests/retrieval/test_heads.py judges on its own.
 """
 
+import sys
 import warnings
 from copy import deepcopy
 
@@ -37,11 +38,13 @@ class NaiveModel:
     def __init__(self, model, alibi_slopes=None, heads=None, **settings):
         self.model, self.heads = model, heads
         self.config = load_config(**settings)
-        self.sizes = derive_sizes(self.config, model.config.max_position_embeddings)
-        self.host = HostModel(model, self.config.base, self.config.distance_scale, alibi_slopes)
-        layers = self.host.layers
+        trained = model.config.get_text_config().max_position_embeddings
+        self.sizes = derive_sizes(self.config, trained)
+        last_position = sys.maxsize if self.config.type == "origin" else self.sizes.span - 1
+        self.host = HostModel(model, self.config.base, self.config.distance_scale, alibi_slopes, last_position)
+        layers = self.host.attending
         self.global_layers = [layer for layer in layers if layer.window is None] or layers
-        self.trained_window = min(model.config.max_position_embeddings, self.global_layers[0].window or torch.inf)
+        self.trained_window = min(trained, self.global_layers[0].window or torch.inf)
 
         self.seen = 0
         self.selections, self.scores = [], []
