@@ -37,9 +37,15 @@ def decode_tokens(patch: Patch, batch: list[Part], ids: Tensor, positions: Tenso
     if not (all(step.start for _, step in work) and _can_be_addressed(patch, work[0][0], ids.device)):
         return decode(ids, positions, attention)
 
+    spans = []
+    for part, (layers, step) in zip(batch, work, strict=True):
+        part.snapshots = [layer.snapshot(step.start) for layer in layers]
+        with part.sequence.failing_alone():
+            spans.append([layer.begin_token(step) for layer in layers])
+        if part.sequence.error is not None:
+            raise part.sequence.error  # The others are restored, and run again without it.
     for part in batch:
-        part.snapshots = None  # The kernel writes straight into the buffers, so this pass cannot be undone.
-    spans = [[layer.begin_token(step) for layer in layers] for layers, step in work]
+        part.snapshots = None  # The kernel writes straight into the buffers, so from here the pass cannot be undone.
     inputs = ids, positions, numbers_on(ids.device, [[addresses for _, addresses in own] for own in spans])
 
     def through_the_decoder(ids: Tensor, positions: Tensor, addresses: Tensor) -> tuple[Any, _Addressed]:

@@ -31,7 +31,7 @@ class ChatTemplate:
     def __init__(
         self, tokenizer: Any, conv_type: str | None, options: Options | None = None, now: datetime | None = None
     ) -> None:
-        self._tokenizer, self._conv_type, self._options = tokenizer, conv_type, dict(options or {})
+        self._tokenizer, self._options = tokenizer, dict(options or {})
         self.now = now or datetime.now()
         self.is_completion = conv_type is None and not tokenizer.chat_template
         self.joint = "\n\nQuestion: " if self.is_completion else "\n\n"

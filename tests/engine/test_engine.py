@@ -8,6 +8,7 @@ import torch
 
 from infllm_plus import NotFiniteError
 from infllm_plus.config import types
+from infllm_plus.engine import decoding
 from infllm_plus.engine.engine import Engine
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.engine.sequence import Sequence
@@ -121,6 +122,26 @@ def test_one_sequences_error_spoils_no_other(fault, error, monkeypatch):
     for client in others:
         assert client.sequence.length == client.prompt + 12
         client.assert_equals_its_solo_run()
+
+
+@pytest.mark.parametrize("kind", ["inf-llm-plus", "origin"])
+def test_a_sequence_that_cannot_make_room_for_the_decoding_kernel_spoils_no_other(kind, monkeypatch):
+    _, engine, clients = started(kind)
+    while not all(client.sequence.length > client.prompt for client in clients[:2]):
+        run(engine, clients[:2], steps=1)
+    survivor, failing = clients[:2]
+    while engine.scheduler.running:
+        run(engine, clients[:2], steps=1)
+
+    def fail(_):
+        raise MemoryError
+
+    passes = iter([True])  # Only the pass that fails goes the kernel's way, so no kernel need run.
+    monkeypatch.setattr(decoding, "_can_be_addressed", lambda *_: next(passes, False))
+    monkeypatch.setattr(failing.sequence.method.layers[1], "begin_token", fail)
+    run(engine, [survivor, failing])
+    assert isinstance(failing.sequence.error, MemoryError) and survivor.sequence.length == survivor.prompt + 12
+    survivor.assert_equals_its_solo_run()
 
 
 def test_the_manuals_toy_type_is_one_file_and_one_line(tmp_path, monkeypatch):
