@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         {"config": describe_config(setup.config)},
     )
     journal.check(settings, methods)
-    journal.begin(settings, methods, dtype=str(model.dtype), **describe_environment(model.name_or_path))
+    journal.begin(settings, methods, dtype=str(model.dtype), **describe_environment(model))
 
     document = read_in_parts(model, tokenizer, planted.text, options.output_dir_path / "document", journal)
     for number, (fact, span) in enumerate(zip(facts, planted.spans, strict=True)):

@@ -15,18 +15,18 @@ from infllm_plus.versions import PACKAGES, cpu_name, package_versions, source_co
 _SELECTION_SETTINGS = ("calibrated_layers", "best_last", "renew_early", "retrieval_heads")
 
 
-def describe_environment(model_name: str) -> dict[str, Any]:
+def describe_environment(model: Any) -> dict[str, Any]:
     """Plain JSON data, free of host and user names."""
     import torch  # Slow to import, and benchmark.pred checks its input first.
 
-    from infllm_plus.loading.revision import model_revision
+    from infllm_plus.loading.revision import revision_of
     from infllm_plus.plan.machine import host_memory
 
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
     return {
         "versions": package_versions(PACKAGES),
         "commit": source_commit(),
-        "model_revision": model_revision(model_name),
+        "model_revision": revision_of(model),
         "hardware": {
             "system": f"{platform.system()} {platform.machine()}",
             "cpu": cpu_name(),

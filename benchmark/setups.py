@@ -15,7 +15,7 @@ from infllm_plus.files import read_text
 
 TYPES = tuple(types.TYPES)
 WINDOW_TYPES = ("stream-llm", "infinite-lm")
-MODEL_SETTINGS = ("path", "tokenizer_path", "dtype", "quantization", "conv_type", "chat_template_kwargs")
+MODEL_SETTINGS = ("path", "revision", "tokenizer_path", "dtype", "quantization", "conv_type", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)

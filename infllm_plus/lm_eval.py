@@ -15,7 +15,7 @@ from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
 from infllm_plus.hf.loss import POSITIONS_AT_ONCE
 from infllm_plus.hf.patch import patch_of
 from infllm_plus.loading import load_model
-from infllm_plus.loading.revision import model_revision
+from infllm_plus.loading.revision import revision_of
 from infllm_plus.versions import source_commit
 
 try:
@@ -77,7 +77,7 @@ class PatchedLM(HFLM):
         return {
             "model_num_parameters": self.model.num_parameters(),
             "model_dtype": str(self.model.dtype),
-            "model_revision": model_revision(self.model.name_or_path),
+            "model_revision": revision_of(self.model),
             "infllm_plus": {
                 "version": __version__,
                 "commit": source_commit(),

@@ -88,7 +88,7 @@ class Runner:
             self.folder.append(name, row)
 
     def _describe_launch(self) -> Row:
-        return describe_environment(self.answerer.model.name_or_path) | {
+        return describe_environment(self.answerer.model) | {
             "limit": self.options.limit,
             "shards": self.shard.count,
             "dtype": str(self.answerer.model.dtype).removeprefix("torch."),

@@ -83,7 +83,7 @@ class Run:
 
     def execute(self) -> None:
         jobs = self._jobs()  # All first, so that bad input is refused before the hours of reading.
-        environment = describe_environment(self.model.name_or_path)
+        environment = describe_environment(self.model)
         self.journal.begin(self.settings, self.methods, dtype=str(self.model.dtype), **environment)
         for job in jobs:
             for method in ("bm25", "embedding"):

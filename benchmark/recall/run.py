@@ -67,7 +67,7 @@ class Run:
             self.builder.require_haystack(max(lengths))
         probes = [probe for _, _, text in jobs for probe in text.token_spans]
         self.journal.check_questions({(probe.task, probe.index): probe.question.text for probe in probes})
-        environment = describe_environment(self.model.name_or_path)
+        environment = describe_environment(self.model)
         self.journal.begin(self.settings, self.methods, dtype=str(self.model.dtype), **environment)
         for job in jobs:
             self._ask(*job)

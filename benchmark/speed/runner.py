@@ -94,7 +94,7 @@ class Runner:
         if self.method in TYPES:
             details |= {"sizes": asdict(self.sizes), "cache": asdict(self.cached[CACHE_ARGUMENT].stats())}
         details |= {"attention": self.attention} if self.attention else {}
-        return details | memory_figures() | describe_environment(self.model.name_or_path)
+        return details | memory_figures() | describe_environment(self.model)
 
     def _forward(self, ids: torch.Tensor, **options: Any) -> None:
         logits = self.model(ids, logits_to_keep=1, use_cache=bool(self.cached), **self.cached, **options).logits

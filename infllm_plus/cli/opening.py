@@ -65,6 +65,7 @@ def open_document(
         used = identity.config_of(storage.read_manifest(Path(saved))["identity"])
         if arguments.model:
             used.pop("tokenizer_path", None)
+            used.pop("revision", None)
         config = config_from(arguments, default=used)
         config = replace(config, dtype=config.dtype or used["dtype"])  # The loader's choice depends on the processor.
     model, tokenizer = load_model(config)

@@ -90,6 +90,7 @@ class Config:
     retrieval_heads: Heads | None = None
     chat_template_kwargs: Options | None = None
     read_layers: Count | None = None
+    revision: Text | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):

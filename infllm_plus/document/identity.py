@@ -27,6 +27,7 @@ _ARCHITECTURE_KEYS = (
 )
 # These may differ on loading. They are kept so that a document opened without a config answers as it did.
 _REMEMBERED_SETTINGS = (
+    "revision",
     "quantization",
     "allow_unlisted",
     "retrieval_heads",

@@ -19,6 +19,7 @@ class Checkpoint:
     hf_config: PreTrainedConfig
     layout: Layout | None  # Set for a remote-code family that opens in a native class.
     runs_remote_code: bool
+    revision: str | None = None
 
 
 def read_hf_config(config: Config) -> PreTrainedConfig:
@@ -29,10 +30,13 @@ def read_hf_config(config: Config) -> PreTrainedConfig:
 def open_checkpoint(config: Config) -> Checkpoint:
     if not config.path:
         raise ConfigError("No model is named. Set `path` to a checkpoint folder or a Hugging Face model id.")
-    path = locate(config.path, "path")
-    settings = read_json(path, "config.json")
+    path, revision = locate(config.path, "path"), config.revision
+    if revision and os.path.isdir(path):
+        raise ConfigError(f"`revision` is {revision}, but {path} is a folder. Leave it out, or name a Hub model.")
+    settings = read_json(path, "config.json", revision)
     if not settings:
         cause = "has no config.json" if os.path.isdir(path) else "is not a folder, and the Hub gave no config.json"
+        cause += f" at revision {revision}" if revision else ""
         raise ConfigError(
             f"{path} {cause}. Set `path` to a whole checkpoint in transformers' format (not an adapter or GGUF file); "
             "a model id needs a connection on first use."
@@ -44,7 +48,9 @@ def open_checkpoint(config: Config) -> Checkpoint:
         _check_remote_code(path, settings, config)
     try:
         hf_config = (
-            layout.native_config(settings) if layout else AutoConfig.from_pretrained(path, trust_remote_code=remote)
+            layout.native_config(settings)
+            if layout
+            else AutoConfig.from_pretrained(path, revision=revision, trust_remote_code=remote)
         )
     except InfLLMError:
         raise
@@ -53,7 +59,7 @@ def open_checkpoint(config: Config) -> Checkpoint:
             f"The config.json of {path} has a missing or wrong entry: {error}. Restore the model's own file."
         ) from error
     hf_config.name_or_path = path
-    return Checkpoint(path, hf_config, layout, remote)
+    return Checkpoint(path, hf_config, layout, remote, revision)
 
 
 def _check_remote_code(path: str, settings: dict[str, Any], config: Config) -> None:

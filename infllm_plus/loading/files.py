@@ -26,22 +26,27 @@ def locate(path: str, setting: str) -> str:
     return path
 
 
-def find_file(path: str, name: str) -> Path | None:
+def find_file(path: str, name: str, revision: str | None) -> Path | None:
     try:
         found = cached_file(
-            path, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+            path,
+            name,
+            revision=revision,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
         )
     except (OSError, ValueError) as error:
         raise ConfigError(
-            f"{path} is not a folder, and the Hugging Face Hub did not supply it. Check the name and the connection; "
+            f"{path} is not a folder, and the Hugging Face Hub did not supply it. Check the name"
+            f"{f', the revision {revision}' if revision else ''} and the connection; "
             f"a gated model needs `hf auth login`. Cause: {error}"
         ) from error
     return None if found is None else Path(found)
 
 
-def read_json(path: str, name: str) -> dict[str, Any]:
+def read_json(path: str, name: str, revision: str | None) -> dict[str, Any]:
     """The file's content, or {} if it is absent. transformers would skip some damaged files without a word."""
-    file = find_file(path, name)
+    file = find_file(path, name, revision)
     if file is None:
         return {}
     try:
@@ -55,15 +60,15 @@ def read_json(path: str, name: str) -> dict[str, Any]:
     return content
 
 
-def read_weights(path: str) -> dict[str, Tensor]:
+def read_weights(path: str, revision: str | None) -> dict[str, Tensor]:
     """Every weight, memory-mapped. A .bin file goes through torch's weights-only loader, which runs no code."""
     for name in ("model.safetensors", "pytorch_model.bin"):
-        shards = sorted(set(read_json(path, f"{name}.index.json").get("weight_map", {}).values()))
-        if not shards and find_file(path, name) is None:
+        shards = sorted(set(read_json(path, f"{name}.index.json", revision).get("weight_map", {}).values()))
+        if not shards and find_file(path, name, revision) is None:
             continue
         weights: dict[str, Tensor] = {}
         for shard in shards or [name]:
-            file = find_file(path, shard)
+            file = find_file(path, shard, revision)
             if file is None:
                 raise FileNotFoundError(f"the shard {shard} is missing")
             is_safetensors = shard.endswith(".safetensors")

@@ -3,18 +3,29 @@
 import hashlib
 import re
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
 _PIECES, _PIECE_BYTES = 256, 4096
+_ATTRIBUTE = "_infllm_plus_revision"
 
 
-def model_revision(name: str) -> str | None:
+def note_revision(model: Any, revision: str | None) -> None:
+    """transformers keeps a model's name, but not the revision that was asked for."""
+    setattr(model, _ATTRIBUTE, revision)
+
+
+def revision_of(model: Any) -> str | None:
+    return model_revision(model.name_or_path, getattr(model, _ATTRIBUTE, None))
+
+
+def model_revision(name: str, revision: str | None = None) -> str | None:
     """The Hub commit that was loaded or, for another folder, a digest of its weights. None if nothing was loaded."""
     folder = Path(name)
     if not name or not folder.is_dir():
         try:
-            found = try_to_load_from_cache(name, "config.json")
+            found = try_to_load_from_cache(name, "config.json", revision=revision)
         except ValueError:  # It is no Hub id.
             return None
         if not isinstance(found, str):

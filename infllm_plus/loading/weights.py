@@ -25,6 +25,7 @@ from infllm_plus.loading.legacy.alibi import AlibiLlamaConfig, refuse_to_run_unp
 from infllm_plus.loading.legacy.weights import native_weights
 from infllm_plus.loading.placement import choose_device_map, choose_dtype
 from infllm_plus.loading.quantization import keep_stored_layout, quantization_options
+from infllm_plus.loading.revision import note_revision
 from infllm_plus.loading.tensor_parallel import check_tensor_parallel, tensor_parallel_options
 from infllm_plus.models.families import WRAPPERS
 
@@ -43,6 +44,7 @@ def load_weights(checkpoint: Checkpoint, config: Config) -> PreTrainedModel:
         model = _load_with_offload(model_class, checkpoint, **options, device_map=choose_device_map(config))
     keep_stored_layout(model)
     model.name_or_path = model.config.name_or_path = checkpoint.path
+    note_revision(model, checkpoint.revision)
     # Training often leaves this off, and generate() would then read the whole prompt again for each token.
     model.generation_config.use_cache = True
     if isinstance(model.config, AlibiLlamaConfig):
@@ -82,14 +84,17 @@ def _load_with_offload(model_class: Any, checkpoint: Checkpoint, **options: Any)
 
 def _from_pretrained(model_class: Any, checkpoint: Checkpoint, **options: Any) -> PreTrainedModel:
     path, layout = checkpoint.path, checkpoint.layout
-    generation = read_json(path, "generation_config.json")
+    generation = read_json(path, "generation_config.json", checkpoint.revision)
     try:
         if layout and layout.converts_weights:
-            options["state_dict"] = native_weights(read_weights(path), layout, checkpoint.hf_config)
+            options["state_dict"] = native_weights(
+                read_weights(path, checkpoint.revision), layout, checkpoint.hf_config
+            )
             options["generation_config"] = GenerationConfig.from_dict(generation) if generation else None
         model, report = model_class.from_pretrained(
             None if "state_dict" in options else path,
             config=checkpoint.hf_config,
+            revision=checkpoint.revision,
             trust_remote_code=checkpoint.runs_remote_code,
             weights_only=True,
             use_kernels=False,  # On a card, newer releases download kernels from the Hub, and fail without it.

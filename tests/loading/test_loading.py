@@ -13,6 +13,7 @@ from infllm_plus import Config, ConfigError, UnsupportedModelError, load_model
 from infllm_plus.hf.patch import patch_of
 from infllm_plus.loading import load_unpatched
 from infllm_plus.loading.placement import choose_device_map, choose_dtype
+from infllm_plus.loading.revision import revision_of
 from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_tokenizer
 
 
@@ -20,6 +21,24 @@ from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_toke
 def folder(tmp_path):
     save_tiny_checkpoint(tmp_path / "model")
     return tmp_path / "model"
+
+
+def test_a_revision_decides_the_config_weights_and_tokenizer(folder, tmp_path, monkeypatch):
+    repository, commits = tmp_path / "hub" / "models--some--model", {"main": "a" * 40, "old": "b" * 40}
+    (repository / "refs").mkdir(parents=True)
+    for layers, (name, commit) in enumerate(commits.items(), start=1):
+        snapshot = save_tiny_checkpoint(repository / "snapshots" / commit, num_hidden_layers=layers)
+        (snapshot / "chat_template.jinja").write_text(name)
+        (repository / "refs" / name).write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for revision, name, layers in ((None, "main", 1), ("old", "old", 2), (commits["old"], "old", 2)):
+        model, tokenizer = load_model(TINY, path="some/model", revision=revision)
+        assert (len(model.model.layers), tokenizer.chat_template, revision_of(model)) == (layers, name, commits[name])
+    with pytest.raises(ConfigError, match="revision absent"):
+        load_model(path="some/model", revision="absent")
+    with pytest.raises(ConfigError, match="revision.*is a folder"):
+        load_model(path=str(folder), revision="old")
 
 
 def test_loads_patches_and_honours_its_settings(folder, tmp_path):
