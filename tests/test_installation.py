@@ -8,12 +8,14 @@ import subprocess
 import sys
 import venv
 from pathlib import Path
+from subprocess import PIPE
 
 import pytest
 
 from infllm_plus import __version__
 from infllm_plus.config.sources import shipped_configs
 from infllm_plus.facts import generate_facts
+from tests.support.serving import Server, as_messages, listening_url
 from tests.support.tiny import save_tiny_checkpoint
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -28,14 +30,19 @@ main, model = entry.load(), ["--config", "smollm2", "--model", sys.argv[1]]
 assert sys.modules["infllm_plus"].__file__.startswith(sys.prefix)
 assert main(["demo", "--tokens", "200", "--facts", "1", *model]) == 0
 assert main(["ask", "book.txt", "-q", "Who?", "--json", "--max-new-tokens", "2", *model]) == 0
+assert main(["serve", "--port", "0", *model]) == 0
 """
 
 pytestmark = pytest.mark.skipif(os.name == "nt" or not shutil.which("git"), reason="needs git and a POSIX layout")
 
 
+def clean_variables():
+    ours = ("PYTHONPATH", "GIT_", "INFLLM_PLUS_API_KEY")
+    return {key: value for key, value in os.environ.items() if not key.startswith(ours)}
+
+
 def run(*command, cwd, **variables):
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHONPATH", "GIT_"))}
-    result = subprocess.run(command, cwd=cwd, env=environment | variables, capture_output=True, text=True)
+    result = subprocess.run(command, cwd=cwd, env=clean_variables() | variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -84,10 +91,18 @@ def test_the_command_answers_without_torch(environment, tmp_path):
     assert "infllm_plus.cli" in result.stderr and not re.search(r"\btorch\b", result.stderr)
 
 
-def test_demo_and_ask_run_from_another_folder_with_a_shipped_config(environment, tmp_path):
+def test_demo_ask_and_serve_run_from_another_folder_with_a_shipped_config(environment, tmp_path):
     checkpoint = save_tiny_checkpoint(tmp_path / "tiny", max_position_embeddings=8192)
     (tmp_path / "book.txt").write_text("The captain is Ahab.")
-    *demo, answer = run(environment / "bin/python", "-c", COMMANDS, checkpoint, cwd=tmp_path).stdout.splitlines()
+    command, pipes = [environment / "bin/python", "-c", COMMANDS, checkpoint], {"stdout": PIPE, "stderr": PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, env=clean_variables(), text=True, **pipes) as process:
+        try:
+            client = Server(listening_url(process.stderr)[0]).client
+            reply = client.chat.completions.create(model=str(checkpoint), messages=as_messages("Who?"), max_tokens=1)
+        finally:
+            process.terminate()
+        *demo, answer = process.communicate()[0].splitlines()
+    assert process.returncode == 0 and reply.usage.completion_tokens == 1
     [fact] = generate_facts(1, seed=0)
     assert any(re.fullmatch(rf"{re.escape(fact.question)}.*passage 1 of 1\)", line) for line in demo)
     assert [passage["text"] for passage in json.loads(answer)["passages"]] == ["The captain is Ahab."]

@@ -19,6 +19,7 @@ from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.ops.self_test import SelfTest
 from tests.support.pretend_card import pretend_card
 from tests.support.runs import assert_close, feed, in_calls
+from tests.support.serving import served
 from tests.support.tiny import TINY, TYPES, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
 
 # A prompt of this length evicts more blocks than it selects, and its decoded tokens renew the selection.
@@ -129,6 +130,13 @@ def chat(device, folder):
     return [answered(partial(talk.send, message)) for message in ("Who?", "Why?")]
 
 
+def serve(device, folder):
+    options = {"max_tokens": 2, "n": 2, "presence_penalty": 1, "extra_body": {"repetition_penalty": 2, "passages": 1}}
+    options |= {"logit_bias": {"5": 1}}  # Greedy, since torch.Generator needs a real card.
+    with served(model_on(device, **TEXT_SETTINGS)) as server:
+        return [(reply.logprobs, cached) for reply, cached in (server.reply(TEXT + end, **options) for end in "?!")]
+
+
 def calibrate(device, folder):
     model = model_on(device, n_local=160, block_size=16, exc_block_size=160)
     return score_layers(model, TOKENIZER, default_haystack()[:900], facts=1)
@@ -181,6 +189,7 @@ FLOWS = {
     "best_last": partial(read_and_decode, best_last=True),
     "block_scorer": partial(read_and_decode, block_scorer=mean_key),
     "extend and ask_many": extend_and_ask_many,
+    "serve": serve,
     "device_map auto": partial(load, device_map="auto"),
     "ALiBi": partial(read_and_decode, family="mpt"),
     "sliding window": partial(read_and_decode, family="gemma3_text"),

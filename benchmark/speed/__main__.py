@@ -39,6 +39,11 @@ EXTRAS = (ALL_MISS, NO_GRAPHS)
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = parse_options(argv)
+    if options.serving:
+        from benchmark.speed.serving import measure_serving  # It needs the extra `serve`.
+
+        measure_serving(options)
+        return 0
     deadline = time.monotonic() + (options.time_limit or math.inf)
     contenders, folder = _contenders(options), options.output_dir_path
     haystack = "" if options.shape else read_haystack(options.haystack)
@@ -101,7 +106,9 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--decode_seconds", type=at_least(1), help="stop a contender's decoding after this long, and keep its mean")
     add("--timeout", type=at_least(1), help="seconds after which a contender fails, its loading included")
     add("--time_limit", type=at_least(1), help="seconds for all contenders together")
+    add("--serving", action="store_true", help="time the server instead: a second question, and eight clients at once")
     keep_abbreviations(parser, "--short_floor", "--no_plot", "--decode_seconds", "--timeout", "--time_limit")
+    keep_abbreviations(parser, "--serving")
     return parser.parse_intermixed_args(argv)
 
 

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from infllm_plus import __version__
-from infllm_plus.cli import ask, calibrate, chat, demo, doctor, lm_eval, plan
+from infllm_plus.cli import ask, calibrate, chat, demo, doctor, lm_eval, plan, serve
 from infllm_plus.cli.printing import print_note
 from infllm_plus.errors import InfLLMError
 
@@ -20,6 +20,7 @@ _COMMANDS = {
     "demo": demo,
     "ask": ask,
     "chat": chat,
+    "serve": serve,
     "plan": plan,
     "calibrate": calibrate,
     "lm-eval": lm_eval,

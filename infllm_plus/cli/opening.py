@@ -24,6 +24,10 @@ def add_document_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "files", nargs="*", metavar="FILE", help="files and folders, after any saved document; - is standard input"
     )
+    add_reading_options(parser)
+
+
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     add_encoding_option(parser)
     parser.add_argument("--raw", action="store_true", help="keep the source of HTML, notebooks and RTF")

@@ -34,7 +34,8 @@ class Turn:
         opens_on_document = has_document and len(messages) == 1
         start = self._kept if opens_on_document else self._kept + sequel.question_start
         # A message longer than the window is read like a document, and its end asks the question.
-        self.question_start = start if len(self.ids) - start <= sizes.n_local else len(self.ids) - sizes.exc_block_size
+        self.is_question_known = len(self.ids) - start <= sizes.n_local
+        self.question_start = start if self.is_question_known else len(self.ids) - sizes.exc_block_size
         # A template may show a turn differently once another follows it.
         later = prompt.transcriber.transcribe([*messages, *reversed(turns("x", "x"))], has_document)
         self.lasting = min(

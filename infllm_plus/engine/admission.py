@@ -11,6 +11,7 @@ from infllm_plus.engine.notice import tell_span_once
 from infllm_plus.engine.patch import Patch
 from infllm_plus.engine.sequence import Sequence
 from infllm_plus.errors import MemoryBudgetError
+from infllm_plus.memory.allocator import Allocator
 from infllm_plus.methods.setup import Setup
 from infllm_plus.models.placement import placement_of
 from infllm_plus.models.shapes import loaded_shape
@@ -46,6 +47,13 @@ def try_to_admit(patch: Patch, setup: Setup, work: Workload, sequences: Collecti
     for share, device in zip(shape.shares, usage.devices, strict=True):
         setup.allocator.limit_index(share.device, device.index_room)
     return usage.chunk
+
+
+def could_fit_alone(patch: Patch, setup: Setup, work: Workload) -> bool:
+    """Whether `work` would fit if every other sequence gave its memory back. It changes nothing."""
+    shape, work, budgets = _situation(patch, setup, work, setup.allocator.sequences())
+    budgets = replace(budgets, disk=budgets.disk + setup.allocator.used["disk"])
+    return fit(shape, replace(setup, allocator=Allocator(setup.host)), work, budgets).fits
 
 
 def current_plan(patch: Patch, setup: Setup, work: Workload, sequences: Collection[Sequence]) -> Plan:

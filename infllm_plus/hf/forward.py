@@ -137,6 +137,12 @@ class DecoderForward(Replacement):
         return getattr(self.module.config, name, False) if kwargs.get(name) is None else kwargs[name]
 
 
+def run_head(model: nn.Module, decoded: ModelOutput) -> Tensor:
+    """The logits of a patched `model` for its decoder's output, as in `ModelForward._head`."""
+    ids = torch.zeros(1, 1, dtype=torch.long, device=input_device(decoder_of(model)))
+    return type(model).forward(model, input_ids=ids, attention_mask={NAME: decoded}, return_dict=True).logits
+
+
 def rename_cache_argument(kwargs: dict[str, Any]) -> None:
     """Accept both of the names that transformers has used."""
     for name in {"cache", "past_key_values"} - {CACHE_ARGUMENT}:

@@ -1,0 +1,114 @@
+"""The routes."""
+
+import asyncio
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from infllm_plus.document import Document
+from infllm_plus.document.document import caught_up
+from infllm_plus.engine.patch import require_patch
+from infllm_plus.errors import UnsupportedModelError
+from infllm_plus.hf.cache import require_state
+from infllm_plus.models.parallel import count_ranks
+from infllm_plus.server.bodies import Body, ChatBody, CompletionBody, parse_body
+from infllm_plus.server.errors import ApiError, failure
+from infllm_plus.server.exchange import Exchange
+from infllm_plus.server.guard import Guard, error_response, json_response, read_body
+from infllm_plus.server.job import Job, make_jobs
+from infllm_plus.server.limits import Limits
+from infllm_plus.server.metrics import Metrics
+from infllm_plus.server.prefixes import Prefix
+from infllm_plus.server.prompts import Prompts
+from infllm_plus.server.worker import Worker
+from infllm_plus.text.templates import stop_ids
+
+
+def make_app(
+    model: Any,
+    tokenizer: Any,
+    name: str,
+    limits: Limits,
+    api_key: str | None = None,
+    document: Document | None = None,
+    system: str | None = None,
+) -> FastAPI:
+    """For a patched model, which nothing else may use meanwhile. It starts `app.state.worker`, to be stopped later."""
+    patch = require_patch(model)
+    if count_ranks(patch.model) > 1:
+        raise UnsupportedModelError("The server runs in one process. Use device_map in place of tensor parallelism.")
+    prompts = Prompts(model, tokenizer, document, system, limits)
+    end_ids = stop_ids(model, tokenizer, patch.config.conv_type)
+    app = FastAPI(openapi_url=None)
+    app.state.worker = worker = Worker(model, limits, _prefix_of(document))
+    metrics = Metrics(worker, patch.setup.allocator)
+    app.add_middleware(Guard, api_key=api_key, limits=limits, metrics=metrics)
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "infllm-plus"}
+    card["max_model_len"] = limits.prompt_tokens
+    watchers: set[asyncio.Task] = set()
+
+    def check_name(asked: str | None) -> None:
+        if asked not in (None, name):
+            raise ApiError(f"This server has only the model {name}. Ask for that.", "model", 404, "model_not_found")
+
+    async def answer(request: Request, kind: type[Body]) -> Response:
+        exchange = Exchange(worker, metrics, watchers)
+
+        def prepare(data: bytearray) -> list[Job]:
+            check_name((body := parse_body(data, kind)).model)
+            return make_jobs(body, prompts, tokenizer, end_ids, limits, exchange.emit)
+
+        try:
+            jobs = await run_in_threadpool(prepare, await read_body(request, limits))
+            return await exchange.respond(request, jobs, name)
+        except Exception as error:
+            refusal = failure(error)
+            metrics.failures.inc(refusal.status >= 500)
+            return error_response(refusal)
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return await answer(request, ChatBody)
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        return await answer(request, CompletionBody)
+
+    @app.get("/v1/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{asked:path}")
+    async def get_model(asked: str) -> Response:
+        check_name(asked)
+        return json_response(card)
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def report() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(ApiError)
+    async def refuse(_: Request, error: ApiError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(_: Request, error: HTTPException) -> Response:
+        routes = "POST /v1/chat/completions or /v1/completions, or GET /v1/models, /health or /metrics"
+        return error_response(ApiError(f"{error.detail}. Use {routes}.", status=error.status_code))
+
+    return app
+
+
+def _prefix_of(document: Document | None) -> Prefix | None:
+    """A document of a few tokens has read none of them yet."""
+    if document is None or not (state := require_state(caught_up(document))).columns:
+        return None
+    return Prefix(document._content.ids[: state.columns], state.sequences[0])

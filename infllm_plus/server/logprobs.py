@@ -1,0 +1,42 @@
+"""A token's log-probability under the model itself, before any penalty or temperature, and its spelling."""
+
+import re
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from infllm_plus.text.tokens import encode_text
+
+_LEAST = -9999.0  # The protocol's stand-in for minus infinity, which JSON lacks.
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+
+
+class Logprob(NamedTuple):
+    token: str
+    logprob: float
+    bytes: list[int]  # A token may hold only part of a character.
+
+
+class Logprobs:
+    def __init__(self, tokenizer: Any, top: int) -> None:
+        self._tokenizer, self._top = tokenizer, top
+        # Sentencepiece drops the space that opens a text, so each token is decoded after another.
+        self._anchor = encode_text(tokenizer, "x")
+        self._anchor_length = len(tokenizer.decode(self._anchor))
+
+    def of(self, logits: Tensor, token: int) -> list[Logprob]:
+        """That of `token`, and then those of the likeliest tokens. `logits` are [vocabulary]."""
+        logprobs = logits.log_softmax(-1).clamp_(min=_LEAST)
+        tokens = [token, *logprobs.topk(self._top).indices.tolist()]
+        return list(map(self._entry, tokens, logprobs[tokens].tolist()))
+
+    def _entry(self, token: int, logprob: float) -> Logprob:
+        text = self._tokenizer.decode([*self._anchor, token], clean_up_tokenization_spaces=False)[self._anchor_length :]
+        if "\ufffd" in text:
+            piece = self._tokenizer.convert_ids_to_tokens(token)
+            if byte := re.fullmatch(r"<0x(\w\w)>", piece):
+                return Logprob(text, logprob, [int(byte[1], 16)])
+            if set(piece) <= _BYTE_OF.keys():
+                return Logprob(text, logprob, [_BYTE_OF[character] for character in piece])
+        return Logprob(text, logprob, list(text.encode()))

@@ -1,0 +1,179 @@
+"""From a request's messages or text to tokens, and from the tokens that a reply attended to back to text."""
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from dataclasses import replace
+from functools import lru_cache
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from infllm_plus.boundaries import SentenceBoundaries
+from infllm_plus.document import Document
+from infllm_plus.document.content import Content
+from infllm_plus.document.passages import Extent, Passage, cut_passages
+from infllm_plus.document.turn import Turn
+from infllm_plus.engine.patch import require_patch
+from infllm_plus.errors import InputError, UnsupportedModelError
+from infllm_plus.files import check_text
+from infllm_plus.server.bodies import ChatBody
+from infllm_plus.server.errors import ApiError
+from infllm_plus.server.limits import Limits
+from infllm_plus.text.messages import Message, checked_messages
+from infllm_plus.text.prompt import PromptFormat
+from infllm_plus.text.templates import ChatTemplate, merged_options
+from infllm_plus.text.tokens import Piece, encoder_of, int_array, leading_ids
+
+
+class Prompt(NamedTuple):
+    """The `ids` from `question_start` on select blocks. The first `lasting` should open the next turn's prompt too."""
+
+    ids: array
+    question_start: int
+    is_question_known: bool  # Otherwise the question is a guess: the prompt's last step.
+    lasting: int
+    passages: Callable[[Sequence[Extent]], list[Passage]] | None
+    cue: str | None = None  # The rest is for the `ReplyParser`.
+    stops: Sequence[str] = ()
+    tools: Sequence[Message] | None = None
+
+
+class Prompts:
+    """It may be used from several threads. With a `document`, every chat is about that."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, document: Document | None, system: str | None, limits: Limits
+    ) -> None:
+        patch = require_patch(model)
+        self._tokenizer, self._config, self._sizes, self._limits = tokenizer, patch.config, patch.sizes, limits
+        self.vocabulary = patch.decoder.get_input_embeddings().num_embeddings
+        self.boundary = SentenceBoundaries(tokenizer)
+        self._has_document = document is not None
+        if document is None:
+            options = merged_options(patch.config.chat_template_kwargs, None)
+            self._format = PromptFormat(tokenizer, patch.config.conv_type, system, options)
+            self._content = Content("", (), int_array([]), int_array([]))
+        else:
+            self._format, self._content = document._format, document._content
+        self._content_after = lru_cache(maxsize=2)(self._encode_document)
+
+    def of_chat(self, body: ChatBody) -> Prompt:
+        self._content.check_file()
+        with _blaming("messages"):
+            messages = checked_messages(body.messages)
+            self._refuse_early("\n".join(message["content"] for message in messages), "messages")
+        # Only a message that stays among the others can be a passage, and a system prompt may hold the long text.
+        system = None if messages[0]["role"] == "system" else self._format.system
+        if self._has_document:
+            system, messages = self._about_the_document(messages)
+        form = self._format_for(body, system)
+        if any("tool_calls" in message for message in messages) and "tool_calls" not in form.template.source:
+            raise ApiError("The chat template in use cannot show tool_calls. Put them in the content.", "messages")
+        is_as_read = not self._has_document or form.opening == self._format.opening
+        with _blaming("messages"):
+            content = self._content if is_as_read else self._content_after(tuple(form.opening))
+            turn = Turn(form, content, messages, self._sizes)
+        self._check_length(len(turn.ids), "messages")
+
+        start, is_known = turn.question_start, turn.is_question_known
+        # With nothing to select, the question's start changes nothing, and the later it is the more can be shared.
+        selects = 0 < self._sizes.topk < self._sizes.evicted_blocks(len(turn.ids))
+        if not selects and start < self._last_step(turn.ids):
+            start, is_known = self._last_step(turn.ids), False
+        lasting = turn.lasting if turn.lasting < turn.question_start else start
+        return Prompt(
+            turn.ids,
+            start,
+            is_known,
+            lasting,
+            lambda attended: turn.passages(attended)[0],
+            turn.cue,
+            form.template.stops,
+            form.options.get("tools"),
+        )
+
+    def of_completion(self, given: Any) -> Prompt:
+        """`given` is a text, in which control tokens stay text, or a list of ids."""
+        self._content.check_file()
+        if isinstance(given, list):
+            self._check_length(len(given), "prompt")
+            if not given or not all(type(token) is int and 0 <= token < self.vocabulary for token in given):
+                raise ApiError(f"A prompt's ids must be from 0 to {self.vocabulary - 1}. Correct them.", "prompt")
+            return Prompt(ids := int_array(given), start := self._last_step(ids), False, start, None)
+        if not isinstance(given, str):
+            raise ApiError("prompt must be a text, a list of token ids, or a list of several of those.", "prompt")
+        with _blaming("prompt"):
+            check_text(given, "The prompt", may_be_blank=True)
+        self._refuse_early(given, "prompt")
+        lead = int_array(leading_ids(self._tokenizer))
+        ids, starts = encoder_of(self._tokenizer).encode([Piece(given, is_literal=True)])
+        content = Content(given, (), lead + ids, int_array([0] * len(lead)) + starts)
+        if not content.ids:
+            raise ApiError("The prompt is empty. Give some text.", "prompt")
+        self._check_length(len(content.ids), "prompt")
+
+        def passages(attended: Sequence[Extent]) -> list[Passage]:
+            at = content.character_at
+            return cut_passages(given, [own._replace(start=at(own.start), end=at(own.end)) for own in attended])
+
+        return Prompt(content.ids, start := self._last_step(content.ids), False, start, passages)
+
+    def _about_the_document(self, messages: list[Message]) -> tuple[str | None, list[Message]]:
+        """The system prompt, which stands before the document, and the messages that follow it."""
+        system = [message["content"] for message in takewhile(lambda own: own["role"] == "system", messages)]
+        rest = messages[len(system) :]
+        if not rest or rest[0]["role"] != "user":
+            raise ApiError("A chat about this server's document must open with a user's message.", "messages")
+        if rest[0]["content"].startswith(text := self._content.text):  # A client may send what the server has read.
+            rest[0] = rest[0] | {"content": rest[0]["content"][len(text) :].lstrip()}
+        return "\n\n".join(system) if system else self._format.system, rest
+
+    def _format_for(self, body: ChatBody, system: str | None) -> PromptFormat:
+        if any(isinstance(own := tool.get("function"), dict) and own.get("strict") for tool in body.tools):
+            raise ApiError("This server cannot honour strict in tools: it does not constrain a reply.", "tools")
+        given: dict[str, dict[str, Any]] = {
+            "tools": {"tools": body.tools} if body.tools and body.tool_choice != "none" else {},
+            "reasoning_effort": {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {},
+            "chat_template_kwargs": body.chat_template_kwargs,
+        }
+        options, conv_type = self._format.options, self._config.conv_type
+        for name, changes in given.items():
+            with _blaming(name):
+                unused = ChatTemplate(self._tokenizer, conv_type, merged_options(None, changes)).unused_options
+            if unused:
+                raise ApiError(f"The chat template in use has no option {unused[0][:64]}. Leave it out.", name)
+            options = merged_options(options, changes)
+        # A template may print the date. Before a document, that stays the day on which it was read.
+        now = self._format.template.now if self._has_document else None
+        with _blaming("chat_template_kwargs" if body.chat_template_kwargs else "tools" if body.tools else "messages"):
+            return PromptFormat(self._tokenizer, conv_type, system, options, now)
+
+    def _encode_document(self, opening: tuple[Piece, ...]) -> Content:
+        """The document after another system prompt or other tools."""
+        form = copy(self._format)
+        form.opening = list(opening)
+        ids, starts = form.encode_document(self._content.text)
+        return replace(self._content, ids=ids, starts=starts, file=None)
+
+    def _last_step(self, ids: array) -> int:
+        return max(0, len(ids) - self._sizes.exc_block_size)
+
+    def _refuse_early(self, text: str, name: str) -> None:
+        """Without tokenizing all of a text that is far too long."""
+        most = self._limits.prompt_tokens
+        if len(text.encode()) > most and encoder_of(self._tokenizer).is_longer(text, most):
+            self._check_length(most + 1, name)
+
+    def _check_length(self, tokens: int, name: str) -> None:
+        if tokens > (most := self._limits.prompt_tokens):
+            message = f"The prompt is longer than this server's limit of {most:,} tokens. Shorten it."
+            raise ApiError(message, name, code="context_length_exceeded")
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, UnsupportedModelError) as error:
+        raise ApiError(str(error), name) from None

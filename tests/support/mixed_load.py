@@ -1,0 +1,89 @@
+"""Clients that ask, stream, leave and send bad requests, all at once.
+
+`python -m tests.support.mixed_load 600` keeps that up for ten minutes, and prints the memory as it goes.
+"""
+
+import itertools
+import json
+import random
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+from tests.support.documents import TEXT, patched_model
+from tests.support.serving import CHAT, as_messages, generated_for_one_message, served
+
+CACHES = 4
+_BAD = [{"n": 0}, {"temperature": "hot"}, {"messages": []}, {"response_format": {"type": "json_object"}}, {"x": 1}]
+
+
+class MixedLoad:
+    def __init__(self, texts):
+        """There are more texts than caches, so caches come and go."""
+        self.model, self.counts = patched_model(), Counter()
+        self._prompts = [
+            "Hi",
+            *(f"{n} {TEXT[: 120 + 20 * n]}{end}" for n in range(texts) for end in ("Who?", "Why so?")),
+        ]
+        self._expected = {text: generated_for_one_message(self.model, text) for text in self._prompts}
+
+    def run(self, server, turns, clients, pause=0.0):
+        """Each client takes one action for each item of `turns()`. A wrong reply or status raises."""
+
+        def client(seed):
+            rng, actions = random.Random(seed), [self.ask, self.stream, self.leave, self.leave_a_stream, self.bad]
+            for _ in turns():
+                (action := rng.choice(actions))(server, rng.choice(self._prompts), rng)
+                yield action.__name__
+                time.sleep(pause * rng.random())
+
+        with ThreadPoolExecutor(clients) as pool:
+            for names in pool.map(list, [client(self.counts.total() + n) for n in range(clients)]):
+                self.counts.update(names)
+        server.wait_for(running=0, waiting=0)
+        server.wait_for(sequences=server.metrics()["idle_caches"])
+        assert not server.metrics()["failures_total"]
+
+    def ask(self, server, text, rng):
+        server.reply(text)[0].assert_equals(self._expected[text])
+
+    def stream(self, server, text, rng):
+        server.reply(text, stream=True)[0].assert_equals(self._expected[text])
+
+    def leave(self, server, text, rng):
+        with closing(server.send(CHAT, {"messages": as_messages(text), "n": 2, "max_tokens": 2000})):
+            time.sleep(rng.random() / 20)
+
+    def leave_a_stream(self, server, text, rng):
+        with server.chat(text, stream=True, max_tokens=2000, temperature=1) as stream:
+            next(stream)
+
+    def bad(self, server, text, rng):
+        status, body = server.raw(CHAT, rng.choice([b"{", *({"messages": as_messages(text)} | own for own in _BAD)]))
+        assert status == 400 and json.loads(body)["error"]["message"]
+
+
+def main(seconds):
+    load = MixedLoad(texts=6)
+    with served(load.model, caches=CACHES) as server:
+        for part in range(1, 11):
+            end = time.monotonic() + seconds / 10
+
+            def turns(end=end):
+                return itertools.takewhile(lambda _: time.monotonic() < end, itertools.count())
+
+            load.run(server, turns, clients=4, pause=4.0)
+            now = server.metrics()
+            stored, resident = (now[name] / 2**20 for name in ("stored_bytes", "process_resident_memory_bytes"))
+            print(
+                f"{part * seconds / 10:4.0f} s: {load.counts.total():5} requests, {now['sequences']:.0f} sequences, "
+                f"{stored:.1f} MiB stored, {resident:.1f} MiB resident",
+                flush=True,
+            )
+    print(f"No wrong reply and no failure in {dict(load.counts)}")
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]))

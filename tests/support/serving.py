@@ -1,0 +1,173 @@
+"""A real server on loopback, the official client for it, and the replies that `generate()` gives."""
+
+import json
+import threading
+import time
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from typing import NamedTuple
+
+import openai
+import pytest
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+
+from infllm_plus import MemoryCache, settings_of
+from infllm_plus.boundaries import SentenceBoundaries
+from infllm_plus.hf.cache import CACHE_ARGUMENT, require_state
+from infllm_plus.server.app import make_app
+from infllm_plus.server.limits import Limits
+from infllm_plus.server.listening import serving_in_a_thread
+from tests.support.documents import TOKENIZER
+from tests.support.runs import feed
+
+NAME = "some/tiny"
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+PATIENCE = 120  # Seconds, after which a test has hung.
+GREEDY = {"temperature": 0, "max_tokens": 6, "logprobs": True}
+
+
+class Reply(NamedTuple):
+    text: str
+    logprobs: list[float]  # A random model's text alone hides small differences.
+
+    def assert_equals(self, expected):
+        assert self.text == expected.text
+        assert self.logprobs == pytest.approx(expected.logprobs, abs=2e-4)
+
+
+class Server:
+    def __init__(self, url, key=None):
+        self.url, self._headers = url, {"Content-Type": "application/json", "Authorization": f"Bearer {key}"}
+        self.client = openai.OpenAI(
+            base_url=f"{url}/v1",
+            api_key=key or "none",
+            max_retries=0,
+            timeout=PATIENCE,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+            _strict_response_validation=True,
+        )
+
+    def chat(self, messages, **options):
+        return self.client.chat.completions.create(model=NAME, messages=as_messages(messages), **GREEDY | options)
+
+    def reply(self, messages, stream=False, **options):
+        """The reply, and its cached tokens."""
+        if stream:
+            *chunks, last = self.chat(messages, stream=True, stream_options={"include_usage": True}, **options)
+            choices = [chunk.choices[0] for chunk in chunks]
+            text = "".join(choice.delta.content or "" for choice in choices)
+        else:
+            choices = (last := self.chat(messages, **options)).choices
+            text = choices[0].message.content
+        logprobs = [entry.logprob for choice in choices for entry in choice.logprobs.content]
+        return Reply(text, logprobs), last.usage.prompt_tokens_details.cached_tokens
+
+    def connect(self):
+        return HTTPConnection(self.url.removeprefix("http://"), timeout=PATIENCE)
+
+    def send(self, path, body=None, headers=None):
+        """The connection, with its response yet to be read."""
+        connection, data = self.connect(), json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, self._headers | (headers or {}))
+        return connection
+
+    def raw(self, path, body=None, headers=None):
+        with closing(self.send(path, body, headers)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metrics(self):
+        samples = [own for family in text_string_to_metric_families(self.raw("/metrics")[1]) for own in family.samples]
+        return {" ".join([own.name.removeprefix("infllm_plus_"), *own.labels.values()]): own.value for own in samples}
+
+    def wait_for(self, **wanted):
+        deadline = time.monotonic() + PATIENCE
+        while not wanted.items() <= (metrics := self.metrics()).items():
+            assert time.monotonic() < deadline, {name: metrics[name] for name in wanted}
+            time.sleep(0.01)
+
+    def wait_for_messages(self, count):
+        """Until this many jobs have been submitted to a worker that a `Gate` holds up."""
+        deadline = time.monotonic() + PATIENCE
+        while self.worker._inbox.qsize() < count:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+@contextmanager
+def served(model, tokenizer=TOKENIZER, key=None, document=None, system=None, **limits):
+    app = make_app(model, tokenizer, NAME, Limits(**limits), key, document, system)
+    with serving_in_a_thread(app) as url, (server := Server(url, key)).client:
+        server.worker = app.state.worker
+        yield server
+
+
+def listening_url(output):
+    """Read a server's output until it listens. Also returns what was read."""
+    log = ""
+    for line in output:
+        log += line
+        if line.startswith("Listening on "):
+            return line.split()[-1], log
+    raise AssertionError(log)
+
+
+class Gate:
+    """Notes the tokens in each of a model's passes. Inside `shut()`, the next pass waits."""
+
+    def __init__(self, model):
+        self.passes, self._is_open, self.is_waiting = [], threading.Event(), threading.Event()
+        self._is_open.set()
+        model.get_input_embeddings().register_forward_pre_hook(self._enter)
+
+    def _enter(self, _, inputs):
+        self.passes.append(inputs[0].shape[1])
+        if not self._is_open.is_set():
+            self.is_waiting.set()
+            self._is_open.wait(PATIENCE)
+
+    @contextmanager
+    def shut(self):
+        self.is_waiting.clear()
+        self._is_open.clear()
+        try:
+            yield
+        finally:
+            self._is_open.set()
+
+
+def as_messages(messages):
+    return [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+
+
+def chat_ids(messages, tokenizer=TOKENIZER):
+    return tokenizer.encode(
+        tokenizer.apply_chat_template(as_messages(messages), add_generation_prompt=True, tokenize=False)
+    )
+
+
+def generated(model, ids, read=0, **options):
+    """The reply of `generate()`, from a cache that has `read` that many tokens."""
+    cached, prompt = {}, torch.tensor([ids])
+    if read:
+        cached = {CACHE_ARGUMENT: MemoryCache(model)}
+        require_state(cached[CACHE_ARGUMENT]).boundary = SentenceBoundaries(TOKENIZER)  # As `load_model` arranges.
+        feed(model, cached[CACHE_ARGUMENT], prompt[:, :read], read_only=True, logits_to_keep=1)
+    options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": TOKENIZER.eos_token_id} | options
+    output = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        output_logits=True,
+        return_dict_in_generate=True,
+        **cached | options,
+    )
+    new = [token for token in output.sequences[0, len(ids) :].tolist() if token != TOKENIZER.eos_token_id]
+    logprobs = [logits[0].log_softmax(-1)[token].item() for token, logits in zip(new, output.logits, strict=False)]
+    return Reply(TOKENIZER.decode(new, skip_special_tokens=True), logprobs)
+
+
+def generated_for_one_message(model, text, **options):
+    """For a short message or one past the window: all whole steps before its last are read first."""
+    ids, step = chat_ids(text), settings_of(model).exc_block_size
+    return generated(model, ids, max(0, len(ids) - step) // step * step, **options)
