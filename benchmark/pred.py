@@ -69,7 +69,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--output_dir_path", required=True, type=Path)
     add("--datasets", required=True, help=f"tasks or groups ({', '.join(GROUPS)}), separated by commas")
     add("--data_dir", type=Path, help="a local data folder (default: download into benchmark/data)")
-    add("--limit", type=_positive, help="take only the first N rows of each task")
+    add("--limit", type=_positive, help="take only the first N rows of each task; raise it later to extend the run")
     add("--max_prompt_tokens", type=_positive, help="take only rows whose whole prompt is at most this long")
     add("--max_new_tokens", type=_positive, help="lower each task's answer limit to this")
     add_reasoning_option(parser)

@@ -1,4 +1,4 @@
-"""A patched model for lm-evaluation-harness: no prompt is cut, and likelihoods are causal. See docs/lm-eval.md."""
+"""A patched model for lm-evaluation-harness: no prompt is cut, and likelihoods are causal. See docs/suites.md."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -39,7 +39,12 @@ _Score = tuple[float, bool]  # A log-probability, and whether greedy decoding gi
 
 @register_model(MODEL_NAME)
 class PatchedLM(HFLM):
-    """Give a patched model and its tokenizer. Or give `config`, names or settings, and it calls `load_model`."""
+    """Give a patched model and its tokenizer. Or give `config`, names or settings, and it calls `load_model`.
+
+    It also takes `HFLM`'s options for prompts, which `_HARNESS_OPTIONS` lists. `batch_size` is for generation only.
+    Likelihoods run one at a time, and those with the same context read it once. A rolling one selects every
+    `renew_every` tokens, and under inf-llm at every token.
+    """
 
     def __init__(
         self,

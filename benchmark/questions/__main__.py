@@ -1,4 +1,4 @@
-"""Join a question set into long texts, read each once, and measure what is retrieved. See docs/questions.md."""
+"""Join a question set into long texts, read each once, and measure what is retrieved. See docs/benchmarks.md."""
 
 import argparse
 import re

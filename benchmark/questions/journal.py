@@ -1,4 +1,7 @@
-"""The questions benchmark's results file. docs/questions.md describes its fields."""
+"""The questions benchmark's results file.
+
+Beside the fields that are checked below, a reading has its `retrieval_heads`, and a question its `answers` and `reply`.
+"""
 
 from benchmark.journal import BaseJournal
 

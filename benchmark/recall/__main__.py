@@ -1,4 +1,4 @@
-"""Plant facts in a long text and ask for them, or measure perplexity by position. See docs/recall-and-speed.md."""
+"""Plant facts in a long text and ask for them, or measure perplexity by position. See docs/benchmarks.md."""
 
 import argparse
 from collections.abc import Sequence
@@ -42,7 +42,11 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--methods", type=names_from(METHODS), default="config,ceiling", help=f"some of: {', '.join(METHODS)}")
     add("--via", type=names_from(("generate", "ask")), default="generate", help="generate, ask (Document.ask) or both")
     add("--questions", type=at_least(1), default=24, help="for each task and length (default: 24)")
-    add("--questions_per_text", type=at_least(1), help=f"(default: all, up to {MAX_QUESTIONS_PER_TEXT})")
+    add(
+        "--questions_per_text",
+        type=at_least(1),
+        help=f"keep it the same to add --questions in a rerun (default: all, up to {MAX_QUESTIONS_PER_TEXT})",
+    )
     add("--shared_text", action="store_true", help="plant every task's facts in the same text, and read it once")
     add("--batch_size", type=at_least(1), default=8, help="questions answered together (default: 8)")
     add("--fork_steps", type=at_least(1), default=2, help="steps of the text sent with each question (default: 2)")

@@ -1,4 +1,7 @@
-"""The score of one row."""
+"""The score of one row, as the official programs give it.
+
+InfLLM's own InfiniteBench scorer is left out: it guesses on code_debug, and mis-scores the book and dialogue tasks.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Time reading and decoding, and measure peak memory, side by side. See docs/recall-and-speed.md."""
+"""Time reading and decoding, and measure peak memory, side by side. See docs/benchmarks.md."""
 
 import argparse
 import math

@@ -1,4 +1,8 @@
-"""Find a task's files in a data folder, or download them into one."""
+"""Find a task's files in a data folder, or download them into one.
+
+Rows come through huggingface_hub: `datasets` no longer runs LongBench's loader script, and would turn InfiniteBench's
+numeric answers into text. The Hub's revision is not pinned, so each run records a hash of its rows.
+"""
 
 import shutil
 import sys

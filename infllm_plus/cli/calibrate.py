@@ -21,7 +21,7 @@ _FACTS, _LAYERS = 16, 4
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
-    parser.add_argument("--questions", metavar="SET", help="refine the heads on this set; see docs/questions.md")
+    parser.add_argument("--questions", metavar="SET", help="refine the heads on this set; see docs/benchmarks.md")
     parser.add_argument(
         "--layers",
         type=positive_integer,

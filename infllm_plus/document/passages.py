@@ -26,6 +26,7 @@ class Passage:
     """`text` is the document's text from character `start` to `end`.
 
     A passage that is not `selected` was in view anyway, as the document's opening and end are; its score is 0.
+    Otherwise that is its best block's score, or under inf-llm the share of selections that took the block.
     `peak` is the document's character in the middle of the passage's best block.
     `line` is that of `start` within its file, counted from 1. A PDF or a converted file has none.
     """

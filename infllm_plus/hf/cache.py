@@ -25,7 +25,11 @@ __all__ = ["CACHE_ARGUMENT", "CacheStats", "MemoryCache"]
 
 @dataclass(frozen=True)
 class CacheStats:
-    """`tokens` is the longest sequence's. Bytes are those allocated; what several share is counted once."""
+    """`tokens` is the longest sequence's. Bytes are those allocated; what several share is counted once.
+
+    `index_bytes` is part of the others, wherever it lies. On a CPU the tiers are counted as they would be on a GPU.
+    `hits` and `misses` count the selected blocks that the device's block cache had and lacked, over all layers.
+    """
 
     tokens: int
     device_bytes: int

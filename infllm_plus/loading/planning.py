@@ -49,7 +49,8 @@ def plan_memory(
     """The memory that `tokens` would take, and whether that fits. Of a name or folder only config.json is read.
 
     With a size for `device_memory`, a model that is not loaded is planned for cards of that size, wherever this runs.
-    A fraction in `cfg` then counts as a fraction of that size.
+    A fraction in `cfg` then counts as a fraction of that size. `tokens` are one sequence's prompt and answer together.
+    `n_devices` share the layers evenly, or the heads under `tensor_parallel`, and the fullest is shown.
     """
     if cfg is None and isinstance(model, nn.Module) and (patch := patch_of(model)):
         cfg = patch.config

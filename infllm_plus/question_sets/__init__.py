@@ -1,1 +1,1 @@
-"""Questions with labelled evidence, in the forms of SQuAD, HotpotQA and MuSiQue. See docs/questions.md."""
+"""Questions with labelled evidence, in the forms of SQuAD, HotpotQA and MuSiQue. See docs/benchmarks.md."""

@@ -61,7 +61,7 @@ def _entry(records: list[tuple[str, Row]]) -> Entry:
         return (_musique if "question" in record else _squad_article)(place, record)
     raise InputError(
         f"{place} has the fields {', '.join(record) or '(none)'}, which fit none of SQuAD, HotpotQA and MuSiQue. "
-        "docs/questions.md lists the fields of each."
+        "docs/benchmarks.md lists the fields of each."
     )
 
 

@@ -1,4 +1,7 @@
-"""Remote-code checkpoints in native classes, against logits from each family's own code."""
+"""Remote-code checkpoints in native classes, against logits from each family's own code.
+
+The logits in tests/data/legacy came from public copies of that code, under transformers 4.57.6.
+"""
 
 import json
 import shutil

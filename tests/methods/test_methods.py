@@ -16,6 +16,8 @@ from tests.support.naive import NaiveModel
 from tests.support.runs import assert_close, feed, in_calls, naive_in_calls, patched
 from tests.support.tiny import TINY, TYPES, random_ids, tiny_model
 
+# Logits from the InfLLM authors' attention code (thunlp/InfLLM, commit 12b7079) on a random Llama. One mask in it was
+# corrected, so that it counts the keys at the window's edge once.
 GOLDEN = Path(__file__).parents[1] / "data" / "golden"
 CASES = json.loads((GOLDEN / "cases.json").read_text())
 

@@ -1,4 +1,4 @@
-"""Four reported out-of-memory failures, at the models' published shapes. docs/memory.md describes them."""
+"""Four jobs that other engines were reported to run out of memory on, at the models' published shapes."""
 
 import json
 import re
