@@ -72,7 +72,10 @@ def _surround_text(backend: Tokenizer, prefix: list[str], suffix: list[str]) -> 
 
 
 def _baichuan_chat_template(backend: Tokenizer, generation: dict[str, Any]) -> str | None:
-    """Baichuan's chat models have no template. Their generation config names a reserved token for each speaker."""
+    """Baichuan's chat models have no template. Their generation config names a reserved token for each speaker.
+
+    This one follows Baichuan2, and so puts no end token after earlier answers.
+    """
     if "user_token_id" not in generation or "assistant_token_id" not in generation:
         return None
     user, assistant = (backend.id_to_token(generation[key]) for key in ("user_token_id", "assistant_token_id"))
