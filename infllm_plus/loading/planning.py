@@ -70,6 +70,8 @@ def plan_memory(
         check_supported(hf_config, config)
         if count is None and unwrap(model).device.type != "meta":
             setup = _setup(hf_config, config)
+            if patch := patch_of(model):
+                setup.retriever.take_heads(patch.setup.retriever)
             return _plan(with_backend(loaded_shape(unwrap(model)), setup), setup, work, card, is_loaded=True)
     elif isinstance(model, PreTrainedConfig):
         hf_config = model

@@ -53,7 +53,7 @@ def _kinds(layers: Iterable[LayerSetup]) -> list[tuple[LayerSetup, int]]:
 def _retrieval(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
     """The index, the ids and the initial queries. Heads that are yet to be found are taken to share no KV head."""
     retriever, layers = setup.retriever, len(setup.retriever.ropes.keys() & share.layers)
-    known = [] if setup.config.block_scorer is not None else retriever.known_heads
+    known = [] if setup.config.block_scorer is not None or not retriever.ropes else retriever.known_heads
     if known is None:
         heads, kv_heads = min(MOST_HEADS, layers * shape.heads), min(MOST_HEADS, layers * shape.kv_heads)
     else:

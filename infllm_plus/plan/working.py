@@ -16,7 +16,8 @@ from infllm_plus.retrieval.pieces import piece_sizes
 from infllm_plus.retrieval.scoring import queries_at_once
 
 _FLOAT32 = 4
-_COPIES_OF_LOGITS, _COPIES_OF_SCORES = 7, 12  # The most that retrieval/scoring.py holds at once.
+# The most that retrieval/scoring.py holds at once: while it scans the index, and then while it pools.
+_LOGITS_IN_SCAN, _LOGITS_IN_POOLING, _COPIES_OF_SCORES = 4, 7, 12
 _ID_BYTES = 6 * 8  # generate() holds the ids, a mask and positions. transformers 5.17 keeps a second copy of each.
 
 
@@ -103,9 +104,10 @@ def scoring_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]
     if not setup.retriever.ropes or evicted <= sizes.topk:
         return 0, 0
     renewing = config.renew_queries if config.renew_every else 0
-    asking = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing, setup.initial_queries)
+    recorded = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing)
+    asking = max(recorded, setup.initial_queries)
     blocks = -(-work.tokens // sizes.block_size)
-    together = min(asking, queries_at_once(config, blocks))
+    together = min(asking, queries_at_once(config, blocks, shape.on_cpu))
     width = max(together, NULL_QUERIES, shape.head_dim)
     tile = min(blocks, blocks_in_a_tile(width, sizes.block_size, shape.on_cpu))
     keys = min(tile, max(slab_entries(evicted, 0, is_index=True), sizes.blocks_in_view)) * sizes.block_size
@@ -120,8 +122,9 @@ def scoring_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]
     indexed = max(Counter(layer for layer, _ in kv_heads).values(), default=MOST_HEADS)
     rounded = 2 * min(indexed, shape.kv_heads) * shape.head_dim * _FLOAT32
     tiles = max(tiles, in_view * (shape.of_heads.key_bytes + rounded))
-    queries = query_bytes(shape, setup) * (asking + (work.rows - 1) * renewing)
-    scan = tiles + blocks * (_COPIES_OF_LOGITS * together + _COPIES_OF_SCORES) * _FLOAT32
+    logits, other_rows = blocks * together * _FLOAT32, (work.rows - 1) * renewing
+    scan = max(tiles + _LOGITS_IN_SCAN * logits, _LOGITS_IN_POOLING * logits) + blocks * _COPIES_OF_SCORES * _FLOAT32
     if asking > sizes.exc_block_size:  # Undoing a long question's probe pass rebuilds the window.
         scan = max(scan, 6 * window_tokens(sizes) * shape.of_heads.key_bytes)
-    return queries, queries + scan
+    query = query_bytes(shape, setup)
+    return query * (recorded + other_rows), query * (asking + other_rows) + scan

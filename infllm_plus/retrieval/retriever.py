@@ -66,6 +66,11 @@ class Retriever:
         """The layers whose queries a selection needs."""
         return sorted(self.ropes if self.heads is None else {head.layer for head in self.heads})
 
+    def take_heads(self, other: "Retriever") -> None:
+        """Use what calibration found for the same weights, if it had the same candidates."""
+        if self.ropes.keys() == other.ropes.keys() and self.config.retrieval_heads == other.config.retrieval_heads:
+            self.heads = other.heads
+
     def heads_in(self, layer: int) -> dict[Head, int]:
         """This rank's retrieval heads in `layer`, each with its index in the queries [heads, tokens, head_dim]."""
         own = (head for head in self.heads or () if head.layer == layer and head.number in self.own_heads)

@@ -19,6 +19,8 @@ _POOLED_BLOCKS = (3, 7)
 # What a block inherits from the one before it and the one after it. An answer mostly follows the question's words.
 _FROM_PREVIOUS, _FROM_NEXT = 0.5, 0.25
 _MOST_LOGITS = 1 << 20
+# Each round unpacks the whole index, which is slow on a CPU. There, a usual question scans ten million tokens in one.
+_CPU_FACTOR = 16
 _BUDGET_FOR_A_LOGIT = 256  # A round may hold one logit for each this many bytes of device_memory.
 
 Centres = Mapping[Head, Tensor]  # For each word head, the question's mean query: [head_dim].
@@ -29,10 +31,12 @@ class Scores(NamedTuple):
     centres: Centres
 
 
-def queries_at_once(config: Config, blocks: int) -> int:
+def queries_at_once(config: Config, blocks: int, on_cpu: bool) -> int:
     """A selection goes through its queries in rounds, so that its memory does not grow with the text."""
-    budget = config.device_memory if isinstance(config.device_memory, int) else _MOST_LOGITS * _BUDGET_FOR_A_LOGIT
-    return max(1, min(_MOST_LOGITS, budget // _BUDGET_FOR_A_LOGIT) // blocks)
+    most = _MOST_LOGITS * (_CPU_FACTOR if on_cpu else 1)
+    if isinstance(config.device_memory, int):
+        most = min(most, config.device_memory // _BUDGET_FOR_A_LOGIT)
+    return max(1, most // blocks)
 
 
 def score_blocks(
@@ -87,7 +91,7 @@ class _Scan:
         total = weights.new_zeros(self._blocks)
         heads = [head for head in self._retriever.heads or () if head.is_word_head == of_word_heads]
         own = {head: prepare(head).to(self.states[head].dtype) for head in heads if head in self.states}
-        for some in self._rounds(len(weights)) if heads else ():
+        for some in self._rounds(weights) if heads else ():
             logits = weights.new_zeros(self._blocks, len(weights[some]))
             for head, queries in own.items():
                 layer = self._layers[head.layer]
@@ -103,9 +107,9 @@ class _Scan:
         deviation, mean = torch.std_mean(total, correction=0)
         return (total - mean) / deviation.clamp_min(1e-6)
 
-    def _rounds(self, queries: int) -> Iterator[slice]:
-        together = queries_at_once(self._retriever.config, self._blocks)
-        return (slice(first, first + together) for first in range(0, queries, together))
+    def _rounds(self, weights: Tensor) -> Iterator[slice]:
+        together = queries_at_once(self._retriever.config, self._blocks, weights.is_cpu)
+        return (slice(first, first + together) for first in range(0, len(weights), together))
 
 
 def _as_blocks(keys: Tensor, size: int) -> Tensor:

@@ -17,6 +17,7 @@ from infllm_plus.models.setups import describe_setup
 from infllm_plus.ops.backends import REFERENCE
 from infllm_plus.ops.partial import Scoring, nothing_seen
 from infllm_plus.plan import machine
+from infllm_plus.retrieval.heads import Head
 
 GIB = 2**30
 _KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
@@ -146,10 +147,12 @@ def test_one_layer_of_real_width_allocates_what_is_planned(config_of, name, monk
         received_mass=lambda queries, keys, *_: torch.zeros(len(queries), keys.shape[1]),
     )
     monkeypatch.setattr(Setup, "backend", lambda *_: backend)
-    config = config_of(name, tensor_parallel=1, pin_memory=False)
+    config = config_of(name, tensor_parallel=1, pin_memory=False, retrieval_heads=["0.0", "0.1", "0.31"])
     hf_config = read_hf_config(config)
     hf_config.num_hidden_layers, hf_config.layer_types = 1, ["full_attention"]
     setup = describe_setup(hf_config, config)
+    selects = config.type == "inf-llm-plus"
+    setup.retriever.heads = (Head(0, 0), Head(0, 1), Head(0, 31)) if selects else None
     row, call = setup.method(setup), Call(0, 0, 0)
     step, tokens = row.setup.sizes.exc_block_size, 5120 if name == "qwen-72b" else 9216
     heads = (hf_config.num_attention_heads, *[hf_config.num_key_value_heads] * 2)
@@ -159,9 +162,10 @@ def test_one_layer_of_real_width_allocates_what_is_planned(config_of, name, monk
 
     plan = plan_memory(hf_config, config, tokens=tokens, device_memory="80 GB", host_memory="1GiB")
     assert plan.cache_bytes == sum(held.tensor.nbytes for held in row.held() if held.on_device or held.is_index)
-    assert (
-        plan.host_bytes == sum(held.tensor.nbytes for held in row.held() if not (held.on_device or held.is_index)) > 0
-    )
+    stored = sum(held.tensor.nbytes for held in row.held() if not (held.on_device or held.is_index))
+    # The plan also has a question's scores: a float32 for each block before the last step.
+    scores = selects * 4 * (tokens - setup.sizes.n_init - step) // setup.sizes.block_size
+    assert plan.host_bytes - scores == stored > 0
 
 
 def test_glm4_is_told_figures_that_hold_a_full_window(config_of, monkeypatch):

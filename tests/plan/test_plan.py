@@ -144,8 +144,8 @@ def test_a_selection_that_does_not_fit_is_named(tmp_path, capsys):
     tiny_config(max_position_embeddings=8192).save_pretrained(tmp_path)
     command = ["plan", str(tmp_path), "--tokens", "1M", "--device-memory", "1GiB", "--host-memory", "1GiB"]
     assert main([*command, "--question-tokens", "4k"]) == 0  # Its queries are scored in rounds.
-    command[command.index("--device-memory") + 1] = "100MiB"
-    assert main([*command, "--tokens", "32k"]) == 0
+    command[command.index("--device-memory") + 1] = "98MiB"
+    assert main(command) == 0
     assert main([*command, "--question-tokens", "4k"]) == 1
     assert "at this length. Shorten the question" in capsys.readouterr().out
     assert main([*command, "--question-tokens", "5k"]) == 1

@@ -57,9 +57,10 @@ def test_a_graph_has_a_pool_and_a_second_workspace_and_a_cpu_has_neither():
     assert ("workspace" in on_the_cpu.items, on_the_cpu.staging_bytes) == (False, 0)
 
 
-@pytest.mark.parametrize("kind", ["inf-llm-plus", "inf-llm"])
-def test_logit_tiles_are_counted_unless_triton_is_certain(kind):
-    triton, auto = (on_a_card(type=kind, backend=name).items["activations"] for name in ("triton", "auto"))
+@pytest.mark.parametrize(("kind", "tokens"), [("inf-llm-plus", "256k"), ("inf-llm", "64k")])
+def test_logit_tiles_are_counted_unless_triton_is_certain(kind, tokens):
+    """The default type's only tiles are those of the index, whose slabs reach a tile's size only in a long text."""
+    triton, auto = (on_a_card(tokens, type=kind, backend=name).items["activations"] for name in ("triton", "auto"))
     assert triton < 64 * MIB < auto
 
 
