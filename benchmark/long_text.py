@@ -36,7 +36,7 @@ class Journal(BaseJournal):
     key_fields = {"kind": str, "number": int}
     result_fields = {
         "part": {"tokens": int, "new_tokens": int, "cpu_seconds": float, "kept_bytes": int},
-        "question": {"selected": bool, "right": bool, "selection_seconds": float},
+        "question": {"selected": bool, "right": bool, "selection_seconds": float, "cpu_seconds": float},
     }
 
 
@@ -106,15 +106,20 @@ def read_in_parts(model: Any, tokenizer: Any, text: str, folder: Path, journal: 
 
 
 def ask(model: Any, document: Document, fact: Fact, span: tuple[int, int]) -> dict[str, Any]:
-    """The selection's time runs until the model's last layer first gets work, so it is a little too long."""
-    moments, last = [time.perf_counter()], attention_modules(require_patch(model).decoder)[-1]
-    with last.register_forward_pre_hook(lambda *_: moments.append(time.perf_counter())):
+    """The selection ends where the first pass through the whole model begins."""
+    layers = attention_modules(require_patch(model).decoder)
+    passes, whole_passes = [time.process_time()], list[float]()  # When each began.
+    with (
+        layers[0].register_forward_pre_hook(lambda *_: passes.append(time.process_time())),
+        layers[-1].register_forward_pre_hook(lambda *_: whole_passes.append(passes[-1])),
+    ):
         answer = document.ask(fact.question, _ANSWER_TOKENS, fact.answer_prefix)
     return {
         "selected": any(passage.start <= span[0] and span[1] <= passage.end for passage in answer.passages),
         "right": fact.answer in answer.text,
         "reply": answer.text,
-        "selection_seconds": moments[1] - moments[0],
+        "selection_seconds": whole_passes[0] - passes[0],
+        "cpu_seconds": time.process_time() - passes[0],
     }
 
 
@@ -130,11 +135,11 @@ def report(journal: Journal) -> str:
         for part in parts
     ]
     selected, right = (sum(question[key] for question in questions) for key in ("selected", "right"))
-    selecting, asking = (median(question[key] for question in questions) for key in ("selection_seconds", "seconds"))
+    selecting, asking = (median(one[key] for one in questions) for key in ("selection_seconds", "cpu_seconds"))
     return (
         f"{markdown_table(['tokens', 'CPU ms a token', 'bytes a token', 'peak GiB'], rows)}\n\n"
         f"Of {len(questions)} facts, {selected} were selected and {right} answered. The median selection took "
-        f"{selecting:.1f} s, and a whole question {asking:.1f} s, with a peak of {_peak(questions)} GiB.\n"
+        f"{selecting:.1f} s of CPU time, and a whole question {asking:.1f} s, with a peak of {_peak(questions)} GiB.\n"
     )
 
 

@@ -3,6 +3,7 @@
 import argparse
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchmark.command import run_command
@@ -12,7 +13,7 @@ from benchmark.replies import add_reasoning_option, reasoning_note
 from benchmark.setups import add_setup_options, build_setups, names_from, token_counts
 from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.config.counts import at_least
-from infllm_plus.config.sources import DEFAULT_CONFIG
+from infllm_plus.config.sources import DEFAULT_CONFIG, load_config
 from infllm_plus.errors import ConfigError, InputError
 from infllm_plus.files.escaping import printable_name
 from infllm_plus.question_sets.forms import read_entries
@@ -28,8 +29,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     journal = Journal(options.output_dir_path)
     if not options.report_only:
         setups = build_setups(options, ["config"], (), DEFAULT_CONFIG)
-        if other := next((setup for setup in setups if setup.method != "inf-llm-plus"), None):
-            raise ConfigError(f"{other.label} has no single selection to measure. Use type=inf-llm-plus.")
+        if other := next((setup for setup in setups if setup.method not in ("inf-llm-plus", "reread")), None):
+            raise ConfigError(f"{other.label} has no single selection to measure. Use type=inf-llm-plus or reread.")
+        setups = [replace(setup, config=load_config(setup.config, type=setup.method)) for setup in setups]
         entries = read_entries(load_records(options.data, options.subset, options.split), options.entries)
         from benchmark.questions.run import Run  # Imports torch, which --help should not wait for.
 

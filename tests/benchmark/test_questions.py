@@ -96,6 +96,18 @@ def test_every_method_answers_the_same_questions_as_the_library_would(command, c
     assert all(word in table for word in (*methods, "recall@48", "holds_answer", "bytes a token"))
 
 
+def test_reread_is_measured_as_a_variant_and_stopping_at_its_selection_changes_no_score(command, config, tmp_path):
+    line = "--questions=3 --methods=ask --variant=type=reread"
+    stopped = [result for result in command(line) if result["method"].startswith("reread")]
+    Journal(tmp_path).path.unlink()
+    answered = [result for result in command(f"{line} --answers --answer_tokens=4") if "reread" in result["method"]]
+    document = Document.read(*load_model(load_config(config, type="reread")), TEXT, progress=False)
+    assert len(answered) == 3
+    for early, result in zip(stopped, answered, strict=True):
+        assert result["reply"] == document.ask(result["question"], 4).text
+        assert early["scores"].items() <= result["scores"].items()
+
+
 @pytest.mark.parametrize("via_ask", [True, False])
 def test_a_smaller_budget_is_what_a_smaller_topk_selects(config, via_ask):
     # The first layer's keys and queries do not depend on the span, so the scores are the same under any topk.

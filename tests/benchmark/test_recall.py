@@ -188,7 +188,7 @@ def test_bm25_finds_a_fact_by_its_words_within_the_budget(builder, task):
     class Recorder(Answerer):
         def _generate(self, cached, rest, batch, cache):
             prompts.append([*cached, *batch[0].ids])
-            return [Reply("")]
+            return [Reply(batch[0], "")]
 
     probes = builder.probes(task, range(3))
     sizes = derive_sizes(load_config(SIZES, n_local=640), 2000)
