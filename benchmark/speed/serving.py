@@ -76,7 +76,7 @@ def measure_serving(options: argparse.Namespace) -> None:
         results.append(Result(length, *_measure(model, tokenizer, text, options.new_tokens, options.repeats)))
         stored = {"format_version": FORMAT_VERSION, "config": asdict(settings_of(model))}
         stored["results"] = list(map(asdict, results))
-        write_json(folder / "serving.json", stored | describe_environment(model.name_or_path))
+        write_json(folder / "serving.json", stored | describe_environment(model))
         table = markdown_table(_HEADER, [_row(result, clock) for result in results for clock in range(len(CLOCKS))])
         (folder / "serving.md").write_text(table + "\n", encoding="utf-8")
     print(f"{table}\n\nThe results are in {printable_name(folder)}")
