@@ -48,12 +48,12 @@ def read_and_decode(device, folder=None, **settings):
     return in_calls(model, IDS[:1, : PROMPT + 4].to(device), [PROMPT, 1, 1, 1, 1], cache), cache.stats().misses
 
 
-def generate(device, folder=None, rows=1, padding=0, **options):
+def generate(device, folder=None, rows=1, padding=0, kind="inf-llm-plus", **options):
     ids = IDS[:rows, :PROMPT].to(device, copy=True)
     ids[:, -3:] = ids[:, 10:13]  # So that prompt lookup finds a draft.
     mask = torch.ones_like(ids)
     mask[-1, :padding] = 0
-    model = model_on(device)
+    model = model_on(device, type=kind)
     torch.manual_seed(0)
     output = model.generate(
         ids, attention_mask=mask, max_new_tokens=4, output_logits=True, return_dict_in_generate=True, **options
@@ -161,11 +161,11 @@ def load(device, folder, **settings):
     return model(IDS[:1, :32].to(device)).logits, [plan.fits for plan in plans]
 
 
-def reread(device, folder):
-    model = model_on(device, type="reread")
+def reread(device, folder, family="llama"):
+    model = model_on(device, family, type="reread")
     feed(model, cache := MemoryCache(model), IDS[:1, :PROMPT].to(device), read_only=True, logits_to_keep=1)
     cache = MemoryCache.import_state(model, *cache.export_state())
-    return feed(model, cache, IDS[:1, :40].to(device), score_from=6), generate(device, folder, type="reread")
+    return feed(model, cache, IDS[:1, :40].to(device), score_from=6), generate(device, folder, kind="reread")
 
 
 def unlisted(device, folder):
@@ -176,6 +176,7 @@ FLOWS = {
     **{kind: partial(read_and_decode, type=kind) for kind in TYPES},
     "inf-llm, per head": partial(read_and_decode, type="inf-llm", perhead=True, cache_strategy="lru-s"),
     "reread": reread,
+    "reread, latent attention": partial(reread, family="glm4_moe_lite"),
     "greedy": generate,
     "sampling": partial(generate, do_sample=True, num_return_sequences=2),
     "beams": partial(generate, num_beams=2),

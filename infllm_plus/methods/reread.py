@@ -55,7 +55,7 @@ class Reread(Method):
     def planned_bytes(cls, setup: Setup, layer: LayerSetup, shape: HeadShape, tokens: int) -> Stored:
         if layer.reuses_keys or not layer.attends:
             return Stored(window=layer.state.state_bytes(shape.dtype.itemsize) if layer.state else 0)
-        return Stored(window=2 * shape.key_bytes * min(tokens, setup.sizes.span, layer.window or tokens))
+        return Stored(window=shape.cached_bytes * min(tokens, setup.sizes.span, layer.window or tokens))
 
     def check(self, call: Call) -> None:
         span = self.setup.sizes.span

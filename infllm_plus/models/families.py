@@ -24,6 +24,7 @@ FAMILIES = {
     "apertus": Family(),
     "cohere": Family(),
     "cohere2": Family(),
+    "deepseek_v3": Family(),
     "exaone4": Family(),
     "gemma2": Family(),
     "gemma3_text": Family(),
@@ -32,6 +33,7 @@ FAMILIES = {
     "glm": Family(),
     "glm4": Family(),
     "glm4_moe": Family(),
+    "glm4_moe_lite": Family(),
     "gpt_neox": Family(),
     "gpt_oss": Family(),
     "granite": Family(),
@@ -90,6 +92,11 @@ def check_supported(hf_config: Any, config: Config) -> None:
         raise UnsupportedModelError(
             f"'{name}' cannot be patched: {reason}. Use a family that docs/models.md lists, such as llama or qwen3."
         )
+    if is_latent(text) and config.type != "reread":
+        raise UnsupportedModelError(
+            f"'{name}' uses latent attention, whose compressed keys and values type {config.type} cannot store. "
+            "Set type to reread, under which the model keeps its own cache."
+        )
     if not is_listed(hf_config) and not config.allow_unlisted:
         raise UnsupportedModelError(
             f"'{name}' is not one of the tested families, which docs/models.md lists. To try it, set "
@@ -102,6 +109,11 @@ def check_supported(hf_config: Any, config: Config) -> None:
 def is_listed(hf_config: Any) -> bool:
     own = hf_config.get_text_config(decoder=True) if hf_config.model_type in WRAPPERS else hf_config
     return own.model_type in FAMILIES
+
+
+def is_latent(hf_config: Any) -> bool:
+    """Whether its cache holds one short vector a token, from which every head's key and value are made."""
+    return bool(getattr(hf_config, "kv_lora_rank", None))
 
 
 def layer_kinds(hf_config: Any) -> list[str]:
@@ -155,8 +167,6 @@ def _obstacle(hf_config: Any, text: Any) -> str | None:
         return f"it is a hybrid with layers of the kind {', '.join(sorted(others))}, whose state the patch cannot carry"
     if not family.recurrence and any(hasattr(text, key) for key in _STATE_SPACE_KEYS):
         return "it is a state-space or hybrid model, whose state the patch cannot carry"
-    if getattr(text, "kv_lora_rank", None):
-        return "it uses latent attention"
     if getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision"):
         return "its attention is not causal"
     if not getattr(text, "rope_parameters", None) and not uses_alibi(text) and not family.may_lack_positions:

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT, NAME, Watcher
+from infllm_plus.models.families import is_latent
 from infllm_plus.models.placement import input_device
 
 # Gets a layer's number, its rotated queries, keys and values, each [rows, heads, tokens, head_dim], and its scale.
@@ -41,7 +42,7 @@ def output_for_no_tokens(stock: Callable[..., Any], decoder: PreTrainedModel) ->
 
 def rotated_first(hf_config: Any, states: Tensor) -> Tensor:
     """Latent attention rotates the last features of a head, and `Rope` the first. A product is the same either way."""
-    last = hf_config.qk_rope_head_dim if getattr(hf_config, "kv_lora_rank", None) else 0
+    last = hf_config.qk_rope_head_dim if is_latent(hf_config) else 0
     return states.roll(last, -1) if last else states
 
 

@@ -13,6 +13,7 @@ from infllm_plus.methods.recurrent import Mixer
 from infllm_plus.models import families
 from infllm_plus.models.attention_hook import stock_arguments
 from infllm_plus.models.overrides import Overrides, Replacement
+from infllm_plus.models.own_attention import rotated_first
 from infllm_plus.models.placement import input_device
 from infllm_plus.ops.partial import Scoring
 from infllm_plus.rope import NO_ROTATION, Rope
@@ -141,7 +142,7 @@ class _Recorder:
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         self.states[layer] = torch.cat([queries, keys]).float()
-        return torch.zeros_like(queries.transpose(0, 1))
+        return queries.new_zeros(queries.shape[1], len(queries), values.shape[-1])
 
     def mix(self, layer: int, inputs: Tensor, mixer: Mixer) -> Tensor:
         return torch.zeros_like(inputs)
@@ -153,7 +154,7 @@ def _probe(decoder: PreTrainedModel) -> dict[int, Tensor]:
     # From the middle of the vocabulary: special tokens may have no embedding.
     ids = (positions + decoder.config.vocab_size // 2) % decoder.config.vocab_size
     decoder(input_ids=ids[None], **stock_arguments(decoder, recorder, positions))
-    return recorder.states
+    return {layer: rotated_first(decoder.config, states) for layer, states in recorder.states.items()}
 
 
 def _mismatch(rope: Rope, unrotated: Tensor, rotated: Tensor) -> float:

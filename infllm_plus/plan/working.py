@@ -60,7 +60,9 @@ def logit_bytes(shape: Shape, work: Workload) -> int:
 def _own_attention_bytes(shape: Shape, seen: int, tokens: int) -> int:
     """The mask, a layer's cache while it grows, and its keys and values repeated for each query head."""
     size, mask = shape.dtype.itemsize, tokens * seen * (1 + shape.dtype.itemsize)
-    logits = 0 if shape.fuses_attention else shape.heads * tokens * seen * (2 * size + _FLOAT32)
+    # Latent attention goes through torch's unfused attention, which works in float32 and keeps a flag for each logit.
+    logit = 2 * _FLOAT32 + 1 if shape.latent else 2 * size + _FLOAT32
+    logits = 0 if shape.fuses_attention else shape.heads * tokens * seen * logit
     return mask + logits + seen * (shape.of_heads.key_bytes + 2 * shape.heads * shape.head_dim * size)
 
 

@@ -24,10 +24,11 @@ from infllm_plus import (
 from infllm_plus.boundaries import Boundary, SentenceBoundaries
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.hf.cache import CACHE_ARGUMENT, require_state
+from infllm_plus.retrieval.heads import Head
 from tests.support import documents
 from tests.support.naive import NaiveModel
 from tests.support.runs import assert_close, calibrated, feed, in_calls, patched
-from tests.support.tiny import EVERY_FAMILY, TINY, random_ids, tiny_config, tiny_model
+from tests.support.tiny import EVERY_FAMILY, LATENT, TINY, random_ids, tiny_config, tiny_model
 
 SPAN, INITIAL, BLOCK, LOCAL, ROOM = 76, 4, 8, 32, 24
 PIECE_BLOCKS, OVERLAP = 7, 9
@@ -59,7 +60,7 @@ def generated(model, ids, tokens=6, **options):
     return torch.stack(model.generate(ids, max_new_tokens=tokens, **GREEDY, **options).logits, 1)
 
 
-@pytest.mark.parametrize("family", [family for family in EVERY_FAMILY if family != "mpt"])
+@pytest.mark.parametrize("family", [family for family in (*EVERY_FAMILY, *LATENT) if family != "mpt"])
 def test_it_is_the_unpatched_model_inside_the_span_and_on_its_view_past_it(family):
     model, plain, ids = reread(family), tiny_model(family), random_ids(204)
     assert_close(in_calls(model, ids[:, :SPAN], [SPAN - 2, 1, 1]), plain(ids[:, :SPAN]).logits)
@@ -70,10 +71,13 @@ def test_it_is_the_unpatched_model_inside_the_span_and_on_its_view_past_it(famil
     assert_close(unpatch_model(model)(ids[:, :100]).logits, plain(ids[:, :100]).logits, 0)
 
 
-@pytest.mark.parametrize("family", ["llama", "glm", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "glm", "gemma3_text", "qwen3_5_text", "llama4_text", *LATENT])
 def test_blocks_get_the_scores_of_the_naive_formula_on_independent_pieces(family):
     model, ids = calibrated(reread(family, backend="reference", topk=3)), random_ids(230)
     heads, blocks = require_patch(model).setup.retriever.heads, (window_of(230) - INITIAL) // BLOCK
+
+    if family in LATENT:  # The package puts the features that rotate first, and the naive model leaves them last.
+        heads = [h if h.is_word_head else Head(h.layer, h.number, h.null_queries.roll(-8, -1)) for h in heads]
 
     def read(tokens):
         (naive := NaiveModel(tiny_model(family), heads=heads, **TINY, type="origin")).call(ids[:, tokens])

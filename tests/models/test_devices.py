@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from infllm_plus import ConfigError, MemoryCache, load_model, patch_model
 from infllm_plus.hf.cache import CACHE_ARGUMENT
-from tests.support.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
+from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
 
 LEGACY = Path(__file__).parents[1] / "data" / "legacy"
 SETTINGS = [
@@ -24,6 +24,7 @@ SETTINGS = [
     {"type": "inf-llm"},
     {"type": "inf-llm", "perhead": True},
     {"type": "inf-llm", "cache_strategy": "lru-s"},
+    {"type": "reread"},
 ]
 PROMPT_TOKENS = 300
 SCORE_BYTES = 4 * PROMPT_TOKENS // TINY["block_size"]  # One float a block, which every rank keeps whole.
@@ -62,7 +63,7 @@ def generate(model, seed=0):
     return torch.stack(result.logits), cache.stats().host_bytes
 
 
-@pytest.mark.parametrize("kind", ["inf-llm-plus", "inf-llm"])
+@pytest.mark.parametrize("kind", ["inf-llm-plus", "inf-llm", "reread"])
 def test_layers_on_cpu_and_disk_give_the_same_output(folder, kind):
     whole, _ = load_model(TINY, path=str(folder), dtype="float32", device_map="cpu", type=kind)
     places = {f"model.layers.{layer}": "disk" for layer in range(1, len(whole.model.layers))}
@@ -119,13 +120,19 @@ def assert_ranks_equal_one_process(processes, cases, results, monkeypatch):
         for rank in range(processes):
             logits, stored = generate(model, seed=rank // 2)
             torch.testing.assert_close(found[rank][f"logits{index}"], logits, atol=1e-4, rtol=0, msg=str(settings))
-            assert 0 <= 2 * found[rank][f"stored{index}"] - stored <= SCORE_BYTES < stored / 100
+            if settings.get("type") == "reread":  # Each rank keeps all the ids, and nothing else on the host.
+                assert found[rank][f"stored{index}"] == stored
+            else:
+                assert 0 <= 2 * found[rank][f"stored{index}"] - stored <= SCORE_BYTES < stored / 100
     assert torch.equal(found[0]["sample"], found[1]["sample"])
 
 
 def test_two_ranks_give_one_process_s_output_and_store_half_each(folder, tmp_path, monkeypatch):
     cases = [{"path": str(folder), **settings} for settings in SETTINGS]
     cases += [{"path": str(legacy_folder(family, tmp_path))} for family in ("internlm2", "chatglm4", "baichuan2-13b")]
+    latent = save_tiny_checkpoint(tmp_path / "latent", family="glm4_moe_lite", vocab_size=260)
+    cases += [{"path": str(latent), "type": "reread"}]
+    cases += [{"path": str(folder), "type": "reread", "retrieval_heads": ["1.3"]}]  # The first rank has no index.
     assert_ranks_equal_one_process(2, cases, tmp_path, monkeypatch)
 
 

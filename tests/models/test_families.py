@@ -168,7 +168,7 @@ def test_the_text_decoder_of_a_multimodal_gemma():
         ("mamba", "state-space"),
         ("jamba", "hybrid"),
         ("granitemoehybrid", "no attention layer"),
-        ("deepseek_v3", "latent attention"),
+        ("deepseek_v3", "latent attention.*Set type to reread"),
         ("starcoder2", "allow_unlisted"),
     ],
 )

@@ -1,6 +1,7 @@
-"""Hybrids, Gemma 4, Llama 4 and vision-language wrappers: every way to run one agrees with a plain run."""
+"""Hybrids, Gemma 4, Llama 4, latent attention and wrappers: every way to run one agrees with a plain run."""
 
-from functools import cache
+from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from infllm_plus import (
     InputError,
     MemoryCache,
     NotFiniteError,
+    UnsupportedModelError,
     load_model,
     patch_model,
     plan_memory,
@@ -22,14 +24,19 @@ from infllm_plus.hf.cache import CACHE_ARGUMENT
 from tests.support.naive import NaiveModel
 from tests.support.peaks import PeakMemory
 from tests.support.runs import assert_close, calibrated, feed, in_calls, naive_in_calls, patched
-from tests.support.tiny import HYBRIDS, TINY, WRAPPER_SETTINGS, random_ids, save_tiny_checkpoint, tiny_model
+from tests.support.tiny import (
+    HYBRIDS,
+    LATENT,
+    TINY,
+    TYPES,
+    WRAPPER_SETTINGS,
+    random_ids,
+    save_tiny_checkpoint,
+    tiny_model,
+)
 
 ON_THE_CPU = {"device_map": "cpu", "dtype": "float32"}
-
-
-@cache
-def shared(family):
-    return calibrated(patched(family=family))
+KINDS = [*HYBRIDS, "gemma4", "gemma4_unified", "llama4", "mistral3", "qwen2_5_vl", "qwen3_vl"]
 
 
 def read(model, ids):
@@ -38,28 +45,38 @@ def read(model, ids):
     return cache
 
 
-@pytest.mark.parametrize("family", [*HYBRIDS, "gemma4", "gemma4_unified", "llama4", "qwen2_5_vl", "qwen3_vl"])
-def test_chunks_batches_beams_forks_and_saves_agree_with_a_plain_run(family):
-    model, ids = shared(family), random_ids(96, rows=2)
-    plain = model(ids[:1]).logits
-    assert_close(patched(family=family, chunk_size=24)(ids[:1]).logits, plain)
+@pytest.mark.parametrize(("family", "kind"), [*product(KINDS, ["inf-llm-plus"]), *product(KINDS + LATENT, ["reread"])])
+def test_chunks_batches_beams_forks_and_saves_agree_with_a_plain_run_and_memory_is_as_planned(family, kind):
+    model, stock, ids = patched(kind, family, renew_every=0), tiny_model(family), random_ids(96, rows=2)
+    kept = 21 if kind == "reread" else 96  # It has no logits for the tokens that it only indexes.
+    plain = model(ids[:1], logits_to_keep=kept).logits
+    assert_close(patched(kind, family, chunk_size=24)(ids[:1], logits_to_keep=kept).logits, plain)
 
     mask = torch.ones_like(ids)
     mask[1, :75] = 0
-    both = model(ids, attention_mask=mask).logits
+    both = model(ids, attention_mask=mask, logits_to_keep=kept).logits
     assert_close(both[:1], plain)
-    assert_close(both[1:, 75:], tiny_model(family)(ids[1:, 75:]).logits)
+    assert_close(both[1:, -21:], stock(ids[1:, 75:]).logits)
 
     beams = {"max_new_tokens": 4, "num_beams": 3, "return_dict_in_generate": True, "output_scores": True}
-    ours, stock = (own.generate(ids[:1, :20], **beams) for own in (model, tiny_model(family)))
-    assert torch.equal(ours.sequences, stock.sequences)
-    assert_close(ours.sequences_scores, stock.sequences_scores)
+    ours, theirs = (own.generate(ids[:1, :20], **beams) for own in (model, stock))
+    assert torch.equal(ours.sequences, theirs.sequences)
+    assert_close(ours.sequences_scores, theirs.sequences_scores)
 
-    document = read(model, ids[:1, :80])
-    loaded, fork = MemoryCache.import_state(model, *document.export_state()), document.fork()
-    feed(model, document.fork(), ids[1:, 80:])  # Another question must leave no trace.
-    for own in (fork, loaded, document):
-        assert_close(feed(model, own, ids[:1, 80:]), plain[:, 80:])
+    for length in (60, 80):  # Inside the span of 76, and past it.
+        document = read(model, ids[:1, :length])
+        loaded, fork = MemoryCache.import_state(model, *document.export_state()), document.fork()
+        feed(model, document.fork(), ids[1:, 80:])  # Another question must leave no trace.
+        for own in (fork, loaded, document):
+            assert_close(feed(model, own, ids[:1, length:], logits_to_keep=16), plain[:, -16:])
+
+    windows = []
+    for prompt in (115, 155):  # With the 9 tokens that follow, each fills the span.
+        feed(model, cache := MemoryCache(model), random_ids(prompt + 9), score_from=prompt, logits_to_keep=1)
+        windows.append(cache.stats().device_bytes - cache.stats().index_bytes)
+    plan = plan_memory(model, tokens=172)  # Under reread, three whole pieces.
+    assert windows[0] == windows[1] == pytest.approx(plan.cache_bytes - plan.index_bytes, rel=0.05)
+    assert plan.index_bytes == pytest.approx(read(model, random_ids(172)).stats().index_bytes, rel=0.05)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "lfm2", "granitemoehybrid", "nemotron_h", "gemma4", "llama4"])
@@ -80,6 +97,16 @@ def test_under_reread_the_plan_holds_and_forks_crops_and_rows_leave_no_trace(fam
     feed(model, cache.fork(), ids[1:], logits_to_keep=1)
     cache.crop(-6)
     assert_close(feed(model, cache, ids[:1, 70:], score_from=66, logits_to_keep=4), both[:1])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", *LATENT])
+def test_under_reread_the_plans_total_is_a_little_above_the_measured_peak(family):
+    sizes = {"n_init": 16, "n_local": 512, "block_size": 32, "topk": 16, "exc_block_size": 64, "chunk_size": 512}
+    model = calibrated(patch_model(tiny_model(family, max_position_embeddings=2048), sizes, type="reread"))
+    plan = plan_memory(model, tokens=1500)
+    with PeakMemory(model) as memory:
+        model.generate(random_ids(1500), max_new_tokens=1)
+    assert memory.peak < plan.device_bytes + plan.host_bytes < 1.3 * memory.peak  # It allows for a full span.
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
@@ -131,7 +158,7 @@ def test_a_crop_is_exact_or_refused(family):
 
 
 def test_drafts_are_taken_back_from_a_recurrent_state():
-    model, ids = shared("lfm2"), random_ids(50).repeat(1, 2)
+    model, ids = patched(family="lfm2"), random_ids(50).repeat(1, 2)
     drafted = model.generate(ids, max_new_tokens=10, prompt_lookup_num_tokens=3)
     assert torch.equal(drafted, model.generate(ids, max_new_tokens=10))
 
@@ -176,6 +203,25 @@ def test_settings_that_a_hybrid_cannot_honour_are_refused():
         patched(family="lfm2", retrieval_heads=["0.1"])
     with pytest.raises(ConfigError, match="compile_decoding"):
         patched(family="lfm2", compile_decoding=True)
+
+
+@pytest.mark.parametrize("family", LATENT)
+def test_latent_attention_is_loaded_under_reread_which_the_other_types_name(family, tmp_path):
+    folder = str(save_tiny_checkpoint(tmp_path / "model", family=family))
+    model, tokenizer = load_model(TINY, n_local=48, path=folder, type="reread", **ON_THE_CPU)
+    document = Document.read(model, tokenizer, "The whale and the ship. " * 8, progress=False)
+    document.save(tmp_path / "saved")
+    answer = document.ask("Who?", 4)
+    assert answer.passages and answer == Document.load(tmp_path / "saved", model, tokenizer).ask("Who?", 4)
+    for kind in TYPES:
+        for attempt in (
+            partial(patch_model, model),
+            partial(load_model, path=folder),
+            partial(plan_memory, folder, tokens=9),
+        ):
+            with pytest.raises(UnsupportedModelError, match=f"'{family}' uses latent.*{kind}.*Set type to reread"):
+                attempt(type=kind)
+    assert document.ask("Who?", 4) == answer
 
 
 @pytest.mark.parametrize("wrapper", WRAPPER_SETTINGS)

@@ -39,6 +39,10 @@ class HostModel:
         self.family = sys.modules[type(decoder.layers[0]).__module__]
         self.rotation_name = "apply_rotary_emb" if config.model_type == "llama4_text" else "apply_rotary_pos_emb"
         self.apply_rotation = getattr(self.family, self.rotation_name)
+        # Latent attention rotates only the last features of a head.
+        self.unrotated_width = getattr(config, "qk_nope_head_dim", 0)
+        if getattr(config, "rope_interleave", False):
+            self.rotation_name = "apply_rotary_pos_emb_interleave"
         self.rotates_one_tensor = config.model_type.startswith("gemma4")
         for module in decoder.modules():
             if any(isinstance(child, torch.nn.Conv1d) for child in module.children()):
@@ -69,6 +73,8 @@ class HostModel:
 
         def hold_back_rotation(query, key, *args, **kwargs):
             rotation_requests.append(True)
+            if self.rotation_name.endswith("interleave"):  # It also sorts the pairs into two halves.
+                return (torch.cat([own[..., 0::2], own[..., 1::2]], -1) for own in (query, key))
             return query if self.rotates_one_tensor else (query, key)
 
         def attention(module, query, key, value, scaling, softcap=None, s_aux=None, **ignored):
@@ -116,7 +122,8 @@ class Layer:
         if isinstance(table, torch.Tensor):  # Llama 4's is complex, and it wants the tokens before the heads.
             by_token = vectors.transpose(0, 1)[None].contiguous()
             return self.host.apply_rotation(by_token, by_token, table)[0][0].transpose(0, 1)
-        return self.host.apply_rotation(vectors[None], vectors[None], *table)[0][0]
+        kept, turning = vectors[None].tensor_split([self.host.unrotated_width], -1)
+        return torch.cat([kept, self.host.apply_rotation(turning, turning, *table)[0]], -1)[0]
 
     def logits(self, first_query, query_places, tokens, key_places):
         """[heads, queries, keys], for the queries from `first_query` on and the keys of `tokens`, at those places."""

@@ -1,8 +1,10 @@
 """Tiny random models, and sizes at which a few hundred tokens cross every edge."""
 
 from copy import deepcopy
+from unittest import SkipTest
 
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
@@ -32,10 +34,15 @@ _DELTA_NET_EXPERTS = {**_DELTA_NET, **_EXPERTS, "shared_expert_intermediate_size
 _CONVOLUTIONS = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 16}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
 _GEMMA4 = {"sliding_window": 12, "global_head_dim": 32, "initializer_range": 0.1}
+_LATENT = {"num_key_value_heads": 4, "kv_lora_rank": 20, "q_lora_rank": 24, "v_head_dim": 12}
+_LATENT |= {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "head_dim": 8}
+_LATENT |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1, "topk_group": 1}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}
 FAMILY_SETTINGS = {
     "apertus": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}},
     "cohere": {},
     "cohere2": _MIXED,
+    "deepseek_v3": {**_LATENT, "first_k_dense_replace": 1, "rope_parameters": _YARN},
     "exaone4": _MIXED,
     "gemma2": {**_MIXED, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 8, "attn_implementation": "eager"},
     "gemma3_text": {**_MIXED, "query_pre_attn_scalar": 8},
@@ -51,6 +58,7 @@ FAMILY_SETTINGS = {
     "glm": {},
     "glm4": {},
     "glm4_moe": {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "glm4_moe_lite": {**_LATENT, "v_head_dim": 24, "rope_interleave": False},
     "gpt_neox": {"num_key_value_heads": 4},
     "gpt_oss": {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "granite": {"attention_multiplier": 0.4, "logits_scaling": 2.0, "embedding_multiplier": 1.5},
@@ -127,9 +135,10 @@ WRAPPER_SETTINGS = {
     "qwen3_vl": ("qwen3_vl_text", {**_QWEN3_VISION, "deepstack_visual_indexes": [0]}),
     "qwen3_vl_moe": ("qwen3_vl_moe_text", {**_QWEN3_VISION, "deepstack_visual_indexes": [0]}),
 }
-# One model for each family. Three of the text families exist only inside their wrappers.
+LATENT = ["deepseek_v3", "glm4_moe_lite"]
+# One model for each family that every type serves. Three of the text families exist only inside their wrappers.
 EVERY_FAMILY = [
-    *(family for family in FAMILY_SETTINGS if "_vl_" not in family),
+    *(family for family in FAMILY_SETTINGS if "_vl_" not in family and family not in LATENT),
     *(wrapper for wrapper in WRAPPER_SETTINGS if "_vl" in wrapper),
 ]
 HYBRIDS = ["granitemoehybrid", "lfm2", "lfm2_moe", "nemotron_h", "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"]
@@ -140,6 +149,8 @@ _CHATML = (
 
 
 def tiny_config(family="llama", **overrides):
+    if family not in transformers.CONFIG_MAPPING:
+        raise SkipTest(f"transformers {transformers.__version__} has no {family}")
     if family in WRAPPER_SETTINGS:
         text, vision = WRAPPER_SETTINGS[family]
         return AutoConfig.for_model(
@@ -177,6 +188,8 @@ def tiny_tokenizer():
 
 def save_tiny_checkpoint(folder, **overrides):
     tokenizer = tiny_tokenizer()
-    tiny_model(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id, **overrides).save_pretrained(folder)
+    tiny_model(**{"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, **overrides}).save_pretrained(
+        folder
+    )
     tokenizer.save_pretrained(folder)
     return folder
