@@ -27,7 +27,7 @@ def is_saved_document(path: str | os.PathLike[str]) -> bool:
 
 def walk(top: Path, include: Sequence[str], exclude: Sequence[str], ignore: bool) -> Iterator[tuple[Path, str | None]]:
     """Each file in order of name, with None; and each file or folder left out, with the reason, as in "is hidden"."""
-    wanted, unwanted, real_top = _patterns(include), _patterns(exclude), top.resolve()
+    wanted, unwanted, real_top = _patterns(include, top), _patterns(exclude, top), top.resolve()
 
     def reason(path: Path, rules: _Rules) -> str | None:
         relative, is_folder = path.relative_to(top), os.path.isdir(path)
@@ -78,9 +78,11 @@ def _compile(lines: Iterable[str]) -> Any:
     return GitIgnoreSpec.from_lines(lines)
 
 
-def _patterns(lines: Sequence[str]) -> Any:
+def _patterns(lines: Sequence[str], top: Path) -> Any:
+    """A pattern may also start with the path of `top`, as a shell completes it."""
+    start = re.compile(rf"^(\./)?{re.escape(top.as_posix())}/|^\./")
     try:
-        return _compile(re.sub(r"^\./", "/", line) for line in lines)
+        return _compile(form for line in lines for form in (line, start.sub("/", line)))
     except (ValueError, re.error) as error:
         raise InputError(f"A pattern is wrong ({error}). Write it as in .gitignore, such as '*.py'.") from None
 

@@ -28,8 +28,10 @@ class NoTextLayerError(InputError):
     """The PDF is a scan or a figure."""
 
 
-def is_pdf(data: bytes) -> bool:
-    """Some web servers put blank lines or a byte order mark in front."""
+def is_pdf(data: bytes, name: str) -> bool:
+    """Some web servers put blank lines, a byte order mark or headers in front, and viewers pass over those."""
+    if name.lower().endswith(".pdf"):
+        return b"%PDF-" in data[:1024]
     return re.match(rb"(\xef\xbb\xbf)?\s*%PDF-", data[:1024]) is not None
 
 
@@ -95,6 +97,7 @@ def _read_page(page: Any) -> tuple[str, tuple[str, str] | None]:
 
     with _complaints() as complaints:
         with _going_on(complaints):
+            _lend_resources(page)
             parts.append(page.extract_text(visitor_text=note_font))
             is_picture = len(parts[0]) < _CAPTION_CHARACTERS and len(page.images) > 0
         with _going_on(complaints):
@@ -111,6 +114,16 @@ def _read_page(page: Any) -> tuple[str, tuple[str, str] | None]:
         _PICTURE: is_picture,
     }
     return text, next(filter(faults.get, faults), None)
+
+
+def _lend_resources(page: Any) -> None:
+    """A form without fonts of its own is drawn with the page's, and pypdf would take it for empty."""
+    from pypdf.generic import NameObject
+
+    resources = _entry(page, "/Resources")
+    for name in (forms := _entry(resources, "/XObject")) or ():
+        if _entry(form := _entry(forms, name), "/Subtype") == "/Form" and not _entry(form, "/Resources"):
+            form[NameObject("/Resources")] = resources
 
 
 def _annotation_text(page: Any, annotation: Any) -> str:

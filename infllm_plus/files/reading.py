@@ -166,7 +166,7 @@ def _read_parts(
 ) -> list[tuple[str, Source]]:
     """The text of a file, or of each of its pages. Every source starts at 0."""
     data, name, shown = read_bytes(path), _name(path), _shown(path)
-    if pdf.is_pdf(data):
+    if pdf.is_pdf(data, name):
         pages, length = [], 0
         for page, text in enumerate(pdf.read_pages(data, shown), start=1):
             pages.append((text + "\n\n", Source(0, name, page)))
@@ -174,8 +174,11 @@ def _read_parts(
         return pages
     kind, text = markup.kind_of(name), ""
     if kind not in markup.ARCHIVES:
-        # Among others, the encoding was named for the files that are not UTF-8, and would garble one that is.
-        text = decode(data, shown, None if among_others and is_utf8(data) else encoding)
+        if not is_utf8(data):
+            encoding = encoding or (markup.declared_encoding(data) if kind == "html" else None)
+        elif among_others:  # The encoding was named for the files that are not UTF-8, and would garble one that is.
+            encoding = None
+        text = decode(data, shown, encoding)
         kind = None if raw or not text.strip() else markup.kind_of(name, text)
     if kind:
         try:

@@ -71,6 +71,7 @@ def test_what_is_named_is_read_though_it_is_ignored():
 def test_patterns_choose_among_the_files():
     assert names(".", include="*.py", exclude=["build/", "./a.py"]) == ["src/a.py"]
     assert names("src", include=["build", "/a.py"]) == ["src/a.py", "src/build/a.py", "src/build/b.log"]
+    assert names("src", include="src/*.*", exclude="./src/b.log") == ["src/a.py"]
     with pytest.raises(InputError, match="and 5 more: each matches no --include"):
         names(".", include="*.rs")
     with pytest.raises(InputError, match="pattern is wrong"):

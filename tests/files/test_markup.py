@@ -95,6 +95,43 @@ def test_parts_that_are_not_read_are_warned_of():
             read_text(name)
 
 
+@pytest.mark.parametrize(
+    ("kind", "part", "start", "added"),
+    [
+        ("docx", "word/document.xml", "<w:body>", "<w:p><w:fldSimple><w:r><w:t>Lost</w:t></w:r></w:fldSimple></w:p>"),
+        (
+            "odt",
+            "content.xml",
+            "<office:text>",
+            "<text:p><draw:frame><draw:text-box><text:p>Lost</text:p></draw:text-box></draw:frame></text:p>",
+        ),
+    ],
+)
+def test_a_word_that_pandoc_leaves_out_is_named(kind, part, start, added):
+    with zipfile.ZipFile(converted(kind)) as old, zipfile.ZipFile(f"new.{kind}", "w") as new:
+        for name in old.namelist():
+            new.writestr(
+                name, old.read(name).decode().replace(start, start + added) if name == part else old.read(name)
+            )
+    with pytest.warns(UserWarning, match="not read, such as the word 'Lost'"):
+        assert "Lost" not in read_text(f"new.{kind}")
+
+
+@pytest.mark.parametrize(
+    ("declared", "encoding", "text"),
+    [("ISO-8859-2", "iso8859-2", "Łódź ma ćmę"), ("gb2312", "gbk", "曹操"), ("iso-8859-1", "utf-8", "café")],
+)
+def test_a_page_that_is_not_utf8_is_read_in_the_encoding_that_it_declares(declared, encoding, text):
+    assert read_text(written("a.html", f'<meta charset="{declared}"><p>{text}', encoding)) == text + "\n"
+
+
+def test_a_text_area_and_a_notebook_from_colab_without_its_ending():
+    assert read_text(written("a.html", "<textarea rows=2>a &lt; b</textarea>")).strip() == "a < b"
+    cells = [{"cell_type": "markdown", "metadata": {}, "source": "Hello"}]
+    notebook = {"nbformat": 4, "nbformat_minor": 0, "metadata": {}, "cells": cells}
+    assert read_text(written("piped", json.dumps(notebook))) == "Hello\n"
+
+
 def test_a_picture_inside_plain_text_is_warned_of():
     with pytest.warns(UserWarning, match="a.md holds base64"):
         read_text(written("a.md", f"![](data:image/png;base64,{PICTURE})"))

@@ -78,3 +78,13 @@ def test_a_page_that_is_gone_is_warned_of(path, damage):
     path.write_bytes(written_pdf(path, [says("One"), says("Two"), says("Three")]).read_bytes().replace(*damage))
     with pytest.warns(UserWarning, match="of its 3 pages"):
         assert read_text(path).split() == ["One", "Three"]
+
+
+def test_a_form_that_uses_the_pages_font_is_read(path):
+    written_pdf(path, [says("Page") + " /X Do"], stream(says("Form"), "/Subtype/Form/BBox[0 0 600 800]"))
+    assert read_text(path).split() == ["Page", "Form"]
+
+
+def test_headers_that_a_download_left_in_front_are_passed_over(path):
+    path.write_bytes(b"HTTP/1.1 200 OK\r\n\r\n" + written_pdf(path, [says("Page")]).read_bytes())
+    assert read_text(path).split() == ["Page"]
