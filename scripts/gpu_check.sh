@@ -67,7 +67,17 @@ else
     long=("Speed at 1M tokens" 1m --lengths 1m)
 fi
 
-failed="" group="" timings=""
+failed="" group="" timings="" remedy=""
+
+# Many GPU images have torch and no pydantic, and every section would end in the same traceback.
+PYDANTIC_REMEDY='
+import importlib.util, platform, sys
+if not importlib.util.find_spec("pydantic"):
+    print(f"{sys.executable} lacks pydantic, which every section needs. Install it with pip. With no network here, run\n")
+    print(f"    pip install pydantic --target site --only-binary=:all: --python-version {platform.python_version()}", end="")
+    print(f" --platform manylinux2014_{platform.machine()}\n")
+    print("on another machine, copy the folder site over, and run this script again with PYTHONPATH=site.")
+'
 
 # `timeout` puts its command in a process group of its own. Whatever is left of that group would stay on the card.
 end_group() {
@@ -94,6 +104,7 @@ section() {
     else
         failed="$failed, $1"
         ((SECONDS - started >= limit)) && ending="timed out" || ending="failed with status $status"
+        ((status != 1)) || remedy="$("$python" -c "$PYDANTIC_REMEDY")"
     fi
     printf '\n%s: %s, in %s s.\n' "$1" "$ending" $((SECONDS - started))
 }
@@ -129,10 +140,12 @@ for index in "${!sections[@]}"; do
     reread) speed "${reread[@]}" type=reread --contenders config ;;
     1m) speed "${long[@]}" --contenders all-miss kv_dtype=int8 ;;
     esac
+    [ -z "$remedy" ] || break
 done
 
 printf '\n## Summary\n\n%s, in %s s.\n' "$([ -n "$failed" ] && echo "Failed: ${failed#, }" || echo "All sections passed")" \
     "$SECONDS"
+[ -z "$remedy" ] || printf '\n%s\n' "$remedy"
 if [ -f "$timings" ]; then
     echo
     "$python" -m benchmark.speed.targets "$timings" 2>&1 || failed="the summary"

@@ -52,6 +52,15 @@ def test_a_section_that_fails_is_named_and_sets_the_status(tmp_path):
     )
 
 
+@needs_timeout
+def test_without_pydantic_the_report_says_how_to_get_it_with_no_network(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['pydantic'] = None")
+    done = run_script("--tiny", tmp_path, PYTHONPATH=str(tmp_path))
+    sections, _, summary = (tmp_path / "report.md").read_text().partition("## Summary")
+    assert done.returncode == 1 and sections.count("Traceback") == 1
+    assert "lacks pydantic" in summary and "pip install pydantic --target site" in summary
+
+
 def test_the_full_run_is_refused_without_a_card(tmp_path):
     done = run_script(tmp_path, INFLLM_PLUS_PYTHON="false")
     assert done.returncode == 1 and "--tiny" in done.stderr
