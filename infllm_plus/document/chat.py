@@ -46,13 +46,14 @@ class Chat:
             check_text(system, "The system prompt")
         config, options = self._patch.config, with_tools(chat_template_kwargs, tools)
         if document is None:
-            self._document, options = None, merged_options(config.chat_template_kwargs, options)
+            options = merged_options(config.chat_template_kwargs, options)
+            self._document, self._format = None, PromptFormat(tokenizer, config.conv_type, system, options)
         elif isinstance(document, Document) and document._model is model:
             self._document = with_prompt(document, system, options, progress)
-            system, options = self._document._format.system, self._document._format.options
+            own = self._document._format
+            self._format = PromptFormat(tokenizer, config.conv_type, own.system, own.options, own.template.now)
         else:
             raise InputError("A chat needs a Document of the same model. Pass Document.read(model, tokenizer, text).")
-        self._format = PromptFormat(tokenizer, config.conv_type, system, options)
         self._start_from(self._document, self._format)
         self.messages: list[Message] = []
 

@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from infllm_plus.document.storage import TensorFile
@@ -22,6 +23,7 @@ class Content:
     system: str | None = None
     options: dict[str, Any] | None = None
     file: TensorFile | None = None  # Of a loaded document, whose blocks lie in it.
+    read_at: datetime | None = None  # A template that prints the date goes on printing this one.
 
     def check_file(self) -> None:
         """To be called before anything reads the document's blocks."""

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from datetime import datetime
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -42,7 +43,7 @@ class Document:
         self._patch = require_patch(model)
         config = self._patch.config
         options = merged_options(config.chat_template_kwargs, None) if content.options is None else content.options
-        self._format = PromptFormat(tokenizer, config.conv_type, content.system, options)
+        self._format = PromptFormat(tokenizer, config.conv_type, content.system, options, content.read_at)
 
     @classmethod
     def read(
@@ -62,8 +63,9 @@ class Document:
             check_text(system, "The system prompt")
         config = require_patch(model).config
         options = merged_options(config.chat_template_kwargs, chat_template_kwargs)
-        ids, starts = PromptFormat(tokenizer, config.conv_type, system, options).encode_document(text)
-        content = Content(text, tuple(sources), ids, starts, system, options)
+        prompt = PromptFormat(tokenizer, config.conv_type, system, options)
+        ids, starts = prompt.encode_document(text)
+        content = Content(text, tuple(sources), ids, starts, system, options, read_at=prompt.template.now)
         return cls(model, tokenizer, content, read_document(model, ids, progress))
 
     @classmethod
@@ -76,7 +78,9 @@ class Document:
             tensors = (file := storage.TensorFile(Path(folder), saved)).map()
         sources = tuple(Source(**source) for source in saved["sources"])
         ids, starts = int_array(tensors.pop("ids")), int_array(tensors.pop("starts"))
-        content = Content(saved["text"], sources, ids, starts, saved.get("system"), saved.get("options", {}), file)
+        system, options = saved.get("system"), saved.get("options", {})
+        read_at = datetime.fromisoformat(saved["read_at"]) if saved.get("read_at") else None
+        content = Content(saved["text"], sources, ids, starts, system, options, file, read_at)
         state = {name.removeprefix(_CACHE_PREFIX): tensor for name, tensor in tensors.items()}
         cache = MemoryCache.import_state(model, state, saved["cache"]) if saved["cache"] else MemoryCache(model)
         # It keeps its template options, but for those that the config has changed since.
@@ -113,6 +117,7 @@ class Document:
             "system": self._content.system,
             "options": self._format.options,
             "configured_options": self._patch.config.chat_template_kwargs,
+            "read_at": self._content.read_at and self._content.read_at.isoformat(),
             "text": self.text,
         }
         storage.save(Path(folder), tensors, content)

@@ -17,7 +17,8 @@ from infllm_plus.text.tokens import Piece, any_of, control_tokens, encode, encod
 Options = Mapping[str, Any]  # chat_template_kwargs. Any tools are among them, under "tools".
 _PLACEHOLDER = "INFLLM-PLUS-MESSAGE"
 _PROBE = "INFLLM-PLUS-SYSTEM"
-_DATE_CALL = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+# Replaced in the source, since transformers lets a template have no function of ours.
+_DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])(.*?)\1\s*\)""")
 _COMPLETION = ConvType("", "\nAnswer:", "{system}\n\n", " {reply}\n\nQuestion: ")
 
 

@@ -16,7 +16,7 @@ WINDOW = 1 << 15  # Characters tokenized at once. The tokenizers library needs a
 MARGIN = 512  # Tokens this many characters from a window's edge are taken to be unaffected by the edge.
 LONGEST_RUN = 1 << 18  # A window grows to this length rather than end in a run of spaces or of a few characters.
 
-_TAG = re.compile(r"<.*\w.*>|\[/?[A-Z_]+\]")  # As in </think>, <｜User｜> and [TOOL_CALLS].
+_TAG = re.compile(r"<.*\w.*>|<\|.+\|>|◁.+▷|\[/?[A-Z_]+\]")  # As in </think>, <|"|>, ◁think▷ and [TOOL_CALLS].
 # Gemma has added tokens for these, which stand for ordinary text.
 _HTML = re.compile(
     r"</?(a|b|blockquote|body|br|caption|code|div|em|footer|h[1-6]|hr|html|i|iframe|img|li|ol|p|pre|s|span|strong"

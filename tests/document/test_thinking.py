@@ -112,6 +112,20 @@ def test_a_saved_document_keeps_its_options_and_its_date(tmp_path, monkeypatch):
         assert prompts == [tokenizer.encode("1999") + stock_prompt(turns(f"{text}\n\nWho?"), effort="high", **OFF)] * 2
 
 
+@pytest.mark.filterwarnings("error:.*read again")
+def test_a_date_stays_wherever_the_template_prints_it(tmp_path, monkeypatch):
+    date = "{{ strftime_now( '%Y' ) }}"
+    tokenizer, model = thinking_tokenizer(template=date + THINKING + date), thinker()
+    monkeypatch.setattr(templates, "datetime", type("Clock", (), {"now": lambda: datetime(1999, 12, 31)}))
+    read(model, tokenizer, TEXT).save(tmp_path)
+    monkeypatch.undo()
+    prompts, document = prompts_of(model), Document.load(tmp_path, model, tokenizer)
+    document.ask("Who?", 1, chat_template_kwargs=OFF)
+    document.extend("", progress=False).ask("Who?", 1)
+    Chat(model, tokenizer, document).send("Who?", 1)
+    assert [tokenizer.decode(ids).count("1999") for ids in prompts] == [2, 2, 2]
+
+
 def test_an_option_that_the_template_lacks_is_warned_of():
     with pytest.warns(UserWarning, match="no option enable_thinkin,"):
         read(thinker(), chat_template_kwargs={"enable_thinkin": False})

@@ -99,7 +99,7 @@ def test_a_long_question_is_refused_from_its_start(windows):
 
 @pytest.mark.parametrize(
     ("added", "is_control"),
-    [(text, True) for text in ("</think>", "<tool_call>", "<｜User｜>", "[TOOL_CALLS]", "###Bot")]
+    [(text, True) for text in ("</think>", "<tool_call>", "<｜User｜>", "[TOOL_CALLS]", "###Bot", '<|"|>', "◁think▷")]
     + [(text, False) for text in ("<table>", "</b>", "COVID-19", "assistant", "\n\n", "->")],
 )
 def test_control_tokens_stay_text_and_other_added_tokens_do_not(added, is_control):
