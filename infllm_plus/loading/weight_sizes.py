@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from infllm_plus.config import Config
+from infllm_plus.errors import MissingDependencyError
 from infllm_plus.loading.weights import native_class
 from infllm_plus.models.attention_hook import layer_modules
 from infllm_plus.models.decoder import decoder_of
@@ -48,8 +49,11 @@ def planned_shares(
     hf_config: PreTrainedConfig, config: Config, dtype: torch.dtype, devices: Sequence[torch.device]
 ) -> tuple[Share, ...]:
     """The layers lie in equal runs on `devices`, with the embeddings on the first and the head on the last."""
-    with torch.device("meta"):
-        model = native_class(hf_config)(deepcopy(hf_config))
+    try:
+        with torch.device("meta"):
+            model = native_class(hf_config)(deepcopy(hf_config))
+    except ImportError as error:
+        raise MissingDependencyError(f"'{hf_config.model_type}' needs another package: {error}") from error
     names = {module: name for name, module in model.named_modules()}
     layers = [names[module].rpartition(".")[0] + "." for module in layer_modules(decoder_of(model))]
     owners = [number * len(devices) // len(layers) for number in range(len(layers))]

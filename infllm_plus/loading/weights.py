@@ -62,7 +62,13 @@ def native_class(hf_config: PreTrainedConfig) -> Any:
         return MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[config_class]
     for candidate in config_class.__mro__:
         if candidate in MODEL_FOR_CAUSAL_LM_MAPPING:
-            return MODEL_FOR_CAUSAL_LM_MAPPING[candidate]
+            model_class = MODEL_FOR_CAUSAL_LM_MAPPING[candidate]
+            if model_class.config_class is config_class.sub_configs.get("text_config"):
+                raise UnsupportedModelError(
+                    f"'{config_class.model_type}' is a multimodal checkpoint that docs/models.md does not list. Open "
+                    "its text decoder with AutoModelForCausalLM, and pass that to patch_model and plan_memory."
+                )
+            return model_class
     raise UnsupportedModelError(
         f"{hf_config.name_or_path} is a {config_class.model_type} model. Name a causal language model."
     )

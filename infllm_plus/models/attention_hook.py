@@ -33,6 +33,10 @@ class Attender(Protocol):
         """From [heads, tokens, head_dim] to [tokens, heads, head_dim]."""
 
 
+class NoAttender(UnsupportedModelError):
+    """The keyword that carries the attender did not reach a layer."""
+
+
 class Watcher(ABC):
     """Takes an attender's place where the model keeps its own attention."""
 
@@ -44,10 +48,7 @@ class Watcher(ABC):
 def attention_modules(decoder: PreTrainedModel) -> list[nn.Module]:
     found = [module for module in decoder.modules() if type(module).__name__.endswith("Attention")]
     if [getattr(module, "layer_idx", None) for module in found] != families.attending_layers(decoder.config):
-        raise UnsupportedModelError(
-            f"'{decoder.config.model_type}' does not have one numbered attention module in each layer, so the patch "
-            "cannot take effect. Use a family and a release of transformers that docs/models.md lists."
-        )
+        raise families.refusal(decoder.config, "its attention modules are not one numbered module in each layer")
     return found
 
 
@@ -114,12 +115,13 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, None]:
     if NAME not in kwargs:
-        raise UnsupportedModelError(
-            f"A patched {type(module).__name__} was called without its cache. Call the whole model, not a layer; "
-            "if you did, this model does not pass keywords to its layers and cannot be patched."
+        raise NoAttender(
+            f"A patched {type(module).__name__} was called without its cache. Call the whole model, not a layer."
         )
     if isinstance(kwargs[NAME], Watcher):
         return kwargs.pop(NAME).watch(module, query, key, value, attention_mask, **kwargs)
+    if isinstance(attention_mask, Tensor) and attention_mask.numel() > 1:  # It is not that of `stock_arguments`.
+        raise families.refusal(module.config, "its layers make attention masks of their own")
     if hasattr(module, _POSITIONS):
         query = _tune_temperature(module, query, kwargs[_POSITIONS])
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5

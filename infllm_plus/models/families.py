@@ -82,16 +82,16 @@ WRAPPERS = (
 _UNLISTED = Family(slides_without_layer_types=True)
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _MAY_DIFFER_BY_LAYER = {"head_dim", "num_key_value_heads"}
-_STATE_SPACE_KEYS = ("state_size", "mamba_d_state", "ssm_state_size", "rescale_every")
+_STATE_SPACE_KEYS = ("state_size", "mamba_d_state", "ssm_state_size")
+_NEVER_ATTEND = ("rwkv", "xlstm")
+_OWN_POSITIONS = {"bloom": "ALiBi", "codegen": "rotation", "gptj": "rotation", "roformer": "rotation"}
 
 
 def check_supported(hf_config: Any, config: Config) -> None:
     """Refuse, by name, a model that the patch cannot serve. Needs no weights."""
     name, text = hf_config.model_type, hf_config.get_text_config(decoder=True)
     if reason := _obstacle(hf_config, text):
-        raise UnsupportedModelError(
-            f"'{name}' cannot be patched: {reason}. Use a family that docs/models.md lists, such as llama or qwen3."
-        )
+        raise refusal(hf_config, reason)
     if is_latent(text) and config.type != "reread":
         raise UnsupportedModelError(
             f"'{name}' uses latent attention, whose compressed keys and values type {config.type} cannot store. "
@@ -104,6 +104,13 @@ def check_supported(hf_config: Any, config: Config) -> None:
         )
     if config.compile_decoding and not set(layer_kinds(text)) <= _ATTENTION_LAYERS:
         raise ConfigError(f"'{name}' has recurrent layers, which cannot be compiled. Set compile_decoding to false.")
+
+
+def refusal(hf_config: Any, reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"'{hf_config.model_type}' cannot be patched: {reason}. "
+        "Use a family that docs/models.md lists, such as llama or qwen3."
+    )
 
 
 def is_listed(hf_config: Any) -> bool:
@@ -156,19 +163,30 @@ def alibi_slopes(hf_config: Any) -> Tensor | None:
 def _obstacle(hf_config: Any, text: Any) -> str | None:
     if hf_config.is_encoder_decoder:
         return "it is an encoder-decoder model"
+    if hf_config.model_type.endswith("_assistant"):
+        return "it only drafts tokens for another model, from that model's keys and values"
+    if not hasattr(text, "num_hidden_layers"):
+        return "it is not one stack of decoder layers"
     if differing := (text.per_layer_attributes or set()) - _MAY_DIFFER_BY_LAYER:
         return f"its layers differ in {', '.join(sorted(differing))}"
     family, kinds = family_of(text), set(_layer_types(text) or ())
-    if kinds and kinds <= {*hybrids.RECURRENT_LAYERS, *hybrids.MLP_LAYERS}:
-        return "it is a state-space model, with no attention layer to retrieve with"
+    if text.model_type in _NEVER_ATTEND or kinds and kinds <= {*hybrids.RECURRENT_LAYERS, *hybrids.MLP_LAYERS}:
+        return "it is a state-space or recurrent model, with no attention layer to retrieve with"
     if kinds == {"chunked_attention"}:
         return "none of its layers attends beyond its own chunk"
     if not family.recurrence and (others := kinds - _ATTENTION_LAYERS):
-        return f"it is a hybrid with layers of the kind {', '.join(sorted(others))}, whose state the patch cannot carry"
+        named = ", ".join(sorted(others))
+        if all(kind.endswith("_attention") and kind not in hybrids.RECURRENT_LAYERS for kind in others):
+            return f"its attention is of the kind {named}, which the patch does not have"
+        return f"it is a hybrid with layers of the kind {named}, whose state the patch cannot carry"
     if not family.recurrence and any(hasattr(text, key) for key in _STATE_SPACE_KEYS):
         return "it is a state-space or hybrid model, whose state the patch cannot carry"
     if getattr(text, "use_bidirectional_attention", None) not in (None, False, "vision"):
         return "its attention is not causal"
+    if getattr(text, "cross_attention_layers", None):
+        return "some of its layers attend to images"
+    if own := _OWN_POSITIONS.get(text.model_type):
+        return f"its {own} is built into attention code of its own, which has no hook"
     if not getattr(text, "rope_parameters", None) and not uses_alibi(text) and not family.may_lack_positions:
         return "it has learned positions, or positions of a kind that cannot be moved"
     return None

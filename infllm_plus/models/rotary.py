@@ -11,10 +11,11 @@ from infllm_plus.config import Config
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.methods.recurrent import Mixer
 from infllm_plus.models import families
-from infllm_plus.models.attention_hook import stock_arguments
+from infllm_plus.models.attention_hook import NoAttender, stock_arguments
 from infllm_plus.models.overrides import Overrides, Replacement
 from infllm_plus.models.own_attention import rotated_first
 from infllm_plus.models.placement import input_device
+from infllm_plus.models.shapes import head_dim, kv_heads
 from infllm_plus.ops.partial import Scoring
 from infllm_plus.rope import NO_ROTATION, Rope
 
@@ -96,11 +97,12 @@ def take_over_rotation(decoder: PreTrainedModel, config: Config, overrides: Over
         raise _unknown_rotation(decoder, "its layers do not use transformers' attention interface")
 
     kinds = [decoder.config.layer_types[layer] if isinstance(rotary.rope_type, dict) else None for layer in layers]
-    layouts = [(kind, interleaved) for kind in set(kinds) for interleaved in (False, True)]
+    rotating = {kind for kind in kinds if kind is None or decoder.config.rope_parameters.get(kind)}
+    layouts = [(kind, interleaved) for kind in rotating for interleaved in (False, True)]
     stock = {layout: RopeSource(rotary, *layout, Config()) for layout in layouts}
     sources = {layout: RopeSource(rotary, *layout, config) for layout in layouts}
     for layer, kind in zip(layers, kinds, strict=True):
-        candidates = [(stock[kind, way](1), sources[kind, way]) for way in (False, True)]
+        candidates = [(stock[kind, way](1), sources[kind, way]) for way in (False, True) if kind in rotating]
         errors = [
             (_mismatch(rope, unrotated[layer], rotated[layer]), source)
             for rope, source in [*candidates, (NO_ROTATION, None)]
@@ -137,10 +139,19 @@ class _IdentityRotary(Replacement):
 class _Recorder:
     """Answers with zeros, so that a layer gets the same input whatever the layers below it rotated."""
 
-    def __init__(self) -> None:
+    def __init__(self, hf_config: Any) -> None:
+        self._config = hf_config
         self.states: dict[int, Tensor] = {}
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        config = self._config
+        if layer in self.states:
+            raise families.refusal(config, "it attends more than once in a layer")
+        group = config.num_attention_heads // kv_heads(config, layer)
+        if (len(queries), keys.shape[-1]) != (group * len(keys), head_dim(config, layer)):
+            raise families.refusal(config, "its heads do not have the number and size that its config gives")
+        if values.shape[-1] != keys.shape[-1] and not families.is_latent(config):
+            raise families.refusal(config, "its values and keys differ in size")
         self.states[layer] = torch.cat([queries, keys]).float()
         return queries.new_zeros(queries.shape[1], len(queries), values.shape[-1])
 
@@ -150,10 +161,13 @@ class _Recorder:
 
 @torch.no_grad()
 def _probe(decoder: PreTrainedModel) -> dict[int, Tensor]:
-    recorder, positions = _Recorder(), torch.arange(_PROBE_TOKENS, device=input_device(decoder))
+    recorder, positions = _Recorder(decoder.config), torch.arange(_PROBE_TOKENS, device=input_device(decoder))
     # From the middle of the vocabulary: special tokens may have no embedding.
     ids = (positions + decoder.config.vocab_size // 2) % decoder.config.vocab_size
-    decoder(input_ids=ids[None], **stock_arguments(decoder, recorder, positions))
+    try:
+        decoder(input_ids=ids[None], **stock_arguments(decoder, recorder, positions))
+    except NoAttender:
+        raise families.refusal(decoder.config, "its layers pass no keywords on to their attention") from None
     return {layer: rotated_first(decoder.config, states) for layer, states in recorder.states.items()}
 
 

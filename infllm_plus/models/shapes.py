@@ -30,7 +30,8 @@ def loaded_shape(model: PreTrainedModel) -> Shape:
 
 def describe_shape(hf_config: Any, dtype: torch.dtype, shares: tuple[Share, ...], ranks: int, packed: bool) -> Shape:
     hidden, heads = hf_config.hidden_size, hf_config.num_attention_heads
-    mlp = (getattr(hf_config, "intermediate_size", None) or 4 * hidden) // ranks
+    widths = getattr(hf_config, "intermediate_size", None) or 4 * hidden
+    mlp = (widths if isinstance(widths, int) else max(widths)) // ranks  # Gemma 3n names one for each layer.
     mlp_states, routed = 3 * mlp, 0  # The gate, the value and their product.
     implementation = getattr(hf_config, "_experts_implementation", None)
     if experts := getattr(hf_config, "num_experts_per_tok", None) or getattr(hf_config, "top_k_experts", None):

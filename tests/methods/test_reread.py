@@ -153,7 +153,8 @@ def test_only_the_first_layers_read_a_text_and_only_ids_and_an_index_are_kept():
     assert feed(model, cache := MemoryCache(model), ids, read_only=True, logits_to_keep=1).shape == (1, 0, 96)
     stats, plan = cache.stats(), plan_memory(model, tokens=6000)
     assert all(int(head[0]) < 2 for head in settings_of(model).retrieval_heads)
-    assert stats.device_bytes + stats.host_bytes - stats.index_bytes == plan.host_bytes <= 6 * 6000
+    scores = 4 * ((6000 - INITIAL) // BLOCK)  # The plan allows for a question, which keeps a float for each block.
+    assert stats.device_bytes + stats.host_bytes - stats.index_bytes + scores == plan.host_bytes <= 6 * 6000
     assert stats.index_bytes == plan.index_bytes
 
 

@@ -169,6 +169,8 @@ def test_the_text_decoder_of_a_multimodal_gemma():
         ("jamba", "hybrid"),
         ("granitemoehybrid", "no attention layer"),
         ("deepseek_v3", "latent attention.*Set type to reread"),
+        ("deepseek_v32", "attention is of the kind"),
+        ("gptj", "rotation is built into"),
         ("starcoder2", "allow_unlisted"),
     ],
 )
@@ -181,6 +183,22 @@ def test_other_kinds_of_model_are_refused_by_name_and_left_untouched(family, cau
     with pytest.raises(UnsupportedModelError, match=f"'{family}'.*{cause}"):
         patch_model(model)
     assert [set(vars(module)) for module in model.modules()] == before
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [
+        ("diffllama", "attends more than once"),
+        ("doge", "masks of their own"),  # They start out as zeros, so a comparison of outputs would pass.
+        ("jetmoe", "number and size that its config gives"),
+    ],
+)
+def test_unlisted_attention_that_the_patch_cannot_follow_is_refused_for_that_reason(family, cause):
+    model = tiny_model(family, **{"kv_channels": 16} if family == "jetmoe" else {})
+    expected = model(random_ids(9)).logits
+    with pytest.raises(UnsupportedModelError, match=f"'{family}'.*{cause}"):
+        patch_model(model, TINY, allow_unlisted=True)
+    assert torch.equal(model(random_ids(9)).logits, expected)
 
 
 def test_an_unlisted_family_can_be_tried():
