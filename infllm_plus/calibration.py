@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cache
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -51,7 +51,8 @@ def score_layers(model: Any, tokenizer: Any, haystack: str, facts: int = 16, see
     depths = torch.linspace(*_DEPTHS, facts, device="cpu").tolist()
     planted = plant(haystack, [fact.statement for fact in drawn], depths=depths)
     questions = [Question(0, fact.question, [], [span]) for fact, span in zip(drawn, planted.spans, strict=True)]
-    candidates = tuple(layer.number for layer in require_patch(model).setup.layers if layer.is_global)
+    setup = require_patch(model).setup
+    candidates = tuple(layer.number for layer in setup.layers[: setup.config.read_layers] if layer.is_global)
     with _patched_afresh(model, retrieval_layers=candidates) as patch:
         retriever = patch.setup.retriever
         alone = {number: replace(retriever, ropes={number: retriever.ropes[number]}) for number in candidates}
@@ -100,13 +101,15 @@ def refine_heads(model: Any, tokenizer: Any, text: Text) -> Refined:
 
 def require_selection(patch: Patch) -> None:
     if not patch.setup.retriever.ropes:
-        raise InputError("Only inf-llm-plus with a topk above 0 selects by heads. Calibrate with such a config.")
+        raise InputError("Only inf-llm-plus and reread, with a topk above 0, select by heads. Calibrate with one.")
 
 
 @contextmanager
 def _patched_afresh(model: Any, **settings: Any) -> Iterator[Patch]:
     """The heads that are tried inside never reach the user's own patch."""
     require_selection(patch := require_patch(model))
+    if patch.setup.method.has_own_attention:  # Judging heads takes stored keys, and both types use the same heads.
+        settings |= asdict(patch.sizes) | {"type": "inf-llm-plus", "span": None}
     try:
         yield require_patch(patch_model(model, replace(patch.config, retrieval_heads=None, **settings)))
     finally:

@@ -25,6 +25,13 @@ def test_a_blind_layer_ranks_last_and_the_settings_come_back():
     assert patch_of(model).config.retrieval_layers == (1,)
 
 
+def test_reread_ranks_the_layers_that_it_reads_as_the_default_type_does():
+    model, arguments = byte_model(), (tiny_tokenizer(), default_haystack()[:900], 1)
+    expected = score_layers(model, *arguments)[0]
+    assert score_layers(patch_model(model, SIZES, type="reread", read_layers=1), *arguments) == {0: expected}
+    assert patch_of(model).config.type == "reread"
+
+
 def test_a_short_text_is_refused():
     with pytest.raises(InputError, match="too short"):
         score_layers(byte_model(), tiny_tokenizer(), default_haystack()[:200], facts=2)
