@@ -26,6 +26,7 @@ from infllm_plus.document.reading import UNREAD_TOKENS, catch_up, read_document
 from infllm_plus.engine.patch import Patch, require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.files import Source, check_question, check_text
+from infllm_plus.files.escaping import printable_name
 from infllm_plus.hf.cache import CacheStats, MemoryCache
 from infllm_plus.text.prompt import REJOINED_CHARACTERS, PromptFormat
 from infllm_plus.text.templates import Options, merged_options
@@ -74,7 +75,7 @@ class Document:
         current = identity.describe(model, tokenizer, require_patch(model))
         with storage.locked(Path(folder)):
             saved = storage.read_manifest(Path(folder))
-            identity.check_same(saved["identity"], current, str(folder))
+            identity.check_same(saved["identity"], current, printable_name(folder))
             tensors = (file := storage.TensorFile(Path(folder), saved)).map()
         sources = tuple(Source(**source) for source in saved["sources"])
         ids, starts = int_array(tensors.pop("ids")), int_array(tensors.pop("starts"))

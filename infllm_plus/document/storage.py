@@ -99,9 +99,13 @@ def check_destination(folder: Path) -> None:
     except FileNotFoundError:
         return
     except OSError as error:
-        raise InputError(f"Cannot save in {folder}: {error.strerror}. Name a new or empty folder.") from None
+        raise InputError(
+            f"Cannot save in {printable_name(folder)}: {error.strerror}. Name a new or empty folder."
+        ) from None
     if not (is_save or all(are_ours)):
-        raise InputError(f"{folder} holds other files and is not a saved document. Name a new or empty folder.")
+        raise InputError(
+            f"{printable_name(folder)} holds other files and is not a saved document. Name a new or empty folder."
+        )
 
 
 def check_writable(folder: Path) -> None:
@@ -111,7 +115,9 @@ def check_writable(folder: Path) -> None:
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        raise InputError(f"Cannot write in {nearest}: {error.strerror}. Save in another folder.") from None
+        raise InputError(
+            f"Cannot write in {printable_name(nearest)}: {error.strerror}. Save in another folder."
+        ) from None
 
 
 def save(folder: Path, tensors: dict[str, torch.Tensor], content: dict[str, Any]) -> None:
@@ -135,7 +141,9 @@ def _replace(folder: Path, tensors: dict[str, torch.Tensor], content: dict[str, 
     except (OSError, SafetensorError) as error:
         is_full = any(os.strerror(code) in str(error) for code in _FULL)
         remedy = "Free some space, or name another folder." if is_full else "Name another folder."
-        raise CacheError(f"Could not save in {folder} ({error}). Any earlier save there is intact. {remedy}") from error
+        raise CacheError(
+            f"Could not save in {printable_name(folder)} ({error}). Any earlier save there is intact. {remedy}"
+        ) from error
     finally:
         # While the new manifest is still a draft, nothing refers to the new tensors.
         _remove([drafts, data] if os.path.exists(drafts / MANIFEST) else [drafts])
@@ -148,13 +156,15 @@ def _replace(folder: Path, tensors: dict[str, torch.Tensor], content: dict[str, 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """The content given to `save`, checked."""
     if not is_saved_document(folder):
-        raise InputError(f"{folder} is not a saved document: it has no {MANIFEST}. Name a folder written by save.")
+        raise InputError(
+            f"{printable_name(folder)} is not a saved document: it has no {MANIFEST}. Name a folder written by save."
+        )
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
             raise CacheError(
-                f"{folder} has the newer format version {manifest['format_version']}; this release reads up to version "
-                f"{FORMAT_VERSION}. Upgrade infllm-plus, or read the document again."
+                f"{printable_name(folder)} has the newer format version {manifest['format_version']}; this release "
+                f"reads up to version {FORMAT_VERSION}. Upgrade infllm-plus, or read the document again."
             )
         if manifest["format_version"] < 1 or manifest["xxh3_128"] != json_digest(manifest["content"]):
             raise _damaged(folder / MANIFEST, "was altered: its checksum or version is wrong")

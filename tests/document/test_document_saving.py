@@ -132,6 +132,15 @@ def test_only_a_full_disk_is_told_to_free_space(saved, monkeypatch, code):
     assert ("Free some space" in str(raised.value)) == (code == errno.ENOSPC)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows no such names")
+def test_a_folders_name_cannot_forge_a_line_of_a_message(saved):
+    folder = saved.rename(saved.with_name("a\nb"))
+    with pytest.raises(CacheError, match=r"a\\x0ab was read with other settings"):
+        Document.load(folder, patched_model(n_init=8), TOKENIZER)
+    with pytest.raises(InputError, match=r"a\\x0ab.c is not a saved document"):
+        Document.load(folder / "c", patched_model(), TOKENIZER)
+
+
 def test_missing_files_are_refused(saved):
     next(saved.glob("*.safetensors")).unlink()
     with pytest.raises(CacheError, match="missing"):
