@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from infllm_plus.errors import InputError, UnsupportedModelError
-from infllm_plus.text.messages import checked_messages, turns
+from infllm_plus.text.messages import turns
 from infllm_plus.text.reply_formats import answer_opening
-from infllm_plus.text.templates import Options, merged_options, with_tools
+from infllm_plus.text.templates import Options, merged_options
 from infllm_plus.text.tokens import Piece, encoder_of, int_array
 from infllm_plus.text.transcript import Transcriber, Transcript
 
@@ -39,27 +39,6 @@ class ChatPrompt(NamedTuple):
         """The first token of the last message that has any text."""
         places = self.transcript.places
         return self.token_at(places[max(places)].start) if places else 0
-
-
-def encode_messages(
-    tokenizer: Any,
-    messages: Any,
-    *,
-    tools: Any = None,
-    chat_template_kwargs: Options | None = None,
-    conv_type: str | None = None,
-    most_tokens: int | None = None,
-) -> ChatPrompt:
-    """The prompt for messages in OpenAI's form. Control tokens quoted in any argument stay text.
-
-    Whatever is wrong with the arguments is an `InputError`. So is a prompt of over `most_tokens`, found early.
-    """
-    options = merged_options(None, with_tools(chat_template_kwargs, tools))
-    try:
-        transcript = Transcriber(tokenizer, conv_type, None, options).transcribe(checked_messages(messages), False)
-    except UnsupportedModelError as error:
-        raise InputError(str(error)) from None
-    return ChatPrompt(*encoder_of(tokenizer).encode(transcript.pieces, most_tokens), transcript)
 
 
 class PromptFormat:

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 
-from infllm_plus.errors import InputError
-
 WINDOW = 1 << 15  # Characters tokenized at once. The tokenizers library needs about 170 bytes for each byte of them.
 MARGIN = 512  # Tokens this many characters from a window's edge are taken to be unaffected by the edge.
 LONGEST_RUN = 1 << 18  # A window grows to this length rather than end in a run of spaces or of a few characters.
@@ -128,14 +126,12 @@ class Encoder:
         # The twin numbers its added tokens anew.
         self._stock_ids = {twin.token_to_id(token.content): number for number, token in added.items()}
 
-    def encode(self, pieces: Sequence[Piece], most: int | None = None) -> tuple[array, array]:
-        """Ids, and the character of the joined pieces at which each token starts. Over `most` ids are refused."""
+    def encode(self, pieces: Sequence[Piece]) -> tuple[array, array]:
+        """Ids, and the character of the joined pieces at which each token starts."""
         ids, starts = array("i"), array("i")
         for tokens in self._in_windows("".join(map(self._with_aliases, pieces))):
             ids += int_array(tokens[0])
             starts += int_array(tokens[1])
-            if most is not None and len(ids) > most:
-                raise InputError(f"The prompt is longer than the limit of {most:,} tokens. Shorten it.")
         return ids, starts
 
     def is_longer(self, text: str, tokens: int) -> bool:

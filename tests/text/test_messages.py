@@ -4,12 +4,23 @@ import json
 
 import pytest
 
-from infllm_plus import InputError
-from infllm_plus.text.prompt import encode_messages
+from infllm_plus import InputError, UnsupportedModelError
+from infllm_plus.text.messages import checked_messages
+from infllm_plus.text.prompt import ChatPrompt
+from infllm_plus.text.templates import merged_options, with_tools
+from infllm_plus.text.tokens import encoder_of
+from infllm_plus.text.transcript import Transcriber
 from tests.support.chats import templated, turns
 from tests.support.thinking import TOOLS, thinking_tokenizer
 
 TOKENIZER = thinking_tokenizer()
+
+
+def encode_messages(tokenizer, messages, tools=None, chat_template_kwargs=None, conv_type=None):
+    """The steps that a chat and the server take."""
+    options = merged_options(None, with_tools(chat_template_kwargs, tools))
+    transcript = Transcriber(tokenizer, conv_type, None, options).transcribe(checked_messages(messages), False)
+    return ChatPrompt(*encoder_of(tokenizer).encode(transcript.pieces), transcript)
 
 
 def conversation(quote=""):
@@ -85,7 +96,6 @@ def test_system_messages_join_the_users_where_the_template_has_no_such_role():
         ({"chat_template_kwargs": {"chat_template": "x", "eos_token": "y"}}, "chat_template or eos_token"),
         ({"chat_template_kwargs": {"effort": print}}, "JSON data"),
         ({"chat_template_kwargs": "low"}, "must be a dict"),
-        ({"most_tokens": 5}, "limit of 5 tokens"),
     ],
 )
 def test_bad_arguments_are_named(arguments, cause):
@@ -100,6 +110,6 @@ def test_bad_arguments_are_named(arguments, cause):
         ("{{ messages[0].content + 1 }}", "refuses this conversation"),
     ],
 )
-def test_a_template_that_drops_or_refuses_a_message_is_bad_input(template, cause):
-    with pytest.raises(InputError, match=cause):
+def test_a_template_that_drops_or_refuses_a_message_is_named(template, cause):
+    with pytest.raises(UnsupportedModelError, match=cause):
         encode_messages(templated(template), [*turns("a"), conversation()[3], *turns("b")])
