@@ -1,5 +1,6 @@
 """A patched model for lm-evaluation-harness: no prompt is cut, and likelihoods are causal. See docs/suites.md."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -16,6 +17,7 @@ from infllm_plus.hf.loss import POSITIONS_AT_ONCE
 from infllm_plus.hf.patch import patch_of
 from infllm_plus.loading import load_model
 from infllm_plus.loading.revision import revision_of
+from infllm_plus.text.reply_formats import reply_format
 from infllm_plus.versions import source_commit
 
 try:
@@ -75,6 +77,7 @@ class PatchedLM(HFLM):
             pretrained, backend="causal", tokenizer=tokenizer, max_length=_ANY_LENGTH, batch_size=batch_size, **options
         )
         self._patch()
+        self._has_checked_reasoning = False
 
     def get_model_info(self) -> dict[str, Any]:
         """What the harness stores beside the results."""
@@ -90,6 +93,19 @@ class PatchedLM(HFLM):
                 "sizes": asdict(patch.sizes),
             },
         }
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        """The harness scores all that a model writes, within the task's own limit of tokens."""
+        prompt = super().apply_chat_template(chat_history, add_generation_prompt)
+        if add_generation_prompt and self.think_end_token is None and not self._has_checked_reasoning:
+            self._has_checked_reasoning = True
+            if reply_format(self.tokenizer, prompt, has_tools=False).may_reason:
+                warnings.warn(
+                    "If this model reasons, the harness will score that as its answer. Add enable_thinking=False to "
+                    "--model_args. Or name think_end_token there, such as </think>, and raise max_gen_toks.",
+                    stacklevel=2,
+                )
+        return prompt
 
     def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **options: Any) -> Tensor:
         self._check_length(max_length)

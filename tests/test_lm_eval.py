@@ -11,10 +11,11 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from infllm_plus import ConfigError, InputError, load_model
+from infllm_plus import ConfigError, InputError, load_model, patch_model
 from infllm_plus.cli import main
 from tests.support.naive import NaiveModel
-from tests.support.tiny import TINY, save_tiny_checkpoint
+from tests.support.thinking import thinking_tokenizer
+from tests.support.tiny import TINY, save_tiny_checkpoint, tiny_model
 
 lm_eval = pytest.importorskip("lm_eval", reason="needs the lm-eval extra")
 
@@ -186,3 +187,10 @@ def test_a_missing_harness_names_its_extra(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "lm_eval.api.registry", None)
     assert main(["lm-eval", "--tasks", "any"]) == 1
     assert "pip install 'lm-eval>=0.4.13,<0.5'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("options", [{}, {"enable_thinking": False}, {"think_end_token": "</think>"}])
+def test_reasoning_that_the_harness_would_score_is_warned_of(options, recwarn):
+    model = PatchedLM(patch_model(tiny_model(), TINY), thinking_tokenizer(), **options)
+    model.apply_chat_template([{"role": "user", "content": "Who?"}])
+    assert any("think_end_token" in str(warning.message) for warning in recwarn) == (not options)
