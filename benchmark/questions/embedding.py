@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from infllm_plus.errors import InputError
+from infllm_plus.errors import InputError, first_line
 
 _BATCH = 32
 
@@ -15,8 +15,14 @@ class Encoder:
     """`prefixes` stand before a question and before a passage."""
 
     def __init__(self, path: str, prefixes: Sequence[str], device: torch.device) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-        model = AutoModel.from_pretrained(path, dtype=torch.float32, use_safetensors=True, trust_remote_code=False)
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+            model = AutoModel.from_pretrained(path, dtype=torch.float32, use_safetensors=True, trust_remote_code=False)
+        except OSError as error:
+            raise InputError(
+                f"Cannot load the embedding model {path} ({first_line(error)}). "
+                "Correct --embedding_model, or leave embedding out of --methods."
+            ) from None
         self._model = model.to(device).eval()
         self._longest = min(self._tokenizer.model_max_length, model.config.max_position_embeddings)
         self.question_prefix, self.passage_prefix = prefixes

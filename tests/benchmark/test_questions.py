@@ -170,6 +170,7 @@ def test_results_under_other_settings_are_not_mixed(command, change):
         ("type=stream-llm", ConfigError, "no single selection"),
         ("--entries=:25", InputError, "has 24 entries"),
         ("--entries=:3", InputError, "nothing need be selected"),
+        ("--methods=embedding --embedding_model=/no/such/model", InputError, "leave embedding out of --methods"),
         ("--methods=embedding --embedding_windows=200", InputError, "Lower --embedding_windows"),
     ],
 )
