@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help=f"what clients must send (default: ${KEY_VARIABLE}, which `ps` does not show)")
     add("--served-name", metavar="NAME", help="the model's name in requests (default: its path)")
-    explanation = "files, folders, or one saved document; every chat is then about it"
+    explanation = "files and folders, after any saved document; every chat is then about them"
     add("--document", nargs="+", action="extend", default=[], metavar="FILE", help=explanation)
     add_reading_options(parser)
     group = parser.add_argument_group("limits", "k is 1,024, and m is 1,024k.")

@@ -17,6 +17,7 @@ from infllm_plus.text.prompt import shared_length
 class Prefix:
     ids: array
     sequence: Sequence
+    worth: int = 0  # Its tokens, above the floor as that was at its last use.
 
 
 class Match(NamedTuple):
@@ -28,11 +29,16 @@ class Match(NamedTuple):
 
 
 class Prefixes:
-    """`document` is never dropped. Of the others, at most `most` are kept."""
+    """`document` is never dropped. Of the others, at most `most` are kept.
+
+    For a place among them, the one of least worth goes, and that worth becomes the floor (GreedyDual). So a few short
+    chats do not push out a text that took an hour to read, and yet one that nobody asks about goes in the end.
+    """
 
     def __init__(self, setup: Setup, most: int, document: Prefix | None) -> None:
         self._setup, self.most, self.document = setup, most, document
         self.idle: list[Prefix] = []  # The least recently used first.
+        self._floor = 0
 
     def edge(self, ids: array, position: int) -> int:
         """The last place up to `position` at which the reading of the prompt `ids` may be cut."""
@@ -54,6 +60,7 @@ class Prefixes:
                 if shared > best.length and self.can_go_back(prefix.sequence, shared):
                     best = Match(prefix, shared, 0)
         if best.prefix in self.idle:
+            best.prefix.worth = self._floor + len(best.prefix.ids)
             self.idle.sort(key=lambda prefix: prefix is best.prefix)
         return best._replace(shared=most_shared)
 
@@ -80,10 +87,13 @@ class Prefixes:
             ]
 
     def add(self, ids: array, sequence: Sequence) -> None:
-        self.idle = [*self.idle, Prefix(ids, sequence)][-self.most :]
+        if len(self.idle) >= self.most:
+            self.idle.remove(least := min(self.idle, key=lambda prefix: prefix.worth))
+            self._floor = least.worth
+        self.idle.append(Prefix(ids, sequence, self._floor + len(ids)))
 
     def drop_oldest(self, but: Prefix | None) -> bool:
-        """Whether there was one to drop."""
+        """To free memory, of which a longer text also holds more. Returns whether there was one to drop."""
         if oldest := next((prefix for prefix in self.idle if prefix is not but), None):
             self.idle.remove(oldest)
         return oldest is not None

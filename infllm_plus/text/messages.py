@@ -61,6 +61,8 @@ def _checked_message(message: Any, name: str) -> Message:
         content = "\n".join(_text_of(part, name) for part in content)
     elif content is None and checked.keys() & {"tool_calls", "reasoning_content"}:
         content = ""
+    elif not isinstance(content, str):
+        raise InputError(f"The content of {name} must be a str or a list of text parts. Correct it.")
     check_text(content, f"The content of {name}", may_be_blank=True)
     return checked | {"content": content}
 

@@ -5,23 +5,24 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from infllm_plus import Document, patch_model
+from infllm_plus import Document
 from tests.support.chats import turns
 from tests.support.documents import SIZES, TEXT, TOKENIZER, patched_model, read
 from tests.support.runs import calibrated
-from tests.support.serving import CHAT, Gate, as_messages, chat_ids, generated, generated_for_one_message, served
-from tests.support.tiny import TYPES, tiny_model
+from tests.support.serving import (
+    CHAT,
+    SETUPS,
+    Gate,
+    as_messages,
+    chat_ids,
+    generated,
+    generated_for_one_message,
+    model_of,
+    served,
+)
 
 STEP = SIZES["exc_block_size"]
 LONG = "".join(random.Random(1).choices("abcdefgh.  ", k=300))
-SETUPS = {kind: ("llama", {"type": kind}) for kind in (*TYPES, "reread")}
-SETUPS |= {"int8": ("llama", {"kv_dtype": "int8"}), "sliding layers": ("gemma3_text", {})}
-SETUPS |= {"hybrid": ("lfm2", {}), "hybrid in a wrapper, reread": ("qwen3_5", {"type": "reread"})}
-
-
-def model_of(family, settings, **shape):
-    model = tiny_model(family, vocab_size=len(TOKENIZER), **{"max_position_embeddings": 512} | shape)
-    return patch_model(model, **SIZES | settings)
 
 
 @pytest.mark.parametrize("name", SETUPS)
@@ -85,6 +86,17 @@ def test_the_least_recently_used_cache_goes_first():
         assert [bool(server.reply(own + LONG[:80])[1]) for own in "abacab"] == [False, False, True, False, True, False]
     with served(patched_model(), caches=0) as server:
         assert [server.reply(LONG[:80])[1] for _ in range(2)] == [0, 0]
+
+
+def test_a_long_text_outlasts_short_chats_but_not_for_ever():
+    with served(patched_model(), caches=2) as server:
+
+        def is_cached_after(others):
+            for own in others:
+                server.reply(own + LONG[:40], max_tokens=1)
+            return server.reply(LONG, max_tokens=1)[1] > 0
+
+        assert [is_cached_after(others) for others in ("", "abcd", "efghijklmnop")] == [False, True, False]
 
 
 def test_idle_caches_give_way_within_the_budget_but_not_to_a_prompt_that_can_never_fit():

@@ -109,8 +109,9 @@ def test_a_silent_stream_is_kept_alive(monkeypatch):
     assert json.loads(last.removeprefix("data: "))["choices"][0]["finish_reason"] and done == "data: [DONE]"
 
 
-def test_a_mixed_load_gets_no_wrong_reply_and_leaves_nothing_behind():
-    load = MixedLoad(texts=3)
+@pytest.mark.parametrize("setup", ["inf-llm-plus", "reread", "hybrid"])
+def test_a_mixed_load_gets_no_wrong_reply_and_leaves_nothing_behind(setup):
+    load = MixedLoad(3, setup)
     with served(load.model, caches=CACHES // 2) as server:
         load.run(server, lambda: range(8), clients=4)
     assert len(load.counts) == 5

@@ -1,6 +1,7 @@
 """Clients that ask, stream, leave and send bad requests, all at once.
 
 `python -m tests.support.mixed_load 600` keeps that up for ten minutes, and prints the memory as it goes.
+A second argument names another of the `SETUPS`.
 """
 
 import itertools
@@ -12,17 +13,17 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from tests.support.documents import TEXT, patched_model
-from tests.support.serving import CHAT, as_messages, generated_for_one_message, served
+from tests.support.documents import TEXT
+from tests.support.serving import CHAT, SETUPS, as_messages, generated_for_one_message, model_of, served
 
 CACHES = 4
 _BAD = [{"n": 0}, {"temperature": "hot"}, {"messages": []}, {"response_format": {"type": "json_object"}}, {"x": 1}]
 
 
 class MixedLoad:
-    def __init__(self, texts):
+    def __init__(self, texts, setup):
         """There are more texts than caches, so caches come and go."""
-        self.model, self.counts = patched_model(), Counter()
+        self.model, self.counts = model_of(*SETUPS[setup]), Counter()
         self._prompts = [
             "Hi",
             *(f"{n} {TEXT[: 120 + 20 * n]}{end}" for n in range(texts) for end in ("Who?", "Why so?")),
@@ -65,8 +66,8 @@ class MixedLoad:
         assert status == 400 and json.loads(body)["error"]["message"]
 
 
-def main(seconds):
-    load = MixedLoad(texts=6)
+def main(seconds, setup="inf-llm-plus"):
+    load = MixedLoad(6, setup)
     with served(load.model, caches=CACHES) as server:
         for part in range(1, 11):
             end = time.monotonic() + seconds / 10
@@ -86,4 +87,4 @@ def main(seconds):
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]))
+    main(float(sys.argv[1]), *sys.argv[2:])

@@ -12,19 +12,24 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 
-from infllm_plus import MemoryCache, settings_of
+from infllm_plus import MemoryCache, patch_model, settings_of
 from infllm_plus.boundaries import SentenceBoundaries
+from infllm_plus.engine.patch import patch_of
 from infllm_plus.hf.cache import CACHE_ARGUMENT, require_state
 from infllm_plus.server.app import make_app
 from infllm_plus.server.limits import Limits
 from infllm_plus.server.listening import serving_in_a_thread
-from tests.support.documents import TOKENIZER
+from tests.support.documents import SIZES, TOKENIZER
 from tests.support.runs import feed
+from tests.support.tiny import TYPES, tiny_model
 
 NAME = "some/tiny"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PATIENCE = 120  # Seconds, after which a test has hung.
 GREEDY = {"temperature": 0, "max_tokens": 6, "logprobs": True}
+SETUPS = {kind: ("llama", {"type": kind}) for kind in (*TYPES, "reread")}
+SETUPS |= {"int8": ("llama", {"kv_dtype": "int8"}), "sliding layers": ("gemma3_text", {})}
+SETUPS |= {"hybrid": ("lfm2", {}), "hybrid in a wrapper, reread": ("qwen3_5", {"type": "reread"})}
 
 
 class Reply(NamedTuple):
@@ -95,6 +100,11 @@ class Server:
             time.sleep(0.01)
 
 
+def model_of(family, settings, **shape):
+    model = tiny_model(family, vocab_size=len(TOKENIZER), **{"max_position_embeddings": 512} | shape)
+    return patch_model(model, **SIZES | settings)
+
+
 @contextmanager
 def served(model, tokenizer=TOKENIZER, key=None, document=None, system=None, **limits):
     app = make_app(model, tokenizer, NAME, Limits(**limits), key, document, system)
@@ -150,9 +160,10 @@ def chat_ids(messages, tokenizer=TOKENIZER):
 def generated(model, ids, read=0, **options):
     """The reply of `generate()`, from a cache that has `read` that many tokens."""
     cached, prompt = {}, torch.tensor([ids])
-    if read:
+    if patch_of(model):
         cached = {CACHE_ARGUMENT: MemoryCache(model)}
         require_state(cached[CACHE_ARGUMENT]).boundary = SentenceBoundaries(TOKENIZER)  # As `load_model` arranges.
+    if read:
         feed(model, cached[CACHE_ARGUMENT], prompt[:, :read], read_only=True, logits_to_keep=1)
     options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": TOKENIZER.eos_token_id} | options
     output = model.generate(
@@ -168,6 +179,11 @@ def generated(model, ids, read=0, **options):
 
 
 def generated_for_one_message(model, text, **options):
-    """For a short message or one past the window: all whole steps before its last are read first."""
-    ids, step = chat_ids(text), settings_of(model).exc_block_size
-    return generated(model, ids, max(0, len(ids) - step) // step * step, **options)
+    """For a short message or one past the window.
+
+    `inf-llm-plus` cuts one call into steps from its end, so there the whole steps before the last are read first.
+    """
+    ids, settings = chat_ids(text), settings_of(model)
+    step = settings.exc_block_size
+    read = max(0, len(ids) - step) // step * step if settings.type == "inf-llm-plus" else 0
+    return generated(model, ids, read, **options)
