@@ -1,5 +1,6 @@
 """What a checkpoint's weights will take on each device, from a model that is built without them."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from copy import deepcopy
@@ -64,12 +65,19 @@ def planned_shares(
         is_head, bits = module is model.get_output_embeddings(), 8.0 * dtype.itemsize
         if packing and packing.bits and layer is not None and _is_packed(name, module, weight, packing):
             bits = packing.bits
-        ranks = config.tensor_parallel if weight.ndim > 1 and (is_head or layer is not None) else 1
+        ranks = config.tensor_parallel if weight.ndim > 1 and _is_split(name, model) else 1
         weights[owners[-1 if is_head else layer or 0]] += int(weight.numel() * bits / 8 / ranks)
     return tuple(
         Share(devices[owner], weights[owner], tuple(layer for layer, own in enumerate(owners) if own == owner))
         for owner in dict.fromkeys(owners)
     )
+
+
+def _is_split(name: str, model: Any) -> bool:
+    """Whether tensor parallelism splits it. transformers decides that, and in some releases leaves experts whole."""
+    pattern, styles = re.sub(r"\.\d+\.", ".*.", name), model.tp_plan or {}
+    style = styles.get(pattern) or styles.get(pattern.rpartition(".")[0], "")
+    return "colwise" in style or "rowwise" in style
 
 
 def _is_packed(name: str, module: nn.Module, weight: nn.Parameter, packing: Packing) -> bool:

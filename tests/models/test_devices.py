@@ -14,8 +14,9 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from infllm_plus import ConfigError, MemoryCache, load_model, patch_model
+from infllm_plus import ConfigError, MemoryCache, load_model, patch_model, plan_memory
 from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.models.shapes import loaded_shape
 from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
 
 LEGACY = Path(__file__).parents[1] / "data" / "legacy"
@@ -53,7 +54,7 @@ def generate(model, seed=0):
     """The logits of a few tokens after a prompt that evicts many blocks, and the bytes stored for it."""
     cache = MemoryCache(model)
     result = model.generate(
-        random_ids(PROMPT_TOKENS, seed) % model.config.vocab_size,
+        random_ids(PROMPT_TOKENS, seed) % model.config.get_text_config().vocab_size,
         min_new_tokens=6,
         max_new_tokens=6,
         output_logits=True,
@@ -65,7 +66,7 @@ def generate(model, seed=0):
 
 @pytest.mark.parametrize("kind", ["inf-llm-plus", "inf-llm", "reread"])
 def test_layers_on_cpu_and_disk_give_the_same_output(folder, kind):
-    whole, _ = load_model(TINY, path=str(folder), dtype="float32", device_map="cpu", type=kind)
+    whole = patch_model(AutoModelForCausalLM.from_pretrained(folder), TINY, type=kind)
     places = {f"model.layers.{layer}": "disk" for layer in range(1, len(whole.model.layers))}
     places |= dict.fromkeys(
         ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
@@ -99,6 +100,7 @@ def run_rank(rank, processes, port, cases, results):
         model, _ = load_model(settings, tensor_parallel=2)
         found[f"logits{index}"], stored = generate(model, seed=rank // 2)
         found[f"stored{index}"] = torch.tensor(stored)
+        found[f"weights{index}"] = torch.tensor(loaded_shape(model).shares[0].weights)
     found["sample"] = model.generate(torch.tensor([[5, 6]]), do_sample=True, temperature=5.0, max_new_tokens=8)
     save_file(found, results / f"rank{rank}")
     dist.barrier()
@@ -117,6 +119,8 @@ def assert_ranks_equal_one_process(processes, cases, results, monkeypatch):
     found = [load_file(results / f"rank{rank}") for rank in range(processes)]
     for index, settings in enumerate(cases):
         model, _ = load_model(settings, device_map="cpu")
+        planned = plan_memory(cfg=settings, tensor_parallel=2, tokens=9).items["weights"]
+        assert planned == pytest.approx(found[0][f"weights{index}"].item(), rel=0.02), settings
         for rank in range(processes):
             logits, stored = generate(model, seed=rank // 2)
             torch.testing.assert_close(found[rank][f"logits{index}"], logits, atol=1e-4, rtol=0, msg=str(settings))
@@ -130,8 +134,9 @@ def assert_ranks_equal_one_process(processes, cases, results, monkeypatch):
 def test_two_ranks_give_one_process_s_output_and_store_half_each(folder, tmp_path, monkeypatch):
     cases = [{"path": str(folder), **settings} for settings in SETTINGS]
     cases += [{"path": str(legacy_folder(family, tmp_path))} for family in ("internlm2", "chatglm4", "baichuan2-13b")]
-    latent = save_tiny_checkpoint(tmp_path / "latent", family="glm4_moe_lite", vocab_size=260)
-    cases += [{"path": str(latent), "type": "reread"}]
+    for family in ("glm4_moe_lite", "qwen3_5"):  # Latent attention, and a hybrid in a wrapper.
+        own = save_tiny_checkpoint(tmp_path / family, family=family, vocab_size=260)
+        cases += [{"path": str(own), "type": "reread"}]
     cases += [{"path": str(folder), "type": "reread", "retrieval_heads": ["1.3"]}]  # The first rank has no index.
     assert_ranks_equal_one_process(2, cases, tmp_path, monkeypatch)
 
