@@ -83,7 +83,7 @@ def no_rotation(reach: int) -> Rope:
 
 def take_over_rotation(decoder: PreTrainedModel, config: Config, overrides: Overrides) -> list[RopeSource | None]:
     """Run a few tokens with and without the model's rotation, and find for each layer the `Rope` between them."""
-    rotary = getattr(decoder, "rotary_emb", None)
+    rotary = _rotary_of(decoder)
     layers = families.attending_layers(decoder.config)
     found: list[RopeSource | None] = [None] * decoder.config.num_hidden_layers
     if rotary is None and families.family_of(decoder.config).may_lack_positions:
@@ -116,8 +116,12 @@ def take_over_rotation(decoder: PreTrainedModel, config: Config, overrides: Over
 
 
 def switch_off_rotation(decoder: PreTrainedModel, overrides: Overrides) -> None:
-    if getattr(decoder, "rotary_emb", None) is not None:
-        overrides.install(_IdentityRotary(decoder.rotary_emb))
+    if (rotary := _rotary_of(decoder)) is not None:
+        overrides.install(_IdentityRotary(rotary))
+
+
+def _rotary_of(decoder: PreTrainedModel) -> Any:
+    return getattr(decoder, "rotary_emb", getattr(decoder, "pos_emb", None))  # As LFM2-MoE names it in 5.17.
 
 
 class _IdentityRotary(Replacement):

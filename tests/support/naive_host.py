@@ -35,7 +35,8 @@ class HostModel:
             tables = config.rope_parameters.values() if self.table_for_each_layer_type else [config.rope_parameters]
             for table in tables:
                 table["rope_theta"] = base
-        self.rotary = type(decoder.rotary_emb)(config) if getattr(decoder, "rotary_emb", None) else None
+        rotary = next((own for own in decoder.children() if type(own).__name__.endswith("RotaryEmbedding")), None)
+        self.rotary = rotary and type(rotary)(config)
         self.family = sys.modules[type(decoder.layers[0]).__module__]
         self.rotation_name = "apply_rotary_emb" if config.model_type == "llama4_text" else "apply_rotary_pos_emb"
         self.apply_rotation = getattr(self.family, self.rotation_name)
