@@ -166,6 +166,9 @@ def tiny_model(family="llama", seed=0, **overrides):
     for name, weight in model.named_parameters():
         if name.endswith("A_log"):  # As it starts out, a recurrent state fades within a token, and would hide a leak.
             weight -= 5
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):  # In 5.17 Nemotron-H applies it to prompts only, so differs from itself.
+            module.time_step_limit = (0.0, torch.inf)
     return model
 
 
