@@ -35,7 +35,8 @@ def describe_shape(hf_config: Any, dtype: torch.dtype, shares: tuple[Share, ...]
     mlp_states, routed = 3 * mlp, 0  # The gate, the value and their product.
     implementation = getattr(hf_config, "_experts_implementation", None)
     if experts := getattr(hf_config, "num_experts_per_tok", None) or getattr(hf_config, "top_k_experts", None):
-        expert = (getattr(hf_config, "moe_intermediate_size", None) or hf_config.intermediate_size) // ranks
+        # Not divided by the ranks: transformers may keep every expert whole on each of them.
+        expert = getattr(hf_config, "moe_intermediate_size", None) or hf_config.intermediate_size
         mlp_states = experts * (4 * expert + 2 * hidden)  # Each expert gets its own copy of the token.
         routed = 0 if implementation == "eager" else experts * 3 * hidden * expert * dtype.itemsize
     sliding = next((number for number, window in enumerate(families.sliding_windows(hf_config)) if window), None)
