@@ -54,3 +54,4 @@ def _carry(arrived: torch.cuda.Event, batch: list[tuple[Tensor, Tensor]]) -> Non
     arrived.synchronize()
     targets, pieces = zip(*batch, strict=True)
     torch._foreach_copy_(targets, pieces)  # One call, so that this thread takes the GIL only once.
+    batch.clear()  # The pool keeps its arguments for a moment after the result, and the pieces must be free by then.
