@@ -13,7 +13,7 @@ from infllm_plus.engine.admission import admit
 from infllm_plus.engine.heads import find_heads
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import CacheError
-from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, state_of
+from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, require_state
 from infllm_plus.plan.shape import Workload
 from infllm_plus.text.prompt import shared_length
 
@@ -27,11 +27,14 @@ def read_into(
     ids: Sequence[int],
     progress: bool,
     after_piece: Callable[[MemoryCache], None] | None = None,
+    following: int = 0,
 ) -> None:
-    """Every call is whole steps, and the rest comes last, so `chunk_size` does not change where steps fall."""
-    patch, state = require_patch(model), state_of(cache)
+    """Every call is whole steps, and the rest comes last, so `chunk_size` does not change where steps fall.
+
+    `following` tokens of the same text will be read next.
+    """
+    patch, state = require_patch(model), require_state(cache)
     sizes = patch.sizes
-    assert state is not None
     if (end := cache.get_seq_length() + len(ids)) > sizes.span and state.setup.retriever.needs_calibration:
         chunk = admit(patch, state.setup, Workload(((end - len(ids), end),)), state.sequences)
         find_heads(patch, state.setup, chunk, progress)  # Here, so that its progress does not show within ours.
@@ -41,7 +44,7 @@ def read_into(
     with torch.no_grad(), tqdm(total=len(ids), desc="Reading", unit="token", disable=not progress) as bar:
         for start, end in pairwise(cuts):
             piece = torch.tensor([ids[start:end]], device=model.device)
-            with state.announcing(len(ids) - end):
+            with state.announcing(len(ids) - end + following):
                 model(piece, **{CACHE_ARGUMENT: cache}, use_cache=True, read_only=True, logits_to_keep=1)
             bar.update(end - start)
             if after_piece:
@@ -62,10 +65,14 @@ def read_document(
     admit(patch, patch.setup, Workload(((held, len(ids)),), rows=2))  # A question gets a window of its own.
     cache = MemoryCache(model) if start is None else fork_at(start, model, held)
     edge = end - end % step
-    read_into(cache, model, ids[cache.get_seq_length() : edge], progress and held < edge)
-    if edge < end and (not edge or _can_take_back(cache, model, ids[edge:end])):
-        read_into(cache, model, ids[edge:end], progress and held == edge)
-    return cache
+    if edge and patch.config.kv_dtype:  # A crop would bring blocks back into the window rounded.
+        end = edge
+    read_into(cache, model, ids[cache.get_seq_length() : edge], progress and held < edge, following=end - edge)
+    if edge == end:
+        return cache
+    before = cache.fork()
+    read_into(cache, model, ids[edge:end], progress and held == edge)
+    return cache if _can_take_back(cache, edge) else before
 
 
 def catch_up(cache: MemoryCache, model: Any, ids: array) -> None:
@@ -145,12 +152,8 @@ class PrefixCache:
         return position - (position - first) % self._patch.sizes.exc_block_size
 
 
-def _can_take_back(cache: MemoryCache, model: Any, ids: array) -> bool:
-    if require_patch(model).config.kv_dtype:  # A crop would bring blocks back into the window rounded.
-        return False
-    trial = cache.fork()
-    read_into(trial, model, ids, progress=False)
-    return _crop(trial, cache.get_seq_length())
+def _can_take_back(cache: MemoryCache, length: int) -> bool:
+    return require_state(cache).sequences[0].crop_obstacle(length) is None
 
 
 def _crop(cache: MemoryCache, length: int) -> bool:

@@ -7,6 +7,7 @@ import pytest
 from infllm_plus import Chat, Document, InputError, patch_model
 from infllm_plus.document import reading
 from infllm_plus.files import read_files
+from infllm_plus.methods.method import Method
 from infllm_plus.text.prompt import PromptFormat
 from tests.support.chats import merging_tokenizer, random_text
 from tests.support.documents import SIZES, TEXT, TOKENIZER, assert_same_answers, patched_model, read, scores_of
@@ -43,7 +44,7 @@ def test_a_growing_document_equals_a_reading_of_the_whole(case, tmp_path):
 def test_a_cache_that_cannot_crop_answers_as_one_that_can(monkeypatch):
     model = patched_model()
     expected = read(model)
-    monkeypatch.setattr(reading, "_crop", lambda cache, length: False)
+    monkeypatch.setattr(Method, "crop_obstacle", lambda method, length: "it keeps too little")
     document = read(model, TEXT[:150]).extend(TEXT[150:], progress=False)
     assert document.stats().tokens < expected.stats().tokens
     assert_same_answers(document, expected)
