@@ -15,7 +15,7 @@ from infllm_plus import ConfigError, InputError, load_model, patch_model
 from infllm_plus.cli import main
 from tests.support.naive import NaiveModel
 from tests.support.thinking import thinking_tokenizer
-from tests.support.tiny import TINY, save_tiny_checkpoint, tiny_model
+from tests.support.tiny import TINY, save_tiny_checkpoint, tiny_model, tiny_tokenizer
 
 lm_eval = pytest.importorskip("lm_eval", reason="needs the lm-eval extra")
 
@@ -23,6 +23,7 @@ from datasets import Dataset  # noqa: E402
 from lm_eval.api.instance import Instance  # noqa: E402
 from lm_eval.models.huggingface import HFLM  # noqa: E402
 from lm_eval.tasks import TaskManager  # noqa: E402
+from lm_eval.tasks.ruler import vt_utils  # noqa: E402
 from transformers import AutoModelForCausalLM  # noqa: E402
 
 from infllm_plus import lm_eval as module  # noqa: E402
@@ -147,7 +148,12 @@ def test_the_command_runs_a_local_task_and_records_the_settings(folder, tmp_path
     assert "Did you mean 'n_local'" in capsys.readouterr().err
 
 
-def test_ruler_runs_with_no_download(folder, tmp_path, monkeypatch, capsys):
+def test_ruler_runs_with_no_download(tmp_path, monkeypatch, capsys):
+    # The harness retries for ever if its worked example passes 500 tokens, as it does with a token for each byte.
+    example, _ = vt_utils.generate_input_output(num_noises=20, num_chains=1, num_hops=4)
+    tokenizer = tiny_tokenizer().train_new_from_iterator([example], vocab_size=600)
+    folder = save_tiny_checkpoint(tmp_path / "model", vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(folder)
     monkeypatch.setattr("nltk.download", lambda name: False)  # As it answers offline.
     words = SimpleNamespace(_categories={"nouns": ["cat"], "adjectives": ["red"], "verbs": []})
     monkeypatch.setattr("wonderwords.RandomWord", lambda: words)  # The harness sorts six million pairs of words.
