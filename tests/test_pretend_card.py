@@ -273,13 +273,13 @@ def test_blocks_are_stored_in_pinned_memory_and_the_index_on_the_card():
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"kv_dtype": "int8"}, {"best_last": True}, *({"type": kind} for kind in TYPES if "inf-llm" not in kind)],
+    [{}, {"kv_dtype": "int8"}, {"best_last": False}, *({"type": kind} for kind in TYPES if "inf-llm" not in kind)],
     ids=str,
 )
 def test_decoding_waits_only_to_select(settings, no_self_test):
     """More than a block is decoded, so there is an eviction. inf-llm is absent, since it selects at every token."""
     with pretend_card() as card:
-        model, ids = model_on("cuda", renew_every=10, **settings), IDS[:1].cuda()
+        model, ids = model_on("cuda", renew_every=10, renew_early=False, **settings), IDS[:1].cuda()
         cache = MemoryCache(model)
         feed(model, cache, ids[:, :PROMPT])
         feed(model, cache, ids[:, :1])
@@ -299,7 +299,7 @@ def test_generate_adds_no_wait_to_those_of_transformers():
         return Counter(wait for wait in card.waits if wait.module.startswith("infllm_plus."))
 
     with pretend_card() as card:
-        model, ids = model_on("cuda", renew_every=100), IDS[:1, :PROMPT].cuda()
+        model, ids = model_on("cuda", renew_every=100, renew_early=False), IDS[:1, :PROMPT].cuda()
         our_waits(1)  # The first call tries the backend.
         assert our_waits(11) == our_waits(2) != Counter()
 

@@ -157,7 +157,7 @@ def check_decoding_is_lean():
     """Between selections nothing waits, not even an eviction. A plain token takes two kernels a layer or one graph."""
     from triton.runtime.jit import KernelInterface
 
-    model, _ = pair(renew_every=100)
+    model, _ = pair(renew_every=100, renew_early=False)
     cache, ids = MemoryCache(model), random_ids(200).to(DEVICE)
     evicts_at = 84 if ON_CUDA else 36
     in_calls(model, ids[:, : evicts_at + 1], [evicts_at - 3, 1, 1, 1, 1], cache)
