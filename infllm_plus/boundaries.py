@@ -1,4 +1,4 @@
-"""Where sentences and lines end, told from token ids, so that a selection can cut its passages there."""
+"""Where paragraphs, sentences and lines end, told from token ids, so that a selection can cut its passages there."""
 
 import re
 from collections.abc import Callable
@@ -12,12 +12,15 @@ class Boundary(IntEnum):
     NONE = 0
     LINE = 1
     SENTENCE = 2
+    PARAGRAPH = 3
 
 
 BoundaryBetween = Callable[[int, int], Boundary]  # For two neighbouring token ids.
 
 _STOP = re.compile(r"""[.!?]["'”’)\]]*(\s*)$""")
-_STOP_WITH_NO_SPACE_AFTER = re.compile(r"""[。！？]["”’」』）]*\s*$|\n\s*\n\s*$""")
+_STOP_WITH_NO_SPACE_AFTER = re.compile(r"""[。！？]["”’」』）]*\s*$""")
+_BLANK_LINE = re.compile(r"\n\s*\n\s*$")
+_MAY_END = re.compile(r"[.!?。！？\n]")
 
 
 class SentenceBoundaries:
@@ -30,15 +33,16 @@ class SentenceBoundaries:
     def __call__(self, before: int, after: int) -> Boundary:
         if before not in self._texts:
             self._texts[before] = self._decode(before)
-        text = self._texts[before]
+        if not _MAY_END.search(text := self._texts[before]):
+            return Boundary.NONE
+        if "\n" in text and (_BLANK_LINE.search(text) or self._decode(after).startswith(("\n", "\r"))):
+            return Boundary.PARAGRAPH
         if _STOP_WITH_NO_SPACE_AFTER.search(text):
             return Boundary.SENTENCE
         # The next token is decoded in company, since some tokenizers drop the space that a text starts with.
         if (stop := _STOP.search(text)) and (stop[1] or self._decode(before, after)[len(text) :][:1].isspace()):
             return Boundary.SENTENCE
-        if "\n" not in text:
-            return Boundary.NONE
-        return Boundary.SENTENCE if self._decode(after).startswith("\n") else Boundary.LINE
+        return Boundary.LINE if "\n" in text else Boundary.NONE
 
     def _decode(self, *ids: int) -> str:
         """A model may have more embeddings than its tokenizer has tokens."""

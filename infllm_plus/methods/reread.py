@@ -94,6 +94,7 @@ class Reread(Method):
             return Chunk(phase, here, query_layers=layers, rows=rows, wants_keys=True)
         if probe := self._selector.next_probe():
             rows = View((range(self._index.piece.lead),), probe.tokens.start).ids(self._ids, probe.tokens.stop)
+            layers = self.setup.retriever.word_layers if probe.is_hop else layers
             return Chunk(phase, here, range(len(rows) - probe.queries, len(rows)), layers, rows[None])
         view, cached = self.cache.view, self.cache.length
         assert view is not None
@@ -106,7 +107,7 @@ class Reread(Method):
         if chunk.wants_keys:
             self._index.extend({layer: keys.states for layer, keys in queries.items()}, self._blocks_wanted(call))
         elif chunk.query_layers:
-            self._selector.take_queries(queries, self._index)
+            self._selector.take_queries(queries, self._index, self._ids)
         return self._enter(call, chunk.stop)
 
     def _enter(self, call: Call, position: int) -> tuple[Phase | None, int]:

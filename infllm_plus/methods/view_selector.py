@@ -16,13 +16,16 @@ from infllm_plus.methods.view import View
 from infllm_plus.retrieval.heads import Queries
 from infllm_plus.retrieval.passages import Segment, choose_segments, join_segments
 from infllm_plus.retrieval.pieces import PieceIndex, piece_sizes
-from infllm_plus.retrieval.scoring import Centres, Scores, score_blocks
+from infllm_plus.retrieval.scoring import Centres, add_second_hop, score_blocks
 from infllm_plus.retrieval.selector import ANSWER_WEIGHT
 
 # Where nothing says where a question starts, it is looked for in this many of the last tokens.
 _LONGEST_UNMARKED_QUESTION = 96
 # A renewal pays for a new reading if one of the best blocks, this share of topk, is not in view.
 _SHARE_THAT_MATTERS = 0.25
+# A second hop scans the index with several times a question's tokens. Past this many, a CPU would take seconds for it.
+_LONGEST_TEXT_FOR_A_HOP = 1 << 21
+_BESIDE_A_HOP = 2  # Blocks on each side of its passage that a hop cannot land on.
 
 
 class Probe(NamedTuple):
@@ -31,6 +34,7 @@ class Probe(NamedTuple):
     tokens: range
     queries: int
     is_known: bool = True  # Otherwise only the last of them may be the question.
+    is_hop: bool = False  # They are the best passage, and only the word heads' queries are needed.
 
 
 class _State(NamedTuple):
@@ -44,12 +48,13 @@ class _State(NamedTuple):
 
 
 class _Selection(NamedTuple):
-    """One that is under way, for the tokens before `end`. It has the scores of its first probes."""
+    """One that is under way, for the tokens before `end`. It has the scores of the probes that have run."""
 
     end: int
     question: range | None  # None in a renewal.
-    probes: tuple[Probe, ...]
-    found: tuple[Scores, ...] = ()
+    probes: tuple[Probe, ...]  # Those still to run.
+    scores: Tensor | None = None
+    centres: Centres | None = None
 
 
 class ViewSelector:
@@ -109,29 +114,50 @@ class ViewSelector:
 
     def next_probe(self) -> Probe | None:
         own = self._selection
-        if own is None or len(own.found) == len(own.probes) or not self._setup.retriever.ropes:
-            return None
-        return own.probes[len(own.found)]
+        return own.probes[0] if own is not None and own.probes and self._setup.retriever.ropes else None
 
-    def take_queries(self, queries: Mapping[int, Queries], index: PieceIndex) -> None:
+    def take_queries(self, queries: Mapping[int, Queries], index: PieceIndex, ids: TokenIds) -> None:
         """Those of `next_probe`."""
         own, probe, blocks = self._selection, self.next_probe(), self.blocks_wanted
         assert own is not None and probe is not None
         layers = index.searchable(blocks, {layer: own.states for layer, own in queries.items()})
+        retriever, sizes, probes = self._setup.retriever, self._sizes, own.probes[1:]
+        if probe.is_hop:
+            assert own.question is not None and own.scores is not None
+            passage, question = (ids.read(part.start, part.stop) for part in (probe.tokens, own.question))
+            first, last = ((token - sizes.n_init) // sizes.block_size for token in (probe.tokens[0], probe.tokens[-1]))
+            source = range(max(0, first - _BESIDE_A_HOP), last + 1 + _BESIDE_A_HOP)
+            scores = add_second_hop(retriever, queries, layers, own.scores, ~torch.isin(passage, question), source)
+            self._selection = own._replace(probes=probes, scores=scores)
+            return
         centres = self._states[-1].centres if own.question is None else None
-        before = self._sizes.block_start(blocks)
-        scores = score_blocks(self._setup.retriever, queries, layers, before, probe.is_known, centres)
-        self._selection = own._replace(found=(*own.found, scores))
+        found = score_blocks(retriever, queries, layers, sizes.block_start(blocks), probe.is_known, centres)
+        if own.scores is None:
+            own = own._replace(scores=found.blocks, centres=found.centres)
+        else:
+            own = own._replace(scores=own.scores.maximum(found.blocks))
+        self._selection = own._replace(probes=probes or self._hops(own))
+
+    def _hops(self, own: _Selection) -> tuple[Probe, ...]:
+        """A question seldom names its later evidence, but the passage that it finds first often does."""
+        sizes, scores = self._sizes, own.scores
+        if own.question is None or scores is None or own.end > _LONGEST_TEXT_FOR_A_HOP:
+            return ()
+        length = min(_LONGEST_UNMARKED_QUESTION, sizes.exc_block_size)
+        start = sizes.block_start(int(scores.argmax())) + (sizes.block_size - length) // 2
+        passage = range(max(sizes.n_init, start), min(start + length, sizes.block_start(len(scores))))
+        can_hop = self._setup.retriever.word_layers and len(scores) > sizes.topk
+        return (Probe(passage, len(passage), is_hop=True),) if can_hop else ()
 
     def finish(self, call: Call, ids: TokenIds) -> None:
         """Make the view of a selection whose probes have all run."""
         if (own := self._selection) is None:
             return
         blocks, state, self._selection = self.blocks_wanted, self._states[-1], None
-        scores = torch.stack([found.blocks for found in own.found]).amax(0) if own.found else None
+        scores = None if own.scores is None else own.scores.clone()
         if own.question is not None:
             kept = None if scores is None else self._setup.allocator.keep(scores)
-            state = _State(own.end, None, own.question, kept, own.found[0].centres if own.found else None)
+            state = _State(own.end, None, own.question, kept, own.centres)
         elif scores is not None and state.scores is not None:
             scores.mul_(ANSWER_WEIGHT)[: len(state.scores.tensor)].add_(state.scores.tensor)
         if state.view is not None and self._may_stay(state.view, own.end, scores):

@@ -1,5 +1,6 @@
 """From the blocks' scores to passages of whole sentences, for a model that reads them again."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import pairwise
 from operator import mul
@@ -13,6 +14,9 @@ from infllm_plus.config import Sizes
 from infllm_plus.memory.token_ids import TokenIds
 
 _REACH = 2  # Blocks within which a passage's edge looks for a boundary.
+# A paragraph is about one thing, so a sentence takes this share of its score from it. A long one says too little.
+_PARAGRAPH_SHARE = 0.5
+_LONGEST_PARAGRAPH = 320
 
 
 class Segment(NamedTuple):
@@ -55,21 +59,46 @@ def _within(budget: int, segments: Sequence[Segment]) -> list[Segment]:
 def _sentences(
     blocks: Sequence[Segment], scores: Tensor, sizes: Sizes, ids: TokenIds, boundary: BoundaryBetween
 ) -> list[Segment]:
-    """The sentences that touch `blocks`, best first. Each has the mean score of its tokens."""
-    size, end, cuts = sizes.block_size, sizes.block_start(len(scores)), set[int]()
+    """The sentences that touch `blocks`, and the rest of their paragraphs, best first."""
+    reach, cuts, paragraphs = _REACH * sizes.block_size, set[int](), set[tuple[int, int]]()
+    kinds = _boundaries(blocks, max(reach, _LONGEST_PARAGRAPH), sizes, len(scores), ids, boundary)
+    breaks = sorted(cut for cut, kind in kinds.items() if kind == Boundary.PARAGRAPH)
     for start, stop, _ in blocks:
-        first, last = max(sizes.n_init, start - _REACH * size), min(end, stop + _REACH * size)
-        kinds = dict(enumerate((boundary(*pair) for pair in pairwise(ids.read(first, last).tolist())), first + 1))
-        kinds |= {edge: Boundary.SENTENCE for edge in (first, last) if edge in (sizes.n_init, end)}
-        cuts |= {cut for cut in range(start, stop) if kinds.get(cut) == Boundary.SENTENCE}
+        around = breaks[max(0, bisect_right(breaks, start) - 1) : bisect_left(breaks, stop) + 1]
+        paragraphs |= {(first, last) for first, last in pairwise(around) if last - first <= _LONGEST_PARAGRAPH}
         # `max` takes the first of equals, which is the nearest.
-        outwards = (range(start, first - 1, -1), range(stop, last + 1))
-        cuts |= {max(way, key=lambda cut: kinds.get(cut, 0)) for way in outwards}
-    wanted, sentences = {(start - sizes.n_init) // size for start, _, _ in blocks}, []
-    for start, stop in pairwise(sorted(cuts)):
-        touched = range((start - sizes.n_init) // size, -(-(stop - sizes.n_init) // size))
-        if len(touched) <= 2 * _REACH + 1 and not wanted.isdisjoint(touched):
-            tokens = (min(stop, sizes.block_start(b + 1)) - max(start, sizes.block_start(b)) for b in touched)
-            total = sum(map(mul, scores[touched.start : touched.stop].tolist(), tokens))
-            sentences.append(Segment(start, stop, total / (stop - start)))
-    return sorted(sentences, key=lambda sentence: -sentence.score)
+        outwards = (range(start, start - reach - 1, -1), range(stop, stop + reach + 1))
+        cuts |= {max(way, key=lambda cut: min(kinds.get(cut, 0), Boundary.SENTENCE)) for way in outwards}
+    for start, stop, *_ in (*blocks, *paragraphs):
+        cuts |= {cut for cut in range(start, stop + 1) if kinds.get(cut, 0) >= Boundary.SENTENCE}
+
+    edges, found = sorted(cuts), dict[int, Segment]()
+    for start, stop, _ in blocks:
+        for first, last in pairwise(edges[bisect_right(edges, start) - 1 : bisect_left(edges, stop) + 1]):
+            found[first] = Segment(first, last, _mean_score(scores, sizes, first, last))
+    for start, stop in paragraphs:
+        shared = _PARAGRAPH_SHARE * _mean_score(scores, sizes, start, stop)
+        for first, last in pairwise(edges[bisect_left(edges, start) : bisect_right(edges, stop)]):
+            own = (1 - _PARAGRAPH_SHARE) * _mean_score(scores, sizes, first, last)
+            found[first] = Segment(first, last, own + shared)
+    return sorted(found.values(), key=lambda sentence: (-sentence.score, sentence.start))
+
+
+def _boundaries(
+    blocks: Sequence[Segment], reach: int, sizes: Sizes, scored: int, ids: TokenIds, boundary: BoundaryBetween
+) -> dict[int, Boundary]:
+    """The boundary before each token that has one, within `reach` of `blocks`. Only `scored` blocks count."""
+    done, end, kinds = sizes.n_init, sizes.block_start(scored), dict[int, Boundary]()
+    for start, stop, _ in sorted(blocks):
+        first, last = max(done, start - reach - 1), min(end, stop + reach + 1)
+        pairs = enumerate(pairwise(ids.read(first, last).tolist()), first + 1)
+        kinds |= {cut: kind for cut, pair in pairs if (kind := boundary(*pair))}
+        done = last - 1
+    return kinds | dict.fromkeys((sizes.n_init, end), Boundary.PARAGRAPH)
+
+
+def _mean_score(scores: Tensor, sizes: Sizes, start: int, stop: int) -> float:
+    """Over the tokens from `start` to `stop`, each of which has its block's score."""
+    touched = range((start - sizes.n_init) // sizes.block_size, -(-(stop - sizes.n_init) // sizes.block_size))
+    tokens = (min(stop, sizes.block_start(b + 1)) - max(start, sizes.block_start(b)) for b in touched)
+    return sum(map(mul, scores[touched.start : touched.stop].tolist(), tokens)) / (stop - start)

@@ -84,8 +84,8 @@ class PieceIndex:
     def searchable(self, blocks: int, queries: Mapping[int, Tensor]) -> dict[int, IndexedLayer]:
         """The first `blocks` blocks, for `queries` [heads, tokens, head_dim] of each layer."""
         found = {}
-        for layer, index in self._indexes.items():
-            if blocks < len(index):
+        for layer in self._indexes.keys() & queries.keys():
+            if blocks < len(index := self._indexes[layer]):
                 (index := index.fork()).truncate(blocks)
             found[layer] = IndexedLayer(index, self._backend_for(queries[layer]), queries[layer][:, :0])
         return found

@@ -66,6 +66,10 @@ class Retriever:
         """The layers whose queries a selection needs."""
         return sorted(self.ropes if self.heads is None else {head.layer for head in self.heads})
 
+    @property
+    def word_layers(self) -> list[int]:
+        return sorted({head.layer for head in self.heads or () if head.is_word_head})
+
     def take_heads(self, other: "Retriever") -> None:
         """Use what calibration found for the same weights, if it had the same candidates."""
         if self.ropes.keys() == other.ropes.keys() and self.config.retrieval_heads == other.config.retrieval_heads:

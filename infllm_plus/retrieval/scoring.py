@@ -18,6 +18,8 @@ _EVIDENCE_THRESHOLD = 20
 _POOLED_BLOCKS = (3, 7)
 # What a block inherits from the one before it and the one after it. An answer mostly follows the question's words.
 _FROM_PREVIOUS, _FROM_NEXT = 0.5, 0.25
+# The best block of a second hop gets this share of the best score, so the question's own finds stay ahead of it.
+_HOP_SHARE = 0.6
 _MOST_LOGITS = 1 << 20
 # Each round unpacks the whole index, which is slow on a CPU. There, a usual question scans ten million tokens in one.
 _CPU_FACTOR = 16
@@ -70,6 +72,32 @@ def score_blocks(
     return Scores((scores + scan.evidence(for_words, weights, of_word_heads=True)).cpu(), means)
 
 
+def add_second_hop(
+    retriever: Retriever,
+    queries: Mapping[int, Queries],
+    layers: Mapping[int, Indexed],
+    scores: Tensor,
+    is_new: Tensor,
+    source: range,
+) -> Tensor:
+    """`scores`, raised for the blocks that share rare words with the passage that `queries` come from.
+
+    `is_new`, [tokens], marks the passage's tokens that the question lacks. The blocks of `source` lie in or beside the
+    passage, and would match it best of all, so they are left out.
+    """
+    scan = _Scan(retriever, queries, layers, retriever.sizes.block_start(len(scores)))
+
+    def for_words(head: Head) -> Tensor:
+        states = scan.states[head]
+        return word_queries(states, states.float().mean(0), retriever.ropes[head.layer], queries[head.layer].scale)
+
+    weights = is_new.to(next(iter(queries.values())).states.device, torch.float32)
+    # Squaring favours one name that occurs in few places over many common words.
+    linked = scan.evidence(for_words, weights, of_word_heads=True, left_out=source, power=2).cpu()
+    raised = linked * (_HOP_SHARE * scores.max() / linked.max().clamp_min(1e-6))
+    return scores.where(linked <= 0, scores.maximum(raised))
+
+
 class _Scan:
     """One selection's view of the indexes, with the window encoded as further blocks."""
 
@@ -80,13 +108,20 @@ class _Scan:
         self._blocks = -(-(before - sizes.n_init) // sizes.block_size)
         self.states: dict[Head, Tensor] = {}  # This rank's heads: [tokens, head_dim].
         self._windows = {}
-        for number in retriever.layers:
+        for number in queries:
             if heads := retriever.heads_in(number):
                 layer, keys = layers[number], layers[number].window_keys(before)
                 self.states |= {head: queries[number].states[place].to(keys.device) for head, place in heads.items()}
                 self._windows[number] = list(layer.index().encode(_as_blocks(keys, sizes.block_size), layer.backend))
 
-    def evidence(self, prepare: Callable[[Head], Tensor], weights: Tensor, of_word_heads: bool) -> Tensor:
+    def evidence(
+        self,
+        prepare: Callable[[Head], Tensor],
+        weights: Tensor,
+        of_word_heads: bool,
+        left_out: range = range(0),
+        power: int = 1,
+    ) -> Tensor:
         """The standardised evidence of one kind of head, [blocks], with a weight for each query."""
         total = weights.new_zeros(self._blocks)
         heads = [head for head in self._retriever.heads or () if head.is_word_head == of_word_heads]
@@ -96,8 +131,9 @@ class _Scan:
             for head, queries in own.items():
                 layer = self._layers[head.layer]
                 logits += layer.index().logits(head, queries[some], self._windows[head.layer], layer.backend).to(total)
-            found = self._retriever.sum_over_ranks(logits).div_(len(heads)).T.softmax(1)
-            found.mul_(self._blocks / _EVIDENCE_THRESHOLD).log1p_()
+            logits = self._retriever.sum_over_ranks(logits).div_(len(heads))
+            logits[left_out.start : left_out.stop].fill_(torch.finfo(logits.dtype).min)
+            found = logits.T.softmax(1).mul_(self._blocks / _EVIDENCE_THRESHOLD).log1p_().pow_(power)
             # A block gains from the tokens that its neighbours answer, since a passage spans several blocks.
             pooled = found.clone()
             for width in _POOLED_BLOCKS:

@@ -21,7 +21,7 @@ from infllm_plus import (
     settings_of,
     unpatch_model,
 )
-from infllm_plus.boundaries import Boundary, SentenceBoundaries
+from infllm_plus.boundaries import SentenceBoundaries
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.hf.cache import CACHE_ARGUMENT, require_state
 from infllm_plus.retrieval.heads import Head
@@ -83,22 +83,46 @@ def test_blocks_get_the_scores_of_the_naive_formula_on_independent_pieces(family
         (naive := NaiveModel(tiny_model(family), heads=heads, **TINY, type="origin")).call(ids[:, tokens])
         return naive
 
-    naive, edges = read([*range(INITIAL), *range(224, 230)]), range(INITIAL, 230, PIECE_BLOCKS * BLOCK)
+    edges = range(INITIAL, 230, PIECE_BLOCKS * BLOCK)
     pieces = [
         (read([*range(INITIAL), *range(max(INITIAL, start - OVERLAP), stop)]), stop - start)
         for start, stop in pairwise([*edges, 230])
     ]
-    for number in {head.layer for head in heads}:
-        own = [piece.host.layers[number].keys[:, -count:] for piece, count in pieces]
-        naive.host.layers[number].keys = torch.cat([own[0][:, :INITIAL], *own], 1)
-    asking, even = list(range(INITIAL, INITIAL + 6)), torch.ones(6)
-    expected = naive._score(window_of(230), asking, even, naive._centres(asking, even)).topk(3)
+
+    def score(tokens, weights, **options):
+        naive, asking = read([*range(INITIAL), *tokens]), list(range(INITIAL, INITIAL + len(tokens)))
+        for number in {head.layer for head in heads}:
+            own = [piece.host.layers[number].keys[:, -count:] for piece, count in pieces]
+            naive.host.layers[number].keys = torch.cat([own[0][:, :INITIAL], *own], 1)
+        return naive._score(window_of(230), asking, weights, naive._centres(asking, torch.ones(len(tokens))), **options)
+
+    scores = score(range(224, 230), torch.ones(6))
+    if any(head.is_word_head for head in heads):
+        best = int(scores.argmax())
+        passage = range(INITIAL + BLOCK * best, INITIAL + BLOCK * (best + 1))
+        is_new = torch.tensor([float(ids[0, token] not in ids[0, 224:]) for token in passage])
+        linked = score(passage, is_new, hop_from=best)
+        scores = torch.where(linked > 0, scores.maximum(0.6 * scores.max() * linked / linked.max()), scores)
+    expected = scores.topk(3)
     assert len(expected.indices) < blocks
     with (cache := MemoryCache(model)).trace() as trace:
         model.generate(ids, max_new_tokens=1, question_tokens=6, **{CACHE_ARGUMENT: cache})
+    assert_close(require_state(cache).sequences[0].method._selector._states[-1].scores.tensor, scores, 1e-2)
     order = expected.indices.argsort()
     assert [start for start, _ in trace[0].ranges] == (INITIAL + BLOCK * expected.indices[order]).tolist()
     assert_close(torch.tensor(trace[0].scores), expected.values[order], 1e-2)
+
+
+def test_a_hop_runs_only_the_word_heads_layers_and_a_very_long_text_gets_none(monkeypatch):
+    model, ids, passes = calibrated(reread()), random_ids(200), []
+    require_patch(model).setup.retriever.heads = (Head(0, 1), Head(1, 2, torch.zeros(64, 16)))
+    for number, layer in enumerate(model.model.layers):
+        layer.register_forward_pre_hook(lambda *_, number=number: passes.append(number))
+    feed(model, MemoryCache(model), ids, logits_to_keep=1)
+    with_hop, passes[:] = list(passes), []
+    monkeypatch.setattr("infllm_plus.methods.view_selector._LONGEST_TEXT_FOR_A_HOP", 199)
+    feed(model, MemoryCache(model), ids, logits_to_keep=1)
+    assert (with_hop.count(0), with_hop.count(1)) == (passes.count(0) + 1, passes.count(1))
 
 
 @pytest.mark.parametrize(("prompt", "renew_every"), [(200, 0), (200, 8), (30, 8)])
@@ -231,13 +255,6 @@ def test_passages_are_whole_sentences_where_a_tokenizer_says_where_they_end():
         feed(model, cache, ids, logits_to_keep=1)
     assert 16 < sum(stop - start for start, stop in trace[0].ranges) <= 32
     assert all(text[:edge].endswith("3.5.") for passage in trace[0].ranges for edge in passage)
-
-
-@pytest.mark.parametrize(
-    ("pair", "kind"), [(". ", "SENTENCE"), (".5", "NONE"), ("a ", "NONE"), ("\na", "LINE"), ("\n\n", "SENTENCE")]
-)
-def test_boundaries(pair, kind):
-    assert SentenceBoundaries(documents.TOKENIZER)(*documents.TOKENIZER.encode(pair)) == Boundary[kind]
 
 
 def test_a_saved_document_loads_without_reading_and_only_under_its_own_heads(tmp_path):

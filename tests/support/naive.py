@@ -160,17 +160,19 @@ class NaiveModel:
         self.heads = self.heads or calibrated_heads(self.model, self.config)
         return {h: weights @ self.host.layers[h.layer].queries[h.number, asking] / weights.sum() for h in self.heads}
 
-    def _score(self, before, asking, weights, centres):
-        """The formula of docs/method.md."""
+    def _score(self, before, asking, weights, centres, hop_from=None):
+        """The formula of docs/method.md. With the block `hop_from`, it is that of `reread`'s second hop."""
         total, blocks = 0, torch.arange(before - self.sizes.n_init) // self.sizes.block_size  # Of each token.
         count = int(blocks[-1]) + 1
         ahead = torch.arange(count) - torch.arange(count)[:, None]
         for is_word_head, share in ((True, 1.0), (False, 0.5)):
             own = [head for head in self.heads if head.is_word_head == is_word_head]
-            if not own:
+            if not own or (hop_from is not None and not is_word_head):
                 continue
             logits = sum(self._block_logits(head, asking, centres[head], blocks) for head in own) / len(own)
-            found = (1 + logits.softmax(1) * count / 20).log()
+            if hop_from is not None:
+                logits[:, ahead[hop_from].abs() <= 2] = -torch.inf
+            found = (1 + logits.softmax(1) * count / 20).log() ** (1 if hop_from is None else 2)
             evidence = weights @ sum((found[:, None] * (ahead.abs() <= reach)).amax(2) for reach in (0, 1, 3))
             spread = ((ahead == 0) + (ahead == -1) / 2 + (ahead == 1) / 4) @ evidence
             total = total + share * (spread - spread.mean()) / spread.std(correction=0).clamp(min=1e-6)
