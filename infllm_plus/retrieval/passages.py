@@ -69,7 +69,7 @@ def _sentences(
         # `max` takes the first of equals, which is the nearest.
         outwards = (range(start, start - reach - 1, -1), range(stop, stop + reach + 1))
         cuts |= {max(way, key=lambda cut: min(kinds.get(cut, 0), Boundary.SENTENCE)) for way in outwards}
-    for start, stop, *_ in (*blocks, *paragraphs):
+    for start, stop in (*(block[:2] for block in blocks), *paragraphs):
         cuts |= {cut for cut in range(start, stop + 1) if kinds.get(cut, 0) >= Boundary.SENTENCE}
 
     edges, found = sorted(cuts), dict[int, Segment]()
