@@ -1,9 +1,10 @@
-# Keeps only ids and an index. Each question reads 64 initial, 512 selected and 128 local tokens again.
+# Keeps only ids and an index. Each question reads 64 initial, 256 selected and 128 local tokens again.
+# So small a model is misled by further passages. Raise topk for questions that need several.
 model:
   type: reread
   path: HuggingFaceTB/SmolLM2-360M-Instruct
   n_init: 64
   n_local: 128
   block_size: 32
-  topk: 16
+  topk: 8
   exc_block_size: 128
