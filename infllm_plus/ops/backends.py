@@ -9,7 +9,7 @@ from torch import Tensor
 
 from infllm_plus.ops import encoding, flash, fused, groups, lowbit, reference, steps
 from infllm_plus.ops import span as spans
-from infllm_plus.ops.cards import is_ampere_or_later, is_nvidia
+from infllm_plus.ops.cards import cpu_has_int8, is_ampere_or_later, is_nvidia
 from infllm_plus.ops.partial import Attend, Attended, Band, Group, Partial, Scoring, merge, with_sinks
 from infllm_plus.ops.span import Span
 from infllm_plus.ops.steps import Stairs
@@ -70,7 +70,7 @@ REFERENCE = Backend()
 def torch_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     # A 16-bit model's queries are about as coarse as int8 already. A float32 model keeps the exact product.
     on_cpu = device.type == "cpu"
-    has_int8 = torch.cpu._is_vnni_supported() if on_cpu else is_nvidia(device) and is_ampere_or_later(device)
+    has_int8 = cpu_has_int8() if on_cpu else is_nvidia(device) and is_ampere_or_later(device)
     scan = lowbit.scan_int8 if dtype.itemsize == 2 and has_int8 else lowbit.scan_float32
     return Backend(
         "torch", fused.attend, scan=partial(lowbit.scan_heads, scan), joins_groups=True, attend_chunk=fused.attend_chunk

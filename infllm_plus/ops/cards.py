@@ -20,3 +20,7 @@ def is_nvidia(device: torch.device) -> bool:
 def cpu_has_bfloat16() -> bool:
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def cpu_has_int8() -> bool:
+    return torch.cpu._is_vnni_supported()

@@ -5,6 +5,7 @@ from collections import Counter
 from infllm_plus.memory.slabs import slab_entries
 from infllm_plus.memory.tiers import window_tokens
 from infllm_plus.methods.setup import Setup
+from infllm_plus.ops.cards import cpu_has_int8
 from infllm_plus.ops.lowbit import RANGE_BYTES
 from infllm_plus.ops.reference import tile_width
 from infllm_plus.plan.card import expert_copy_bytes, may_have_kernels, split_bytes, upload_bytes
@@ -114,7 +115,8 @@ def scoring_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]
     tile = min(blocks, blocks_in_a_tile(width, sizes.block_size, shape.on_cpu))
     keys = min(tile, max(slab_entries(evicted, 0, is_index=True), sizes.blocks_in_view)) * sizes.block_size
     in_view = sizes.blocks_in_view * sizes.block_size
-    products = 2 if shape.dtype.itemsize == 2 else 1  # The int8 scan holds them unscaled too.
+    may_scan_in_int8 = shape.dtype.itemsize == 2 and (not shape.on_cpu or cpu_has_int8())
+    products = 2 if may_scan_in_int8 else 1  # The int8 scan holds them unscaled too.
     tiles = max(keys * (products * together + shape.head_dim), in_view * (products * NULL_QUERIES + shape.head_dim))
     tiles = 0 if shape.has_kernels else tiles * _FLOAT32
     if not shape.on_cpu:  # A piece of the index arrives from the host while the one before it is still held.

@@ -14,6 +14,7 @@ from infllm_plus.cli import main
 from infllm_plus.ops import backends, cards, choosing, flash, fused, reference
 from infllm_plus.ops.partial import Band, Scoring
 from infllm_plus.ops.self_test import SelfTest
+from tests.support.backends import forget_backends
 from tests.support.pretend_card import pretend_card
 from tests.support.runs import assert_close, in_calls, patched
 from tests.support.tiny import TINY, random_ids, tiny_model
@@ -27,11 +28,6 @@ def nothing_remembered():
     forget_backends()
     yield
     forget_backends()
-
-
-def forget_backends():
-    choosing.choose_backend.cache_clear()
-    choosing.try_backend.cache_clear()
 
 
 def package_named(name):

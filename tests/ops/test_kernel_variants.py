@@ -9,8 +9,8 @@ import torch
 
 from infllm_plus import MemoryCache, patch_model
 from infllm_plus.hf.patch import patch_of
-from infllm_plus.ops import choosing
 from infllm_plus.ops.self_test import SelfTest
+from tests.support.backends import forget_backends
 from tests.support.runs import feed, in_calls
 from tests.support.tiny import random_ids, tiny_model
 
@@ -51,8 +51,7 @@ def variants(monkeypatch):
     monkeypatch.setattr(SelfTest, "_compare", lambda *_, **__: None)
     monkeypatch.setattr(SelfTest, "_compare_codes", lambda *_: None)
     yield launched
-    choosing.choose_backend.cache_clear()
-    choosing.try_backend.cache_clear()
+    forget_backends()
 
 
 @pytest.mark.parametrize(
@@ -73,8 +72,7 @@ def variants(monkeypatch):
 )
 @pytest.mark.filterwarnings("ignore:These settings span", "ignore:This model is in bfloat16")
 def test_a_model_uses_only_variants_that_the_self_test_has_run(variants, family, shape, settings):
-    choosing.choose_backend.cache_clear()
-    choosing.try_backend.cache_clear()
+    forget_backends()
     model = patch_model(tiny_model(family, **shape).bfloat16(), SIZES | settings)
     patch_of(model).setup.backend(torch.empty(0, 16, dtype=torch.bfloat16))
     tried, cache = set(variants), MemoryCache(model)
