@@ -1,5 +1,5 @@
 # Keeps only ids and an index. Each question reads 64 initial, 256 selected and 128 local tokens again.
-# So small a model is misled by further passages. Raise topk for questions that need several.
+# This model answers as well from 256 as from 512, and sooner. Raise topk for questions that need several passages.
 model:
   type: reread
   path: HuggingFaceTB/SmolLM2-360M-Instruct
