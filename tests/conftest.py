@@ -18,6 +18,20 @@ def calibrations_apart_from_the_users(tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def no_backend_remembered():
+    """For a test that pretends to be on another machine."""
+    from infllm_plus.ops import choosing  # Imported late, since it may import Triton.
+
+    def forget():
+        choosing.choose_backend.cache_clear()
+        choosing.try_backend.cache_clear()
+
+    forget()
+    yield
+    forget()
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     folder = os.environ.get("INFLLM_PLUS_TEST_DATA")

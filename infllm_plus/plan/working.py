@@ -115,6 +115,7 @@ def scoring_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]
     tile = min(blocks, blocks_in_a_tile(width, sizes.block_size, shape.on_cpu))
     keys = min(tile, max(slab_entries(evicted, 0, is_index=True), sizes.blocks_in_view)) * sizes.block_size
     in_view = sizes.blocks_in_view * sizes.block_size
+    # A plan may be for a card that is not here to be asked, so any card is taken to have int8.
     may_scan_in_int8 = shape.dtype.itemsize == 2 and (not shape.on_cpu or cpu_has_int8())
     products = 2 if may_scan_in_int8 else 1  # The int8 scan holds them unscaled too.
     tiles = max(keys * (products * together + shape.head_dim), in_view * (products * NULL_QUERIES + shape.head_dim))

@@ -14,7 +14,6 @@ from infllm_plus.cli import main
 from infllm_plus.ops import backends, cards, choosing, flash, fused, reference
 from infllm_plus.ops.partial import Band, Scoring
 from infllm_plus.ops.self_test import SelfTest
-from tests.support.backends import forget_backends
 from tests.support.pretend_card import pretend_card
 from tests.support.runs import assert_close, in_calls, patched
 from tests.support.tiny import TINY, random_ids, tiny_model
@@ -22,12 +21,7 @@ from tests.support.tiny import TINY, random_ids, tiny_model
 CPU = torch.device("cpu")
 WHERE = CPU, torch.bfloat16, 16
 
-
-@pytest.fixture(autouse=True)
-def nothing_remembered():
-    forget_backends()
-    yield
-    forget_backends()
+pytestmark = pytest.mark.usefixtures("no_backend_remembered")
 
 
 def package_named(name):

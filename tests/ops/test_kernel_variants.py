@@ -10,7 +10,6 @@ import torch
 from infllm_plus import MemoryCache, patch_model
 from infllm_plus.hf.patch import patch_of
 from infllm_plus.ops.self_test import SelfTest
-from tests.support.backends import forget_backends
 from tests.support.runs import feed, in_calls
 from tests.support.tiny import random_ids, tiny_model
 
@@ -33,7 +32,7 @@ def binder_of(kernel):
 
 
 @pytest.fixture
-def variants(monkeypatch):
+def variants(monkeypatch, no_backend_remembered):
     from infllm_plus.ops import kernels
     from infllm_plus.ops.kernels.launch import Card
 
@@ -50,8 +49,7 @@ def variants(monkeypatch):
         monkeypatch.setattr(module, "card_of", lambda device: Card(16, 227 << 10), raising=False)
     monkeypatch.setattr(SelfTest, "_compare", lambda *_, **__: None)
     monkeypatch.setattr(SelfTest, "_compare_codes", lambda *_: None)
-    yield launched
-    forget_backends()
+    return launched
 
 
 @pytest.mark.parametrize(
@@ -72,7 +70,6 @@ def variants(monkeypatch):
 )
 @pytest.mark.filterwarnings("ignore:These settings span", "ignore:This model is in bfloat16")
 def test_a_model_uses_only_variants_that_the_self_test_has_run(variants, family, shape, settings):
-    forget_backends()
     model = patch_model(tiny_model(family, **shape).bfloat16(), SIZES | settings)
     patch_of(model).setup.backend(torch.empty(0, 16, dtype=torch.bfloat16))
     tried, cache = set(variants), MemoryCache(model)

@@ -10,7 +10,6 @@ from infllm_plus.cli import main
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.memory.slabs import slab_entries, slabs_bytes
-from tests.support.backends import forget_backends
 from tests.support.peaks import PeakMemory
 from tests.support.runs import calibrated, feed, patched
 from tests.support.tiny import EVERY_FAMILY, TINY, TYPES, random_ids, save_tiny_checkpoint, tiny_config, tiny_model
@@ -121,9 +120,7 @@ def test_the_command_needs_only_a_config_and_fails_if_the_job_does_not_fit(tmp_p
     "settings", [{"n_local": 768}, {"n_local": 128, "n_init": 256, "question_first": True}], ids=str
 )
 @pytest.mark.parametrize("has_int8", [False, True], ids=["float32 scan", "int8 scan"])
-def test_a_selection_on_many_tokens_in_view_is_planned_for(settings, has_int8, monkeypatch, request):
-    forget_backends()
-    request.addfinalizer(forget_backends)
+def test_a_selection_on_many_tokens_in_view_is_planned_for(settings, has_int8, monkeypatch, no_backend_remembered):
     monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: has_int8)
     shape = {"hidden_size": 128, "head_dim": 32, "num_key_value_heads": 4, "max_position_embeddings": 1024}
     sizes = {"n_init": 16, "block_size": 32, "topk": 3, "exc_block_size": 32, "chunk_size": 32}
