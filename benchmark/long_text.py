@@ -21,9 +21,9 @@ from benchmark.setups import add_setup_options, build_setups, model_settings
 from infllm_plus import Document, InputError, load_model
 from infllm_plus.config.counts import at_least
 from infllm_plus.engine.patch import require_patch
-from infllm_plus.facts import Fact, generate_facts, plant
 from infllm_plus.files.json_files import digest
 from infllm_plus.models.attention_hook import attention_modules
+from infllm_plus.question_sets.facts import Fact, generate_facts, plant
 from infllm_plus.text.tokens import encode_text
 
 PARTS = 10

@@ -10,8 +10,8 @@ from infllm_plus.config import Config, derive_sizes, load_config, parse_override
 from infllm_plus.config.counts import at_least
 from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import ConfigError
-from infllm_plus.facts import default_haystack
 from infllm_plus.files import read_text
+from infllm_plus.question_sets.facts import default_haystack
 
 TYPES = tuple(types.TYPES)
 WINDOW_TYPES = ("stream-llm", "infinite-lm")

@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from infllm_plus import __version__
+from infllm_plus.cli.versions import source_commit
 from infllm_plus.config import ConfigSource
 from infllm_plus.errors import ConfigError, InputError, MissingDependencyError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
@@ -18,7 +19,6 @@ from infllm_plus.hf.patch import patch_of
 from infllm_plus.loading import load_model
 from infllm_plus.loading.revision import revision_of
 from infllm_plus.text.reply_formats import reply_format
-from infllm_plus.versions import source_commit
 
 try:
     from lm_eval.api.registry import register_model

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from infllm_plus import Chat, Document, load_config, load_model
 from infllm_plus.config.scorers import VARIABLE
-from infllm_plus.facts import default_haystack
+from infllm_plus.question_sets.facts import default_haystack
 from tests.support.tiny import TINY, save_tiny_checkpoint, tiny_model, tiny_tokenizer
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

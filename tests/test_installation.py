@@ -14,7 +14,7 @@ import pytest
 
 from infllm_plus import __version__
 from infllm_plus.config.sources import shipped_configs
-from infllm_plus.facts import generate_facts
+from infllm_plus.question_sets.facts import generate_facts
 from tests.support.serving import Server, as_messages, listening_url
 from tests.support.tiny import save_tiny_checkpoint
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from infllm_plus import load_config
 from infllm_plus.config.sources import shipped_configs
-from infllm_plus.facts import default_haystack
+from infllm_plus.question_sets.facts import default_haystack
 from tests.support.tiny import tiny_model, tiny_tokenizer
 
 ROOT = Path(__file__).parents[1]

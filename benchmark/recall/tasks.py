@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from benchmark.recall.paraphrases import PARAPHRASES
-from infllm_plus.facts import NAMES, Fact, generate_facts
+from infllm_plus.question_sets.facts import NAMES, Fact, generate_facts
 
 PERPLEXITY = "perplexity"
 MAX_QUESTIONS_PER_TEXT = len(PARAPHRASES)

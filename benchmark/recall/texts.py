@@ -9,7 +9,7 @@ from typing import Any
 from benchmark.prediction.answering import truncate
 from benchmark.recall.tasks import TASKS, Question
 from infllm_plus.errors import InputError
-from infllm_plus.facts import PlantedText, plant
+from infllm_plus.question_sets.facts import PlantedText, plant
 from infllm_plus.text.messages import turns
 from infllm_plus.text.reply_formats import answer_opening
 from infllm_plus.text.templates import ChatTemplate, Options

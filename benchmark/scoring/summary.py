@@ -9,8 +9,8 @@ from benchmark.intervals import Interval, mean_interval, mean_of_intervals
 from benchmark.scoring.predictions import ScoredFolder
 from benchmark.scoring.scorer import Scorer
 from benchmark.suites.tasks import Task
+from infllm_plus.cli.versions import package_versions, source_commit
 from infllm_plus.files.json_files import Row, write_json
-from infllm_plus.versions import package_versions, source_commit
 
 FORMAT_VERSION = 1
 DETAILS_NAME = "result_details.json"

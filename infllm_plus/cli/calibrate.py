@@ -8,7 +8,7 @@ from infllm_plus.cli.haystack import add_haystack_options, haystack_from
 from infllm_plus.cli.options import add_model_options, config_from, positive_integer
 from infllm_plus.config.calibrated import short_name
 from infllm_plus.errors import InputError
-from infllm_plus.facts import first_tokens
+from infllm_plus.question_sets.facts import first_tokens
 from infllm_plus.question_sets.forms import Entry, read_entries
 from infllm_plus.question_sets.records import load_records
 from infllm_plus.question_sets.texts import join_entries

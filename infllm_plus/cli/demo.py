@@ -8,8 +8,8 @@ from infllm_plus.cli.haystack import add_haystack_options, haystack_from
 from infllm_plus.cli.options import add_model_options, config_from
 from infllm_plus.cli.printing import print_memory
 from infllm_plus.cli.terminal import excerpt
-from infllm_plus.facts import Fact, PlantedText, first_tokens, generate_facts, plant
 from infllm_plus.files.escaping import printable_name
+from infllm_plus.question_sets.facts import Fact, PlantedText, first_tokens, generate_facts, plant
 
 if TYPE_CHECKING:
     from infllm_plus.document import Document

@@ -3,9 +3,9 @@
 import argparse
 from typing import TYPE_CHECKING
 
+from infllm_plus.cli.versions import PACKAGES, cpu_name, package_versions
 from infllm_plus.config.counts import at_least
 from infllm_plus.errors import BackendError
-from infllm_plus.versions import PACKAGES, cpu_name, package_versions
 
 if TYPE_CHECKING:
     import torch

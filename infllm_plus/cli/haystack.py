@@ -3,9 +3,9 @@
 import argparse
 
 from infllm_plus.cli.options import add_encoding_option, positive_integer
-from infllm_plus.facts import default_haystack
 from infllm_plus.files import check_text, read_text
 from infllm_plus.files.escaping import printable_name
+from infllm_plus.question_sets.facts import default_haystack
 
 _DEFAULT_NAME = "Python's language reference"
 

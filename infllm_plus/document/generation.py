@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from transformers import StoppingCriteriaList
 
-from infllm_plus.boundaries import SentenceBoundaries
 from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.document.passages import Extent, attended_tokens
 from infllm_plus.document.reading import catch_up, fork_at
@@ -17,6 +16,7 @@ from infllm_plus.engine.admission import admit, try_to_admit
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, require_state
+from infllm_plus.index.boundaries import SentenceBoundaries
 from infllm_plus.plan.shape import Workload
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS, Delta, ReplyParser, ReplyStreamer

@@ -20,8 +20,8 @@ from infllm_plus.models.attention_hook import decode_with
 from infllm_plus.models.families import is_listed
 from infllm_plus.ops.cards import is_nvidia
 from infllm_plus.ops.partial import Scoring
+from infllm_plus.ops.rope import Rope
 from infllm_plus.retrieval.heads import Queries
-from infllm_plus.rope import Rope
 
 _Layers = Sequence[SpanLayer | DenseLayer]
 

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from infllm_plus.boundaries import BoundaryBetween
 from infllm_plus.config import Config, ConfigSource, load_config
 from infllm_plus.engine.admission import fitted_setup
 from infllm_plus.engine.patch import ATTRIBUTE, Patch, patch_of
@@ -18,6 +17,7 @@ from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.hf.forward import DecoderForward, ModelForward
 from infllm_plus.hf.generation import patch_generation
 from infllm_plus.hf.text_only import bypass_media
+from infllm_plus.index.boundaries import BoundaryBetween
 from infllm_plus.models import families
 from infllm_plus.models.attention_hook import redirect_attention, take_over_history
 from infllm_plus.models.decoder import decoder_of, unwrap

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from infllm_plus.boundaries import BoundaryBetween
 from infllm_plus.engine.sequence import Sequence
 from infllm_plus.errors import CacheError
+from infllm_plus.index.boundaries import BoundaryBetween
 from infllm_plus.memory.allocation import Tally
 from infllm_plus.methods.setup import Setup
 from infllm_plus.retrieval.heads import Queries

@@ -5,11 +5,11 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from infllm_plus.boundaries import SentenceBoundaries
 from infllm_plus.config import Config, load_config
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.hf.patch import patch_model
+from infllm_plus.index.boundaries import SentenceBoundaries
 from infllm_plus.loading.checkpoint import Checkpoint, open_checkpoint, read_hf_config
 from infllm_plus.loading.legacy.alibi import NEEDS_PATCH, AlibiLlamaConfig
 from infllm_plus.loading.planning import check_before_loading, plan_memory

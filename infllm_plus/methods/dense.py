@@ -12,8 +12,8 @@ from infllm_plus.methods.layer import HeadShape, Layer, Stored
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Partial, Scoring, with_sinks
+from infllm_plus.ops.rope import Rope
 from infllm_plus.ops.span import Span, token_addresses
-from infllm_plus.rope import Rope
 
 # Tokens kept behind a window, so that a crop can take back this many although older ones are dropped.
 CROP_MARGIN = 64

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
-from infllm_plus.boundaries import BoundaryBetween
 from infllm_plus.config import Config, Sizes
+from infllm_plus.index.boundaries import BoundaryBetween
 from infllm_plus.memory.allocator import Allocator
 from infllm_plus.memory.transfers import Host
 from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.choosing import choose_backend
+from infllm_plus.ops.rope import Rope
 from infllm_plus.ops.self_test import Traits
 from infllm_plus.retrieval.retriever import Retriever
-from infllm_plus.rope import Rope
 
 if TYPE_CHECKING:
     from infllm_plus.methods.method import Method

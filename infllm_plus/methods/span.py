@@ -22,11 +22,11 @@ from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.partial import Partial, Scoring, with_sinks
+from infllm_plus.ops.rope import Rope
 from infllm_plus.ops.span import Span, token_addresses
 from infllm_plus.ops.steps import Stairs, attend_step, concatenate, with_initial_tokens
 from infllm_plus.retrieval.index import KeyIndex
 from infllm_plus.retrieval.selection import Choice, Reposition
-from infllm_plus.rope import Rope
 
 _BLOCKS_INDEXED_AT_ONCE = 64
 

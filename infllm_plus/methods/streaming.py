@@ -17,7 +17,7 @@ from infllm_plus.methods.method import Method
 from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Band, Partial, Scoring, merge, with_sinks
-from infllm_plus.rope import Rope
+from infllm_plus.ops.rope import Rope
 
 
 class StreamLLM(Method):

@@ -17,7 +17,7 @@ from infllm_plus.models.own_attention import rotated_first
 from infllm_plus.models.placement import input_device
 from infllm_plus.models.shapes import head_dim, kv_heads
 from infllm_plus.ops.partial import Scoring
-from infllm_plus.rope import NO_ROTATION, Rope
+from infllm_plus.ops.rope import NO_ROTATION, Rope
 
 _PROBE_TOKENS = 6
 _PROBE_TOLERANCE = 0.03  # Relative. It passes bfloat16's rounding; a wrong layout misses by far more.

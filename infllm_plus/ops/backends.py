@@ -11,9 +11,9 @@ from infllm_plus.ops import encoding, flash, fused, groups, lowbit, reference, s
 from infllm_plus.ops import span as spans
 from infllm_plus.ops.cards import cpu_has_int8, is_ampere_or_later, is_nvidia
 from infllm_plus.ops.partial import Attend, Attended, Band, Group, Partial, Scoring, merge, with_sinks
+from infllm_plus.ops.rope import Rope
 from infllm_plus.ops.span import Span
 from infllm_plus.ops.steps import Stairs
-from infllm_plus.rope import Rope
 
 
 class Backend(NamedTuple):

@@ -15,9 +15,9 @@ from infllm_plus.ops import encoding
 from infllm_plus.ops.backends import REFERENCE, Backend
 from infllm_plus.ops.cards import MOST_SPLIT_PROGRAMS, MOST_SPLITS
 from infllm_plus.ops.partial import Band, Group, Scoring, with_sinks
+from infllm_plus.ops.rope import Rope
 from infllm_plus.ops.span import Span, token_addresses
 from infllm_plus.ops.steps import Stair, Stairs
-from infllm_plus.rope import Rope
 
 _TOLERANCES = {torch.float32: 2e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 _ROOM = 3  # Tokens of NaN around a span. A kernel that strays there is caught.

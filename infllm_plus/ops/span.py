@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from infllm_plus.ops.encoding import decode
-from infllm_plus.rope import Rope, Table
+from infllm_plus.ops.rope import Rope, Table
 
 
 class Span(NamedTuple):

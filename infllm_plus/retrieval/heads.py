@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infllm_plus.rope import Rope
+from infllm_plus.ops.rope import Rope
 
 WORD_HEADS = 2
 CONTEXT_HEADS = 3

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infllm_plus.boundaries import Boundary, BoundaryBetween
 from infllm_plus.config import Sizes
+from infllm_plus.index.boundaries import Boundary, BoundaryBetween
 from infllm_plus.memory.token_ids import TokenIds
 
 _REACH = 2  # Blocks within which a passage's edge looks for a boundary.

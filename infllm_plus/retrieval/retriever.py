@@ -10,9 +10,9 @@ from infllm_plus.config import Config, Sizes
 from infllm_plus.config.heads import layer_and_head
 from infllm_plus.memory.allocator import Allocator
 from infllm_plus.ops.backends import Backend
+from infllm_plus.ops.rope import Rope
 from infllm_plus.retrieval.heads import Head
 from infllm_plus.retrieval.index import KeyIndex
-from infllm_plus.rope import Rope
 
 
 class Indexed(Protocol):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
-from infllm_plus.boundaries import BoundaryBetween
 from infllm_plus.document.passages import Passage
+from infllm_plus.index.boundaries import BoundaryBetween
 from infllm_plus.server.bodies import Body, ChatBody, CompletionBody
 from infllm_plus.server.errors import ApiError
 from infllm_plus.server.limits import Limits

@@ -9,7 +9,6 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from infllm_plus.boundaries import SentenceBoundaries
 from infllm_plus.document import Document
 from infllm_plus.document.content import Content
 from infllm_plus.document.passages import Extent, Passage, cut_passages
@@ -17,6 +16,7 @@ from infllm_plus.document.turn import Turn
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError, UnsupportedModelError
 from infllm_plus.files import check_text
+from infllm_plus.index.boundaries import SentenceBoundaries
 from infllm_plus.server.bodies import ChatBody
 from infllm_plus.server.errors import ApiError
 from infllm_plus.server.limits import Limits

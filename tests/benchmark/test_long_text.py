@@ -6,7 +6,7 @@ import pytest
 
 from benchmark import long_text
 from infllm_plus import Document, InputError, load_config, load_model
-from infllm_plus.facts import generate_facts
+from infllm_plus.question_sets.facts import generate_facts
 from tests.support.tiny import save_tiny_checkpoint
 
 SETTINGS = {"type": "reread", "n_init": 8, "n_local": 160, "block_size": 16, "topk": 6, "exc_block_size": 64}

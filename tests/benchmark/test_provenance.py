@@ -7,8 +7,8 @@ import pytest
 import infllm_plus
 from benchmark.recall.journal import Journal
 from infllm_plus import InputError
+from infllm_plus.cli.versions import source_commit
 from infllm_plus.loading.revision import model_revision
-from infllm_plus.versions import source_commit
 
 COMMIT = "0123456789" * 4
 

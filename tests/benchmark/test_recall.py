@@ -18,7 +18,7 @@ from benchmark.recall.tasks import TASKS
 from benchmark.recall.texts import INSTRUCTION, REMINDER, TextBuilder
 from infllm_plus import InputError, load_config, patch_model
 from infllm_plus.config import derive_sizes
-from infllm_plus.facts import default_haystack
+from infllm_plus.question_sets.facts import default_haystack
 from tests.support.runs import calibrated
 from tests.support.tiny import random_ids, tiny_model, tiny_tokenizer
 

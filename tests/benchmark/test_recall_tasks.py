@@ -12,7 +12,7 @@ from benchmark.recall.plots import depth_grid
 from benchmark.recall.tables import recall_table
 from benchmark.recall.tasks import MAX_QUESTIONS_PER_TEXT, TASKS, Question
 from infllm_plus.errors import InputError
-from infllm_plus.facts import MAX_FACTS, default_haystack, generate_facts, plant
+from infllm_plus.question_sets.facts import MAX_FACTS, default_haystack, generate_facts, plant
 
 FUNCTION_WORDS = {"the", "person", "who", "is", "a", "an", "of", "on", "in", "to", "and", "at", "from", "has"}
 

@@ -14,10 +14,10 @@ from infllm_plus.cli import main
 from infllm_plus.cli.printing import print_passages
 from infllm_plus.document import Answer
 from infllm_plus.document.passages import Extent, cut_passages
-from infllm_plus.facts import generate_facts
 from infllm_plus.files import Source
 from infllm_plus.files.escaping import printable
 from infllm_plus.files.reading import MAX_FILE_BYTES
+from infllm_plus.question_sets.facts import generate_facts
 from tests.support.chats import forced
 from tests.support.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
 from tests.support.documents import SIZES, TEXT

@@ -21,9 +21,9 @@ from infllm_plus import (
     settings_of,
     unpatch_model,
 )
-from infllm_plus.boundaries import SentenceBoundaries
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.hf.cache import CACHE_ARGUMENT, require_state
+from infllm_plus.index.boundaries import SentenceBoundaries
 from infllm_plus.retrieval.heads import Head
 from tests.support import documents
 from tests.support.naive import NaiveModel

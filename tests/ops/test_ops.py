@@ -8,7 +8,7 @@ from infllm_plus.memory.slabs import Slabs
 from infllm_plus.methods.representatives import best_blocks, similarities
 from infllm_plus.ops import backends, fused, groups, lowbit, reference
 from infllm_plus.ops.partial import Band, Group, Scoring
-from infllm_plus.rope import Rope
+from infllm_plus.ops.rope import Rope
 from tests.support.runs import assert_close, patched
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]

@@ -5,9 +5,9 @@ import yaml
 from infllm_plus import ConfigError, InputError, load_config, patch_model
 from infllm_plus.calibration import score_layers
 from infllm_plus.cli import main
-from infllm_plus.facts import default_haystack
 from infllm_plus.hf.patch import patch_of
 from infllm_plus.models.setups import describe_setup
+from infllm_plus.question_sets.facts import default_haystack
 from tests.support.tiny import TINY, save_tiny_checkpoint, tiny_model, tiny_tokenizer
 
 SIZES = {"n_init": 4, "n_local": 192, "block_size": 16, "topk": 3, "exc_block_size": 160}

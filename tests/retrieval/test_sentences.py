@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from infllm_plus import Config
-from infllm_plus.boundaries import Boundary, SentenceBoundaries
 from infllm_plus.config import derive_sizes
+from infllm_plus.index.boundaries import Boundary, SentenceBoundaries
 from infllm_plus.retrieval.passages import choose_segments
 from tests.support.documents import TOKENIZER
 

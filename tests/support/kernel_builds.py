@@ -12,8 +12,8 @@ from triton.runtime.jit import mangle_type
 from infllm_plus.ops import backends, kernels
 from infllm_plus.ops.kernels.launch import Card
 from infllm_plus.ops.partial import Band, Scoring
+from infllm_plus.ops.rope import Rope
 from infllm_plus.ops.span import Span
-from infllm_plus.rope import Rope
 
 # The shared memory that one block may use, from the table of compute capabilities in NVIDIA's CUDA programming guide.
 CARDS = {80: Card(108, 163 << 10), 86: Card(82, 99 << 10), 90: Card(132, 227 << 10)}

@@ -11,7 +11,7 @@ from infllm_plus.ops.kernels.launch import attention_tiling, card_of, in_rows, l
 from infllm_plus.ops.kernels.splits import count_splits, empty_parts, join_parts, own_keys
 from infllm_plus.ops.kernels.tiles import absorb, conclude, load_rotated, load_rows, product, store_rows, to_logits
 from infllm_plus.ops.partial import Scoring
-from infllm_plus.rope import Rope
+from infllm_plus.ops.rope import Rope
 
 
 def attend_tokens(

@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 import torch
 
-from infllm_plus.rope import NO_ROTATION
+from infllm_plus.ops.rope import NO_ROTATION
 from tests.support.pretend_card.card import Card
 from tests.support.pretend_card.runtime import stand_ins
 from tests.support.pretend_card.threads import on_every_thread

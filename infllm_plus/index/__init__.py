@@ -1,0 +1,1 @@
+"""What is known of a text before a question is asked."""
