@@ -29,6 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
     add("--api-key", metavar="KEY", help=f"what clients must send (default: ${KEY_VARIABLE}, which `ps` does not show)")
+    more: dict = {"action": "append", "default": []}
+    explanation = "a name that clients or a proxy use for this server, such as *.example.org; localhost and IPs work"
+    add("--allow-host", type=_host, metavar="NAME", help=explanation, **more)
+    add("--allow-origin", type=_origin, metavar="URL", help="a web client, such as http://localhost:3000", **more)
     add("--served-name", metavar="NAME", help="the model's name in requests (default: its path)")
     explanation = "files and folders, after any saved document; every chat is then about them"
     add("--document", nargs="+", action="extend", default=[], metavar="FILE", help=explanation)
@@ -63,4 +67,18 @@ def run(arguments: argparse.Namespace) -> None:
 
         limits = Limits(**{name: getattr(arguments, f"max_{name}") for name in _LIMITS})
         name = arguments.served_name or model.name_or_path
-        serve(make_app(model, tokenizer, name, limits, key, document, arguments.system), bound)
+        hosts, origins = [arguments.host.lower(), *arguments.allow_host], arguments.allow_origin
+        serve(make_app(model, tokenizer, name, limits, key, document, arguments.system, hosts, origins), bound)
+
+
+def _host(text: str) -> str:
+    if not re.fullmatch(r"\*|(\*\.)?[\w.-]+", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name such as llm.example.org, with no scheme or port")
+    return text.lower()
+
+
+def _origin(text: str) -> str:
+    """As a browser sends it: in lower case, with no slash at its end."""
+    if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/*\s]+", origin := text.lower().removesuffix("/")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not an origin such as http://localhost:3000, with no path")
+    return origin

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -22,6 +23,7 @@ from infllm_plus.server.guard import Guard, error_response, json_response, read_
 from infllm_plus.server.job import Job, make_jobs
 from infllm_plus.server.limits import Limits
 from infllm_plus.server.metrics import Metrics
+from infllm_plus.server.names import KnownNames
 from infllm_plus.server.prefixes import Prefix
 from infllm_plus.server.prompts import Prompts
 from infllm_plus.server.worker import Worker
@@ -36,6 +38,8 @@ def make_app(
     api_key: str | None = None,
     document: Document | None = None,
     system: str | None = None,
+    hosts: Sequence[str] = (),
+    origins: Sequence[str] = (),
 ) -> FastAPI:
     """For a patched model, which nothing else may use meanwhile. It starts `app.state.worker`, to be stopped later."""
     patch = require_patch(model)
@@ -47,6 +51,7 @@ def make_app(
     app.state.worker = worker = Worker(model, limits, _prefix_of(document))
     metrics = Metrics(worker, patch.setup.allocator)
     app.add_middleware(Guard, api_key=api_key, limits=limits, metrics=metrics)
+    app.add_middleware(KnownNames, hosts=hosts, origins=origins)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "infllm-plus"}
     card["max_model_len"] = limits.prompt_tokens
     watchers: set[asyncio.Task] = set()

@@ -7,7 +7,8 @@ from typing import Any
 from infllm_plus.engine.recovery import is_out_of_memory
 from infllm_plus.errors import InfLLMError, MemoryBudgetError
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_TYPES |= {500: "server_error", 503: "server_error"}
 
 
 class ApiError(InfLLMError):

@@ -113,6 +113,27 @@ def test_only_health_needs_no_key(server):
         assert stranger.raw("/health", None, headers)[0] == 200
 
 
+def test_a_foreign_host_or_origin_is_refused_on_every_route():
+    """The names are only headers: every connection goes to loopback."""
+    routes = [(CHAT, HI), (COMPLETIONS, {"prompt": "x"}), *((path, None) for path in ("/health", "/metrics", "/x"))]
+    page = "http://localhost:3000"
+    with served(patched_model(), hosts=["*.proxy.example"], origins=[page]) as server:
+        foreign = [("Host", own) for own in ("page.example:80", "localhost.page.example", "127.0.0.1.page.example", "")]
+        foreign += [("Origin", own) for own in ("http://page.example", "null", "http://localhost:3001")]
+        for header, value in foreign:
+            for path, body in routes:
+                status, said = server.raw(path, body, {header: value})
+                assert status == 403 and f"--allow-{header.lower()}" in said
+        assert not server.metrics()["prompt_tokens_total"]
+        for host in ("localhost:1", "[::1]:8000", "192.0.2.7", "llm.proxy.example"):
+            assert server.raw(CHAT, HI, {"Host": host})[0] == 200
+        with closing(server.connect()) as connection:
+            connection.request("OPTIONS", CHAT, None, {"Origin": page, "Access-Control-Request-Method": "POST"})
+            assert connection.getresponse().getheader("Access-Control-Allow-Origin") == page
+        with closing(server.send(CHAT, HI, {"Origin": page})) as connection:
+            assert connection.getresponse().getheader("Access-Control-Allow-Origin") == page
+
+
 def test_a_full_queue_is_a_429_until_there_is_room():
     gate = Gate(model := calibrated(patched_model()))
     with served(model, requests=2) as server:

@@ -106,8 +106,8 @@ def model_of(family, settings, **shape):
 
 
 @contextmanager
-def served(model, tokenizer=TOKENIZER, key=None, document=None, system=None, **limits):
-    app = make_app(model, tokenizer, NAME, Limits(**limits), key, document, system)
+def served(model, tokenizer=TOKENIZER, key=None, document=None, system=None, hosts=(), origins=(), **limits):
+    app = make_app(model, tokenizer, NAME, Limits(**limits), key, document, system, hosts, origins)
     with serving_in_a_thread(app) as url, (server := Server(url, key)).client:
         server.worker = app.state.worker
         yield server
