@@ -7,9 +7,9 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from infllm_plus.cli.versions import PACKAGES, cpu_name, package_versions, source_commit
 from infllm_plus.config import Config
 from infllm_plus.config.scorers import scorer_file
+from infllm_plus.config.versions import PACKAGES, cpu_name, package_versions, source_commit
 from infllm_plus.errors import InputError
 
 _SELECTION_SETTINGS = ("calibrated_layers", "best_last", "renew_early", "retrieval_heads")

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from infllm_plus.config import Config, load_config
+from infllm_plus.config.versions import VERSION
 from infllm_plus.errors import (
     BackendError,
     CacheError,
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from infllm_plus.hf.settings import settings_of
     from infllm_plus.loading import load_model, plan_memory
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "BackendError",

@@ -10,8 +10,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from infllm_plus import __version__
-from infllm_plus.cli.versions import source_commit
 from infllm_plus.config import ConfigSource
+from infllm_plus.config.versions import source_commit
 from infllm_plus.errors import ConfigError, InputError, MissingDependencyError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
 from infllm_plus.hf.loss import POSITIONS_AT_ONCE

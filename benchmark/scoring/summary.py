@@ -9,7 +9,7 @@ from benchmark.intervals import Interval, mean_interval, mean_of_intervals
 from benchmark.scoring.predictions import ScoredFolder
 from benchmark.scoring.scorer import Scorer
 from benchmark.suites.tasks import Task
-from infllm_plus.cli.versions import package_versions, source_commit
+from infllm_plus.config.versions import package_versions, source_commit
 from infllm_plus.files.json_files import Row, write_json
 
 FORMAT_VERSION = 1

@@ -3,8 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from infllm_plus.cli.versions import PACKAGES, cpu_name, package_versions
 from infllm_plus.config.counts import at_least
+from infllm_plus.config.versions import PACKAGES, cpu_name, package_versions
 from infllm_plus.errors import BackendError
 
 if TYPE_CHECKING:

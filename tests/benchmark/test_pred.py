@@ -17,7 +17,7 @@ from benchmark import pred
 from benchmark.prediction.answering import Answerer, truncate
 from benchmark.prediction.shards import find_shard
 from infllm_plus import ConfigError, InputError, __version__
-from infllm_plus.cli.versions import source_commit
+from infllm_plus.config.versions import source_commit
 from tests.support.tiny import TINY, save_tiny_checkpoint, tiny_tokenizer
 
 ROOT = Path(__file__).parents[2]

@@ -4,10 +4,9 @@ import subprocess
 
 import pytest
 
-import infllm_plus
 from benchmark.recall.journal import Journal
 from infllm_plus import InputError
-from infllm_plus.cli.versions import source_commit
+from infllm_plus.config.versions import source_commit
 from infllm_plus.loading.revision import model_revision
 
 COMMIT = "0123456789" * 4
@@ -16,7 +15,7 @@ COMMIT = "0123456789" * 4
 @pytest.fixture
 def root(tmp_path, monkeypatch):
     """The folder that holds the package."""
-    monkeypatch.setattr(infllm_plus, "__file__", str(tmp_path / "infllm_plus" / "__init__.py"))
+    monkeypatch.setattr("infllm_plus.config.versions.__file__", str(tmp_path / "infllm_plus/config/versions.py"))
     return tmp_path
 
 

@@ -8,14 +8,13 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-import infllm_plus
-
+VERSION = "0.1.0"
 PACKAGES = ("torch", "transformers", "accelerate", "tokenizers", "triton", "flash-attn")
 
 
 def package_versions(names: Iterable[str]) -> dict[str, str]:
     """The versions of Python, of this package and of those `names` that are installed."""
-    versions = {"python": platform.python_version(), "infllm-plus": infllm_plus.__version__}
+    versions = {"python": platform.python_version(), "infllm-plus": VERSION}
     for name in names:
         for distribution in metadata.distributions(name=name):
             versions.setdefault(name, distribution.version)
@@ -24,7 +23,7 @@ def package_versions(names: Iterable[str]) -> dict[str, str]:
 
 def source_commit() -> str | None:
     """The commit of the checkout, with "-dirty" after edits, or of the git URL that pip installed. A wheel has none."""
-    root = Path(infllm_plus.__file__).parents[1]
+    root = Path(__file__).parents[2]
     with suppress(OSError, subprocess.CalledProcessError):
         if (root / ".git").exists():
             command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
