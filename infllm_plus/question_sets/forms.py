@@ -1,4 +1,4 @@
-"""From records in the form of SQuAD, HotpotQA or MuSiQue to paragraphs and questions.
+"""From records in the form of SQuAD, HotpotQA, MuSiQue or QMSum to paragraphs and questions.
 
 Each form is taken as its authors publish it, and as the Hub stores it.
 """
@@ -6,6 +6,7 @@ Each form is taken as its authors publish it, and as the Hub stores it.
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from infllm_plus.errors import InputError
@@ -34,6 +35,7 @@ class Entry:
     place: str
     paragraphs: list[str]
     questions: list[Labelled]
+    stands_alone: bool = False  # Its questions do not say which entry they are about, so it gets a text of its own.
 
 
 def read_entries(records: Iterable[tuple[str, Row]], wanted: slice = slice(None)) -> list[Entry]:
@@ -57,10 +59,12 @@ def _entry(records: list[tuple[str, Row]]) -> Entry:
         return Entry(place, list(dict.fromkeys(contexts)), questions)
     if "supporting_facts" in record:
         return _hotpotqa(place, record)
+    if "meeting_transcripts" in record:
+        return _qmsum(place, record)
     if "paragraphs" in record:
         return (_musique if "question" in record else _squad_article)(place, record)
     raise InputError(
-        f"{place} has the fields {', '.join(record) or '(none)'}, which fit none of SQuAD, HotpotQA and MuSiQue. "
+        f"{place} has the fields {', '.join(record) or '(none)'}, which fit none of SQuAD, HotpotQA, MuSiQue and QMSum. "
         "docs/benchmarks.md lists the fields of each."
     )
 
@@ -125,6 +129,32 @@ def _musique(place: str, record: Row) -> Entry:
     if record.get("answerable", True):
         entry.questions.append(_with_hops(place, record, evidence))
     return entry
+
+
+def _qmsum(place: str, record: Row) -> Entry:
+    """A meeting has one line for each turn. The evidence of a specific query is every turn in its spans."""
+    lines = [
+        f"{field(turn, where, ['speaker'])}: {field(turn, where, ['content'])}"
+        for where, turn in _objects(record, place, "meeting_transcripts")
+    ]
+    check_text(meeting := "\n".join(lines), f"{place}: `meeting_transcripts`")
+    starts = list(accumulate((len(line) + 1 for line in lines), initial=0))
+    turns, questions = [Evidence(meeting, start, end - 1) for start, end in pairwise(starts)], []
+    for where, query in _objects(record, place, "specific_query_list"):
+        evidence = [turns[n] for span in _items(query, where, "relevant_text_span") for n in _turns(*span, len(turns))]
+        if not evidence:
+            raise InputError(f"{where}: `relevant_text_span` is empty. Label the evidence, or remove the query.")
+        asked, answer = _text(query, where, "query").strip(), _text(query, where, "answer")
+        questions.append(Labelled(asked, [answer], list(dict.fromkeys(evidence))))
+    return Entry(place, [meeting], questions, stands_alone=True)
+
+
+def _turns(place: str, span: Any, count: int) -> range:
+    """QMSum writes a span as its first and its last turn, in quotes: `["459", "530"]`."""
+    ends = [int(end) for end in span if str(end).isdecimal()] if isinstance(span, list) else []
+    if len(ends) != 2 or not ends[0] <= ends[1] < count:
+        raise InputError(f"{place} must be [first, last] of the {count} turns, not {span!r:.40}. Fix or remove it.")
+    return range(ends[0], ends[1] + 1)
 
 
 def _with_hops(place: str, record: Row, evidence: list[Evidence]) -> Labelled:

@@ -43,6 +43,7 @@ def join_entries(
     for entry, size in zip(entries, sizes, strict=True):
         if size > max_tokens:
             raise InputError(f"{entry.place} alone has {size:,} tokens, and is never cut. Raise {option}.")
+    sizes = [max_tokens if entry.stands_alone else size for entry, size in zip(entries, sizes, strict=True)]
     # Filling each text to the limit would leave a short last one, in which every method finds everything.
     fewest, limits = len(_group(sizes, max_tokens)), range(max(sizes), max_tokens + 1)
     limit = limits[bisect_left(limits, True, key=lambda limit: len(_group(sizes, limit)) <= fewest)]

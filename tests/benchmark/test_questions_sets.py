@@ -155,3 +155,22 @@ def test_the_published_sets_load_whole(shared_data, name, entries, questions):
     assert (len(loaded), len(asked)) == (entries, questions)
     if name not in ("hotpotqa", "musique"):
         assert all(text.body[slice(*question.evidence[0])] == question.answers[0] for text, question in asked)
+
+
+def meeting(*spans):
+    turns = [{"speaker": "A", "content": "Yes ."}, {"speaker": "B", "content": "Use rubber ."}] * 2
+    query = {"query": "Which material?", "answer": "Rubber.", "relevant_text_span": list(spans)}
+    return {"meeting_transcripts": turns, "specific_query_list": [query]}
+
+
+def test_each_meeting_is_a_text_whose_evidence_is_turns(tmp_path):
+    entries = entries_of(save(tmp_path / "qmsum.jsonl", [meeting(["1", "2"]), meeting(["3", "3"])]))
+    first, second = join_entries(entries, len, 10_000)
+    assert first.body == second.body == "A: Yes .\nB: Use rubber .\nA: Yes .\nB: Use rubber ."
+    assert (first.questions[0].evidence, second.questions[0].evidence) == ([(9, 24), (25, 33)], [(34, 49)])
+
+
+@pytest.mark.parametrize("span", [["2", "1"], ["0", "4"], ["one", "2"], "12"])
+def test_a_span_that_is_not_in_the_meeting_is_refused(tmp_path, span):
+    with pytest.raises(InputError, match="of the 4 turns"):
+        entries_of(save(tmp_path / "qmsum.jsonl", [meeting(span)]))
