@@ -57,7 +57,7 @@ def host_seconds(layers: int = 32, chunks: int = 40) -> float:
 
     with ExitStack() as stubs:
         stubs.enter_context(patch.object(BatchAttention, "attend", timed))
-        stubs.enter_context(patch("infllm_plus.methods.setup.choose_backend", lambda *_: backend))
+        stubs.enter_context(patch("infllm_plus.methods.context.choose_backend", lambda *_: backend))
         for name in ("attention", "lowbit", "span", "splits"):
             module = import_module(f"infllm_plus.ops.kernels.{name}")
             stubs.enter_context(patch.object(module, "launch", lambda *_, **__: None))

@@ -18,13 +18,13 @@ from infllm_plus.engine.patch import Patch, require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, open_cache
 from infllm_plus.hf.patch import patch_model
+from infllm_plus.index.heads import Head, Queries, best_heads
+from infllm_plus.index.retriever import Retriever
 from infllm_plus.models.decoder import decoder_of
 from infllm_plus.question_sets.facts import generate_facts, plant
 from infllm_plus.question_sets.texts import Question, Text
-from infllm_plus.retrieval.heads import Head, Queries, best_heads
-from infllm_plus.retrieval.retriever import Retriever
-from infllm_plus.retrieval.scorer import ask_scorer
-from infllm_plus.retrieval.scoring import score_blocks
+from infllm_plus.search.scorer import ask_scorer
+from infllm_plus.search.scoring import score_blocks
 from infllm_plus.text.prompt import PromptFormat
 
 __all__ = ["score_layers"]

@@ -11,10 +11,10 @@ from torch import Tensor
 from infllm_plus.engine.finite import sample
 from infllm_plus.engine.patch import Patch
 from infllm_plus.engine.sequence import Sequence
+from infllm_plus.index.heads import Queries
 from infllm_plus.methods.recurrent import Mixer, MixerLayer
 from infllm_plus.methods.step import Chunk, Phase, Step
 from infllm_plus.ops.partial import Scoring
-from infllm_plus.retrieval.heads import Queries
 
 
 @dataclass

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from infllm_plus.engine.batch import BatchAttention, Part
 from infllm_plus.engine.patch import Patch
+from infllm_plus.index.heads import Queries
 from infllm_plus.memory.transfers import numbers_on
 from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.span import SpanLayer
@@ -21,7 +22,6 @@ from infllm_plus.models.families import is_listed
 from infllm_plus.ops.cards import is_nvidia
 from infllm_plus.ops.partial import Scoring
 from infllm_plus.ops.rope import Rope
-from infllm_plus.retrieval.heads import Queries
 
 _Layers = Sequence[SpanLayer | DenseLayer]
 

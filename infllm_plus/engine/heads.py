@@ -14,15 +14,15 @@ from tqdm.auto import tqdm
 
 from infllm_plus.engine.patch import Patch
 from infllm_plus.engine.stock_runner import DeepEnough, watch_layers
+from infllm_plus.index.calibration import TEXT_TOKENS, Calibration
+from infllm_plus.index.heads import Head, HeadGrade, best_heads
+from infllm_plus.index.remembered import recall_heads, remember_heads
+from infllm_plus.index.retriever import Retriever
 from infllm_plus.methods.setup import Setup
 from infllm_plus.models.attention_hook import decode_with
 from infllm_plus.models.fingerprint import weight_samples
 from infllm_plus.models.placement import input_device
 from infllm_plus.ops.partial import Scoring
-from infllm_plus.retrieval.calibration import TEXT_TOKENS, Calibration
-from infllm_plus.retrieval.heads import Head, HeadGrade, best_heads
-from infllm_plus.retrieval.remembered import recall_heads, remember_heads
-from infllm_plus.retrieval.retriever import Retriever
 
 
 def find_heads(patch: Patch, setup: Setup, chunk: int, progress: bool = True) -> None:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from infllm_plus.engine.finite import NanWatch
+from infllm_plus.index.heads import Queries
 from infllm_plus.methods.setup import Setup
 from infllm_plus.methods.step import Call, Chunk, Phase
-from infllm_plus.retrieval.heads import Queries
 
 
 class Output(NamedTuple):

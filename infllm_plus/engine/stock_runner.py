@@ -10,11 +10,11 @@ from infllm_plus.engine.batch import Part
 from infllm_plus.engine.finite import sample
 from infllm_plus.engine.patch import Patch
 from infllm_plus.engine.sequence import Output
+from infllm_plus.index.heads import Queries
 from infllm_plus.methods.reread import Reread
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.models.own_attention import decode_as_stock, rotated_first
 from infllm_plus.models.placement import input_device
-from infllm_plus.retrieval.heads import Queries
 
 # Gets a layer's number, its unrotated queries and keys, each [rows, heads, tokens, head_dim], and its scale.
 Listener = Callable[[int, Tensor, Tensor, float], None]

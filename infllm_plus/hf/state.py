@@ -11,9 +11,9 @@ import torch
 from infllm_plus.engine.sequence import Sequence
 from infllm_plus.errors import CacheError
 from infllm_plus.index.boundaries import BoundaryBetween
+from infllm_plus.index.heads import Queries
 from infllm_plus.memory.allocation import Tally
 from infllm_plus.methods.setup import Setup
-from infllm_plus.retrieval.heads import Queries
 
 Padding = tuple[range, ...]  # The columns of a row that hold no token.
 

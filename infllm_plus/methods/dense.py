@@ -8,8 +8,8 @@ from torch import Tensor
 
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.buffer import TokenBuffer, planned_capacity
+from infllm_plus.methods.context import Context, LayerSetup
 from infllm_plus.methods.layer import HeadShape, Layer, Stored
-from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Partial, Scoring, with_sinks
 from infllm_plus.ops.rope import Rope
@@ -20,7 +20,7 @@ CROP_MARGIN = 64
 
 
 class DenseLayer(Layer):
-    def __init__(self, setup: Setup, layer: LayerSetup) -> None:
+    def __init__(self, setup: Context, layer: LayerSetup) -> None:
         self._setup = setup
         self._layer = layer
         self._window = window = layer.window

@@ -11,11 +11,11 @@ from infllm_plus.memory.block_cache import BlockCache
 from infllm_plus.memory.buffer import TokenBuffer, planned_capacity
 from infllm_plus.memory.slabs import Slabs, slabs_bytes
 from infllm_plus.memory.tiers import Tiers, block_bytes, window_tokens
+from infllm_plus.methods.context import Context, LayerSetup
 from infllm_plus.methods.far import at_distance
 from infllm_plus.methods.layer import HeadShape, Layer, Stored
 from infllm_plus.methods.method import Method
 from infllm_plus.methods.representatives import best_blocks, similarities
-from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Band, Group, Scoring
 
@@ -25,12 +25,12 @@ class InfLLM(Method):
     stored_settings = (*Method.stored_settings, "kv_dtype", "repr_topk", "perhead")
 
     @staticmethod
-    def make_layer(setup: Setup, layer: LayerSetup) -> Layer:
+    def make_layer(setup: Context, layer: LayerSetup) -> Layer:
         return InfLLMLayer(setup, layer)
 
 
 class InfLLMLayer(Layer):
-    def __init__(self, setup: Setup, layer: LayerSetup) -> None:
+    def __init__(self, setup: Context, layer: LayerSetup) -> None:
         self._setup = setup
         self._layer = layer
         self._tiers = Tiers(setup.sizes, setup.allocator, setup.config.kv_dtype)

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from infllm_plus.config import Sizes
+from infllm_plus.index.heads import Queries, join_queries
 from infllm_plus.memory.allocation import Held
+from infllm_plus.methods.context import Context
 from infllm_plus.methods.method import Method
-from infllm_plus.methods.setup import Setup
+from infllm_plus.methods.selector import Selector
 from infllm_plus.methods.span import SpanLayer
 from infllm_plus.methods.step import Call, Chunk, Phase, Step
-from infllm_plus.retrieval.heads import Queries, join_queries
-from infllm_plus.retrieval.selector import Selector
 
 
 class InfLLMPlus(Method):
@@ -27,7 +27,7 @@ class InfLLMPlus(Method):
     has_one_span = stores_blocks = selects_by_heads = True
     stored_settings = (*Method.stored_settings, "kv_dtype")
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Context) -> None:
         super().__init__(setup)
         self.selector = Selector(setup.retriever, setup.allocator)
         # During a probe pass: the layers as they were before it, and its queries so far.

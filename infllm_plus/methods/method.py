@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from infllm_plus.config import Sizes
+from infllm_plus.index.heads import Queries
+from infllm_plus.index.retriever import Searchable
 from infllm_plus.memory.allocation import Held
 from infllm_plus.methods.chunked import ChunkedLayer
+from infllm_plus.methods.context import Context, LayerSetup
 from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.layer import HeadShape, Layer, Stored
 from infllm_plus.methods.recurrent import MixerLayer, RecurrentLayer
-from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Call, Chunk, Phase, Step
-from infllm_plus.retrieval.heads import Queries
-from infllm_plus.retrieval.retriever import Searchable
 
 _TOKENS_BETWEEN_CHECKS = 64
 AnyMethod = TypeVar("AnyMethod", bound="Method")
@@ -27,7 +27,7 @@ class Method:
     """One sequence's memory under one attention type. A subclass need only say how to `make_layer`."""
 
     # For a layer that the model lets attend to the whole text.
-    make_layer: Callable[[Setup, LayerSetup], Layer]
+    make_layer: Callable[[Context, LayerSetup], Layer]
     is_bounded: ClassVar[bool] = True  # A step attends to no more than the span.
     has_one_span: ClassVar[bool] = False  # Each layer attends to one buffer, which the decoding kernel can address.
     stores_blocks: ClassVar[bool] = False
@@ -37,12 +37,12 @@ class Method:
     # The settings that change what is stored, and so must match for a saved document to load.
     stored_settings: ClassVar[tuple[str, ...]] = ("n_init", "n_local", "block_size", "topk", "exc_block_size")
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Context) -> None:
         self.setup = setup
         self.layers = [self.layer_for(setup, layer) for layer in setup.layers]
 
     @classmethod
-    def layer_for(cls, setup: Setup, layer: LayerSetup) -> Layer:
+    def layer_for(cls, setup: Context, layer: LayerSetup) -> Layer:
         if layer.is_global:
             return cls.make_layer(setup, layer)
         if layer.attends:
@@ -63,7 +63,7 @@ class Method:
     # For the plan: what a sequence holds once it has `tokens` tokens.
 
     @classmethod
-    def planned_bytes(cls, setup: Setup, layer: LayerSetup, shape: HeadShape, tokens: int) -> Stored:
+    def planned_bytes(cls, setup: Context, layer: LayerSetup, shape: HeadShape, tokens: int) -> Stored:
         return cls.layer_for(setup, layer).planned_bytes(shape, tokens)
 
     @staticmethod

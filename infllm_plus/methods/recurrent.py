@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from infllm_plus.memory.allocation import Held
+from infllm_plus.methods.context import StateSize
 from infllm_plus.methods.layer import HeadShape, Layer, Stored
-from infllm_plus.methods.setup import StateSize
 from infllm_plus.methods.step import Chunk, Phase, Step
 from infllm_plus.ops.partial import Scoring
 

@@ -12,22 +12,22 @@ from torch import Tensor
 
 from infllm_plus.config import Sizes
 from infllm_plus.errors import CacheError, InputError
+from infllm_plus.index.heads import Queries
+from infllm_plus.index.pieces import PieceIndex
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.token_ids import TokenIds, token_ids_bytes
+from infllm_plus.methods.context import Context, LayerSetup
 from infllm_plus.methods.layer import HeadShape, Stored
 from infllm_plus.methods.method import Method
-from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Call, Chunk, Phase, Step
 from infllm_plus.methods.view import View, ViewCache
 from infllm_plus.methods.view_selector import ViewSelector
-from infllm_plus.retrieval.heads import Queries
-from infllm_plus.retrieval.pieces import PieceIndex
 
 
 class Reread(Method):
     selects_by_heads = has_own_attention = True
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Context) -> None:
         self.setup, self.layers = setup, []  # The model's own cache takes their place.
         self.cache = ViewCache()
         self._ids = TokenIds(setup.allocator)
@@ -52,7 +52,7 @@ class Reread(Method):
         return token_ids_bytes(tokens)
 
     @classmethod
-    def planned_bytes(cls, setup: Setup, layer: LayerSetup, shape: HeadShape, tokens: int) -> Stored:
+    def planned_bytes(cls, setup: Context, layer: LayerSetup, shape: HeadShape, tokens: int) -> Stored:
         if layer.reuses_keys or not layer.attends:
             return Stored(window=layer.state.state_bytes(shape.dtype.itemsize) if layer.state else 0)
         return Stored(window=shape.cached_bytes * min(tokens, setup.sizes.span, layer.window or tokens))

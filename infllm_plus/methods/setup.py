@@ -1,81 +1,13 @@
-"""What the methods need to know of a patched model. All its caches and their forks share it."""
+"""A patched model's attention type, together with all that the type works with."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor
-
-from infllm_plus.config import Config, Sizes
-from infllm_plus.index.boundaries import BoundaryBetween
-from infllm_plus.memory.allocator import Allocator
-from infllm_plus.memory.transfers import Host
-from infllm_plus.ops.backends import Backend
-from infllm_plus.ops.choosing import choose_backend
-from infllm_plus.ops.rope import Rope
-from infllm_plus.ops.self_test import Traits
-from infllm_plus.retrieval.retriever import Retriever
-
-if TYPE_CHECKING:
-    from infllm_plus.methods.method import Method
-
-
-class StateSize(NamedTuple):
-    """The numbers that a recurrent layer holds for one sequence."""
-
-    hidden: int  # Of one token's input.
-    convolution: int  # In the model's dtype.
-    recurrent: int  # In float32.
-    working: int  # For each token of a chunk, in float32, while the layer runs. An estimate.
-
-    def state_bytes(self, itemsize: int) -> int:
-        return self.convolution * itemsize + self.recurrent * 4
+from infllm_plus.methods.context import Context
+from infllm_plus.methods.method import Method
 
 
 @dataclass(frozen=True)
-class LayerSetup:
-    number: int
-    rope_for: Callable[[int], Rope]  # Dynamic and longrope scalings depend on how many positions are in use.
-    window: int | None  # The layer's own sliding window.
-    is_global: bool  # It has no such window, or every layer of the model has one.
-    is_chunked: bool = False  # Its window does not slide, but starts anew at each multiple of its size.
-    reuses_keys: bool = False  # Those of an earlier layer, and its values. Only the model's own cache gains by it.
-    attends: bool = True
-    state: StateSize | None = None  # A layer with neither attention nor a state is an MLP.
+class Setup(Context):
+    """`setup.method(setup)` makes a new sequence's memory. Methods and layers themselves see only the `Context`."""
 
-
-@dataclass(frozen=True)
-class Setup:
-    method: type["Method"]
-    config: Config
-    sizes: Sizes
-    layers: tuple[LayerSetup, ...]
-    rope_changes_after: int | None
-    sum_over_ranks: Callable[[Tensor], Tensor]  # Under tensor parallelism each rank has only some of the heads.
-    allocator: Allocator
-    traits: Traits
-    retriever: Retriever
-    boundary: BoundaryBetween | None = None  # If the model was loaded with its tokenizer.
-    other_traits: Mapping[int, Traits] = field(default_factory=dict)  # By head_dim, for layers whose heads differ.
-
-    @property
-    def host(self) -> Host:
-        return self.allocator.host
-
-    @property
-    def initial_queries(self) -> int:
-        """The first tokens whose queries are kept for later selections."""
-        keeps = self.config.question_first and self.method.selects_by_heads and self.method.stores_blocks
-        return self.sizes.n_init if keeps else 0
-
-    @property
-    def longest_step(self) -> int:
-        """Steps cannot change what full attention computes, so it takes a whole chunk as one."""
-        return self.sizes.exc_block_size if self.method.is_bounded else self.sizes.chunk_size
-
-    def backend(self, like: Tensor) -> Backend:
-        traits = self.other_traits.get(like.shape[-1], self.traits)
-        return choose_backend(self.config.backend, self.config.fattn, like.device, like.dtype, like.shape[-1], traits)
-
-    def __deepcopy__(self, memo: dict) -> "Setup":
-        return self
+    method: type[Method] = field(kw_only=True)

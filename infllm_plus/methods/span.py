@@ -12,21 +12,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from infllm_plus.index.keys import KeyIndex
 from infllm_plus.memory.allocation import Held, Tally
 from infllm_plus.memory.block_cache import BlockCache
 from infllm_plus.memory.buffer import TokenBuffer, planned_capacity
 from infllm_plus.memory.slabs import slabs_bytes
 from infllm_plus.memory.tiers import Tiers, block_bytes, window_tokens
+from infllm_plus.methods.context import Context, LayerSetup
 from infllm_plus.methods.layer import HeadShape, Layer, Stored
-from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.partial import Partial, Scoring, with_sinks
 from infllm_plus.ops.rope import Rope
 from infllm_plus.ops.span import Span, token_addresses
 from infllm_plus.ops.steps import Stairs, attend_step, concatenate, with_initial_tokens
-from infllm_plus.retrieval.index import KeyIndex
-from infllm_plus.retrieval.selection import Choice, Reposition
+from infllm_plus.search.blocks import Choice, Reposition
 
 _BLOCKS_INDEXED_AT_ONCE = 64
 
@@ -44,7 +44,7 @@ class _Layout(NamedTuple):
 
 
 class SpanLayer(Layer):
-    def __init__(self, setup: Setup, layer: LayerSetup) -> None:
+    def __init__(self, setup: Context, layer: LayerSetup) -> None:
         sizes = setup.sizes
         self._setup = setup
         self._layer = layer

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from infllm_plus.index.boundaries import BoundaryBetween
+from infllm_plus.index.heads import Queries
 from infllm_plus.memory.allocation import Tally
 from infllm_plus.memory.transfers import numbers_on
 from infllm_plus.ops.rope import Rope, Table
 from infllm_plus.ops.steps import Stair, Stairs
-from infllm_plus.retrieval.heads import Queries
-from infllm_plus.retrieval.selection import Choice
-from infllm_plus.retrieval.selector import Report
+from infllm_plus.search.blocks import Choice
+
+# Gets a selection's position and layer, its ranges of tokens, and their scores.
+Report = Callable[[int, int | None, Sequence[tuple[int, int]], Sequence[float]], None]
 
 
 class Phase(Enum):

@@ -10,11 +10,11 @@ from torch import Tensor
 from infllm_plus.config import Sizes
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.buffer import TokenBuffer, planned_capacity
+from infllm_plus.methods.context import Context, LayerSetup
 from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.far import at_distance
 from infllm_plus.methods.layer import HeadShape, Layer, Stored
 from infllm_plus.methods.method import Method
-from infllm_plus.methods.setup import LayerSetup, Setup
 from infllm_plus.methods.step import Step
 from infllm_plus.ops.partial import Band, Partial, Scoring, merge, with_sinks
 from infllm_plus.ops.rope import Rope
@@ -24,7 +24,7 @@ class StreamLLM(Method):
     """The initial tokens stand in order, just before the window."""
 
     @staticmethod
-    def make_layer(setup: Setup, layer: LayerSetup) -> Layer:
+    def make_layer(setup: Context, layer: LayerSetup) -> Layer:
         return StreamingLayer(setup, layer, keeps_order=True)
 
     @staticmethod
@@ -36,12 +36,12 @@ class InfiniteLM(Method):
     """The initial tokens all stand at the distance `n_local - 1`."""
 
     @staticmethod
-    def make_layer(setup: Setup, layer: LayerSetup) -> Layer:
+    def make_layer(setup: Context, layer: LayerSetup) -> Layer:
         return StreamingLayer(setup, layer, keeps_order=False)
 
 
 class StreamingLayer(Layer):
-    def __init__(self, setup: Setup, layer: LayerSetup, keeps_order: bool) -> None:
+    def __init__(self, setup: Context, layer: LayerSetup, keeps_order: bool) -> None:
         self._setup = setup
         self._rope_for = layer.rope_for
         self._keeps_order = keeps_order

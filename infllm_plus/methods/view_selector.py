@@ -7,17 +7,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from infllm_plus.index.heads import Queries
+from infllm_plus.index.pieces import PieceIndex, piece_sizes
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.allocator import Slab
 from infllm_plus.memory.token_ids import TokenIds
-from infllm_plus.methods.setup import Setup
+from infllm_plus.methods.context import Context
+from infllm_plus.methods.selector import ANSWER_WEIGHT
 from infllm_plus.methods.step import Call
 from infllm_plus.methods.view import View
-from infllm_plus.retrieval.heads import Queries
-from infllm_plus.retrieval.passages import Segment, choose_segments, join_segments
-from infllm_plus.retrieval.pieces import PieceIndex, piece_sizes
-from infllm_plus.retrieval.scoring import Centres, add_second_hop, score_blocks
-from infllm_plus.retrieval.selector import ANSWER_WEIGHT
+from infllm_plus.search.pack import Segment, choose_segments, join_segments
+from infllm_plus.search.scoring import Centres, add_second_hop, score_blocks
 
 # Where nothing says where a question starts, it is looked for in this many of the last tokens.
 _LONGEST_UNMARKED_QUESTION = 96
@@ -58,7 +58,7 @@ class _Selection(NamedTuple):
 
 
 class ViewSelector:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Context) -> None:
         self._setup, self._sizes, self._config = setup, setup.sizes, setup.config
         self._states = [_State(0)]  # Kept, so that a crop can go back to any.
         self._selection: _Selection | None = None

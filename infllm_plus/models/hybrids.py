@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from infllm_plus.methods.setup import StateSize
+from infllm_plus.methods.context import StateSize
 
 RECURRENT_LAYERS = ("linear_attention", "conv")
 MLP_LAYERS = ("mlp", "moe")  # In Nemotron-H an MLP is a layer of its own.

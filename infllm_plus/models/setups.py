@@ -14,18 +14,19 @@ from infllm_plus.config.calibrated import layers_for
 from infllm_plus.config.heads import layer_and_head
 from infllm_plus.config.types import TYPES
 from infllm_plus.errors import ConfigError, UnsupportedModelError
+from infllm_plus.index.retriever import Retriever
 from infllm_plus.memory.allocator import Allocator
 from infllm_plus.memory.spill import open_spill_dir
 from infllm_plus.memory.transfers import Host
+from infllm_plus.methods.context import LayerSetup
 from infllm_plus.methods.method import Method
-from infllm_plus.methods.setup import LayerSetup, Setup
+from infllm_plus.methods.setup import Setup
 from infllm_plus.models import families
 from infllm_plus.models.hybrids import RECURRENT_LAYERS
 from infllm_plus.models.parallel import Ranks
 from infllm_plus.models.rotary import RopeSource, no_rotation, rope_changes_after
 from infllm_plus.models.shapes import head_dim, kv_heads
 from infllm_plus.ops.self_test import Traits
-from infllm_plus.retrieval.retriever import Retriever
 
 
 def describe_setup(
@@ -60,8 +61,22 @@ def describe_setup(
             alike.setdefault(head_dim(hf_config, layer.number), []).append(layer)
     others = {width: _traits(hf_config, sizes, own) for width, own in alike.items()}
     traits = others.pop(head_dim(hf_config))
+    keeps_initial_queries = config.question_first and method.selects_by_heads and method.stores_blocks
     return Setup(
-        method, config, sizes, layers, changes_after, sum_over_ranks, allocator, traits, retriever, other_traits=others
+        config,
+        sizes,
+        layers,
+        changes_after,
+        sum_over_ranks,
+        allocator,
+        traits,
+        retriever,
+        longest_step=sizes.exc_block_size if method.is_bounded else sizes.chunk_size,
+        initial_queries=sizes.n_init
+        if config.question_first and method.selects_by_heads and method.stores_blocks
+        else 0,
+        other_traits=others,
+        method=method,
     )
 
 

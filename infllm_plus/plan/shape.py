@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from infllm_plus.methods.context import LayerSetup
 from infllm_plus.methods.layer import HeadShape
-from infllm_plus.methods.setup import LayerSetup
 
 
 class Share(NamedTuple):

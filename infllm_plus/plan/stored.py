@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable
 
+from infllm_plus.index.heads import MOST_HEADS
+from infllm_plus.index.keys import BIAS_BYTES
 from infllm_plus.memory.slabs import slabs_bytes
+from infllm_plus.methods.context import LayerSetup
 from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.layer import Stored
-from infllm_plus.methods.setup import LayerSetup, Setup
+from infllm_plus.methods.setup import Setup
 from infllm_plus.ops.lowbit import RANGE_BYTES
 from infllm_plus.plan.shape import Shape, Share, Workload
-from infllm_plus.retrieval.heads import MOST_HEADS
-from infllm_plus.retrieval.index import BIAS_BYTES
 
 _SCORE_BYTES = 4
 

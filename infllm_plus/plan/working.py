@@ -2,6 +2,9 @@
 
 from collections import Counter
 
+from infllm_plus.index.heads import MOST_HEADS, NULL_QUERIES
+from infllm_plus.index.keys import blocks_in_a_tile
+from infllm_plus.index.pieces import piece_sizes
 from infllm_plus.memory.slabs import slab_entries
 from infllm_plus.memory.tiers import window_tokens
 from infllm_plus.methods.setup import Setup
@@ -11,13 +14,10 @@ from infllm_plus.ops.reference import tile_width
 from infllm_plus.plan.card import expert_copy_bytes, may_have_kernels, split_bytes, upload_bytes
 from infllm_plus.plan.shape import Shape, Workload
 from infllm_plus.plan.stored import query_bytes, question_bytes
-from infllm_plus.retrieval.heads import MOST_HEADS, NULL_QUERIES
-from infllm_plus.retrieval.index import blocks_in_a_tile
-from infllm_plus.retrieval.pieces import piece_sizes
-from infllm_plus.retrieval.scoring import queries_at_once
+from infllm_plus.search.scoring import queries_at_once
 
 _FLOAT32 = 4
-# The most that retrieval/scoring.py holds at once: while it scans the index, and then while it pools.
+# The most that search/scoring.py holds at once: while it scans the index, and then while it pools.
 _LOGITS_IN_SCAN, _LOGITS_IN_POOLING, _COPIES_OF_SCORES = 4, 7, 12
 _ID_BYTES = 6 * 8  # generate() holds the ids, a mask and positions. transformers 5.17 keeps a second copy of each.
 

@@ -10,8 +10,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from infllm_plus import MemoryCache, patch_model
-from infllm_plus.retrieval import index, scoring, selector
-from infllm_plus.retrieval.selection import Choice, find_top_block, put_best_last
+from infllm_plus.index import keys as index
+from infllm_plus.methods import selector
+from infllm_plus.search import scoring
+from infllm_plus.search.blocks import Choice, find_top_block, put_best_last
 from tests.support.naive import NaiveModel
 from tests.support.runs import assert_close, feed, in_calls, naive_in_calls, patched
 from tests.support.tiny import TINY, TYPES, random_ids, tiny_model

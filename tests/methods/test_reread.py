@@ -24,7 +24,7 @@ from infllm_plus import (
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.hf.cache import CACHE_ARGUMENT, require_state
 from infllm_plus.index.boundaries import SentenceBoundaries
-from infllm_plus.retrieval.heads import Head
+from infllm_plus.index.heads import Head
 from tests.support import documents
 from tests.support.naive import NaiveModel
 from tests.support.runs import assert_close, calibrated, feed, in_calls, patched

@@ -10,6 +10,7 @@ import torch
 
 from infllm_plus import MemoryBudgetError, load_config, load_model, plan_memory
 from infllm_plus.cli import main
+from infllm_plus.index.heads import Head
 from infllm_plus.loading import read_hf_config
 from infllm_plus.methods.setup import Setup
 from infllm_plus.methods.step import Call, Step
@@ -17,7 +18,6 @@ from infllm_plus.models.setups import describe_setup
 from infllm_plus.ops.backends import REFERENCE
 from infllm_plus.ops.partial import Scoring, nothing_seen
 from infllm_plus.plan import machine
-from infllm_plus.retrieval.heads import Head
 
 GIB = 2**30
 _KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")

@@ -1,7 +1,7 @@
 """The five attention types for one row, written straight from their definitions: slow, and with no memory tiers.
 
 It shares nothing with the package but the reading of settings, so that it can judge the package. It is given the
-retrieval heads that calibration finds, which tests/retrieval/test_heads.py judges on its own.
+retrieval heads that calibration finds, which tests/index/test_heads.py judges on its own.
 """
 
 import sys

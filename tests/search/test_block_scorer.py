@@ -21,7 +21,7 @@ from infllm_plus import (
 from infllm_plus.config.scorers import VARIABLE, _run
 from infllm_plus.document import identity, storage
 from infllm_plus.question_sets.facts import default_haystack
-from infllm_plus.retrieval import scorer as hook
+from infllm_plus.search import scorer as hook
 from tests.support.naive import NaiveModel
 from tests.support.runs import assert_close, feed, in_calls, naive_in_calls, patched
 from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model

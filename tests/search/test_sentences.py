@@ -11,7 +11,7 @@ import torch
 from infllm_plus import Config
 from infllm_plus.config import derive_sizes
 from infllm_plus.index.boundaries import Boundary, SentenceBoundaries
-from infllm_plus.retrieval.passages import choose_segments
+from infllm_plus.search.pack import choose_segments
 from tests.support.documents import TOKENIZER
 
 INITIAL, BLOCK, TOPK = 4, 16, 3

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from infllm_plus.index.retriever import Retriever
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.allocator import Allocator, Slab
-from infllm_plus.retrieval.retriever import Retriever
 
 # In an exported tensor's name, these stand between its layer and its first position.
 _NAME = ".initial_queries."

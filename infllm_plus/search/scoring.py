@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import max_pool1d, pad
 
 from infllm_plus.config import Config
-from infllm_plus.retrieval.heads import Head, Queries, context_queries, word_queries
-from infllm_plus.retrieval.question import question_weights
-from infllm_plus.retrieval.retriever import Indexed, Retriever
+from infllm_plus.index.heads import Head, Queries, context_queries, word_queries
+from infllm_plus.index.retriever import Indexed, Retriever
+from infllm_plus.search.question import question_weights
 
 _CONTEXT_WEIGHT = 0.5
 # A block's probability starts to count as evidence at this many times its even share.

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from infllm_plus.config import Sizes
+from infllm_plus.index.keys import KeyIndex
+from infllm_plus.index.retriever import Retriever
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.allocator import Allocator
 from infllm_plus.memory.token_ids import TokenIds
 from infllm_plus.ops.backends import Backend
-from infllm_plus.retrieval.index import KeyIndex
-from infllm_plus.retrieval.retriever import Retriever
 
 _LONGEST_PIECE = 528  # With its lead and overlap.
 _LEAD, _OVERLAP = 16, 32

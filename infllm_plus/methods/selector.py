@@ -1,25 +1,24 @@
 """One sequence's selection: made for a prompt, and renewed as the answer grows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from copy import copy
 
 import torch
 from torch import Tensor
 
 from infllm_plus.errors import CacheError
+from infllm_plus.index.heads import Queries
+from infllm_plus.index.retriever import Retriever, Searchable
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.allocator import Allocator
-from infllm_plus.retrieval.heads import Queries
-from infllm_plus.retrieval.history import History, SelectionState
-from infllm_plus.retrieval.initial_queries import InitialQueries
-from infllm_plus.retrieval.retriever import Retriever, Searchable
-from infllm_plus.retrieval.scorer import ask_scorer
-from infllm_plus.retrieval.scoring import Centres, Scores, score_blocks
-from infllm_plus.retrieval.selection import Choice, TopBlock, choose_blocks, find_top_block, put_best_last
+from infllm_plus.methods.history import History, SelectionState
+from infllm_plus.methods.initial_queries import InitialQueries
+from infllm_plus.methods.step import Report
+from infllm_plus.search.blocks import Choice, TopBlock, choose_blocks, find_top_block, put_best_last
+from infllm_plus.search.scorer import ask_scorer
+from infllm_plus.search.scoring import Centres, Scores, score_blocks
 
 Layers = Mapping[int, Searchable]
-# Gets a selection's position and layer, its ranges of tokens, and their scores.
-Report = Callable[[int, int | None, Sequence[tuple[int, int]], Sequence[float]], None]
 _FIRST_EARLY_RENEWAL = 2  # Tokens of the answer. One alone says too little.
 ANSWER_WEIGHT = 0.3  # In a renewal, beside the question's 1.
 

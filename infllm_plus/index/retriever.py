@@ -8,11 +8,11 @@ from torch import Tensor
 
 from infllm_plus.config import Config, Sizes
 from infllm_plus.config.heads import layer_and_head
+from infllm_plus.index.heads import Head
+from infllm_plus.index.keys import KeyIndex
 from infllm_plus.memory.allocator import Allocator
 from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.rope import Rope
-from infllm_plus.retrieval.heads import Head
-from infllm_plus.retrieval.index import KeyIndex
 
 
 class Indexed(Protocol):

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping
 from copy import copy
 from typing import NamedTuple
 
+from infllm_plus.index.heads import Queries, join_queries
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.allocator import Allocator, Slab
-from infllm_plus.retrieval.heads import Queries, join_queries
-from infllm_plus.retrieval.scoring import Centres
-from infllm_plus.retrieval.selection import Choice, TopBlock
+from infllm_plus.search.blocks import Choice, TopBlock
+from infllm_plus.search.scoring import Centres
 
 
 class SelectionState(NamedTuple):

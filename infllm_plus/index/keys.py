@@ -7,12 +7,12 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from infllm_plus.index.heads import NULL_QUERIES, Head
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.allocator import Allocator
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.reference import numbers_in_a_tile
-from infllm_plus.retrieval.heads import NULL_QUERIES, Head
 
 BIAS_BYTES = 4
 # Codes [blocks, KV heads, block size, head_dim / 2], their ranges [..., 2], and each block's bias [blocks, heads].

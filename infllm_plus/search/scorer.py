@@ -7,8 +7,8 @@ from torch import Tensor
 
 from infllm_plus.config.scorers import find_scorer
 from infllm_plus.errors import ConfigError, NotFiniteError
-from infllm_plus.retrieval.heads import Queries
-from infllm_plus.retrieval.retriever import Retriever, Searchable
+from infllm_plus.index.heads import Queries
+from infllm_plus.index.retriever import Retriever, Searchable
 
 TOKENS_IN_A_TILE = 2048
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from infllm_plus.retrieval.heads import Queries
-from infllm_plus.retrieval.retriever import Retriever
+from infllm_plus.index.heads import Queries
+from infllm_plus.index.retriever import Retriever
 
 _ATTENDING_TOKENS = 8
 _SURELY_QUESTION = 16  # The last tokens, whose median attention is taken as the question's.

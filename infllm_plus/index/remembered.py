@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import constants
 
-from infllm_plus.retrieval.heads import Head
+from infllm_plus.index.heads import Head
 
 FORMAT_VERSION = 1  # A change to calibration raises it too.
 

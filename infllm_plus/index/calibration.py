@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from infllm_plus.index.heads import NULL_QUERIES, Head, HeadGrade, context_queries, word_queries
+from infllm_plus.index.retriever import Retriever
 from infllm_plus.ops import lowbit, reference
 from infllm_plus.ops.partial import Band, Scoring, with_sinks
 from infllm_plus.ops.rope import Rope
-from infllm_plus.retrieval.heads import NULL_QUERIES, Head, HeadGrade, context_queries, word_queries
-from infllm_plus.retrieval.retriever import Retriever
 
 _TEXTS = 8
 TEXT_TOKENS = 256
