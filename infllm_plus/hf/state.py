@@ -14,6 +14,7 @@ from infllm_plus.index.boundaries import BoundaryBetween
 from infllm_plus.index.heads import Queries
 from infllm_plus.memory.allocation import Tally
 from infllm_plus.methods.setup import Setup
+from infllm_plus.methods.step import Marks
 
 Padding = tuple[range, ...]  # The columns of a row that hold no token.
 
@@ -62,6 +63,7 @@ class BatchState:
     largest_chunk: int | None = None  # Since a larger one ran out of memory.
     is_whole: bool = True
     boundary: BoundaryBetween | None = None
+    marks: Marks = Marks()
     announced: int | None = None  # Tokens that a reader in several calls has yet to send after this one.
 
     @property

@@ -27,6 +27,21 @@ class Phase(Enum):
     DECODE = auto()
 
 
+class Marks(NamedTuple):
+    """Where the parts of a chat lie among a sequence's tokens. The ranges hold no token of the chat template.
+
+    The first `opening_end` tokens are the template's opening, with the system prompt and the tools. `reread` keeps
+    all of them in view. If there is an `opening`, it shows those ids in their place, so that a text which was read
+    under one system prompt can be asked about under another.
+    """
+
+    question: range = range(0)  # The last message: the user's own words, or a tool's result.
+    previous_message: range = range(0)  # The user's message before that.
+    previous_answer: range = range(0)  # The model's answer to that message, without its reasoning.
+    opening_end: int = 0
+    opening: tuple[int, ...] | None = None
+
+
 @dataclass(frozen=True)
 class Call:
     """What a sequence is to take in: a prompt from position `start` on, and then decoded tokens up to `stop`.
@@ -50,6 +65,7 @@ class Call:
     wanted_from: int | None = None  # The caller needs the hidden states from this position on.
     is_embedded: bool = False  # Its inputs are embeddings, not ids.
     boundary: BoundaryBetween | None = None  # If the caller has a tokenizer.
+    marks: Marks = Marks()  # If the caller built the prompt from messages. A reply's decoding calls have them too.
 
 
 @dataclass
