@@ -11,8 +11,9 @@ from infllm_plus.config import Config
 from infllm_plus.config.scorers import scorer_file
 from infllm_plus.config.versions import PACKAGES, cpu_name, package_versions, source_commit
 from infllm_plus.errors import InputError
+from infllm_plus.formats.settings import upgrade_settings
 
-_SELECTION_SETTINGS = ("calibrated_layers", "best_last", "renew_early", "retrieval_heads")
+_SELECTION_SETTINGS = ("best_last", "renew_early", "retrieval_heads")
 
 
 def describe_environment(model: Any) -> dict[str, Any]:
@@ -69,6 +70,7 @@ def resumed_config(path: Path, stored: dict[str, Any], config: dict[str, Any]) -
     A setting that is newer than the results had its default. Results that lack a selection setting come from a
     release that selected differently. They resume under today's selection, with a warning.
     """
+    stored = upgrade_settings(stored, stored.get("path") or "")
     defaults = {field.name: field.default for field in fields(Config) if field.name in config}
     selection = {key: config[key] for key in _SELECTION_SETTINGS if key in config}
     if not (newer := [key for key in selection if key not in stored]):

@@ -79,13 +79,13 @@ class Document:
             tensors = (file := storage.TensorFile(Path(folder), saved)).map()
         sources = tuple(Source(**source) for source in saved["sources"])
         ids, starts = int_array(tensors.pop("ids")), int_array(tensors.pop("starts"))
-        system, options = saved.get("system"), saved.get("options", {})
-        read_at = datetime.fromisoformat(saved["read_at"]) if saved.get("read_at") else None
+        system, options = saved["system"], saved["options"]
+        read_at = datetime.fromisoformat(saved["read_at"]) if saved["read_at"] else None
         content = Content(saved["text"], sources, ids, starts, system, options, file, read_at)
         state = {name.removeprefix(_CACHE_PREFIX): tensor for name, tensor in tensors.items()}
         cache = MemoryCache.import_state(model, state, saved["cache"]) if saved["cache"] else MemoryCache(model)
         # It keeps its template options, but for those that the config has changed since.
-        then, now = saved.get("configured_options") or {}, dict(require_patch(model).config.chat_template_kwargs or {})
+        then, now = saved["configured_options"] or {}, dict(require_patch(model).config.chat_template_kwargs or {})
         changes = {key: value for key, value in now.items() if (key, value) not in then.items()}
         return with_prompt(cls(model, tokenizer, content, cache), None, changes)
 

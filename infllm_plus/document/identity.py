@@ -33,7 +33,6 @@ _REMEMBERED_SETTINGS = (
     "retrieval_heads",
     "retrieval_layers",
     "read_layers",
-    "calibrated_layers",
     "best_last",
     "renew_every",
     "renew_queries",
@@ -71,14 +70,14 @@ def describe(model: Any, tokenizer: Any, patch: Patch) -> dict[str, Any]:
 def config_of(saved: dict[str, Any]) -> dict[str, Any]:
     """Settings under which a saved document loads again."""
     paths = {"path": saved["model"]["name"], "tokenizer_path": saved["tokenizer"]["name"]}
-    remembered = {name: saved.get("remembered", {}).get(name) for name in _REMEMBERED_SETTINGS}
+    remembered = {name: saved["remembered"].get(name) for name in _REMEMBERED_SETTINGS}
     settings = {key: value for key, value in saved["settings"].items() if key.removeprefix("model.") not in _UNSAVED}
     return {key: value for key, value in (remembered | settings | paths).items() if value not in (None, "")}
 
 
 def check_same(saved: dict[str, Any], current: dict[str, Any], folder: str) -> None:
     """Names are for messages only: a moved checkpoint is the same model, and one retrained in place is not."""
-    then, now = {"kv_dtype": None} | saved["settings"], current["settings"]  # The first saves did not name it.
+    then, now = saved["settings"], current["settings"]
     # Another dtype rounds the weights, so they tell nothing until that is put right.
     parts = ["config", "weights"] if then["dtype"] == now["dtype"] else ["config"]
     if differing := [part for part in parts if saved["model"][part] != current["model"][part]]:

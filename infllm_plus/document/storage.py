@@ -27,8 +27,8 @@ from infllm_plus.errors import CacheError, InputError
 from infllm_plus.files.escaping import printable_name
 from infllm_plus.files.folders import SAVED_FILE, is_saved_document
 from infllm_plus.files.folders import SAVED_MANIFEST as MANIFEST
+from infllm_plus.formats.documents import FORMAT_VERSION, upgrade_manifest
 
-FORMAT_VERSION = 2  # It adds the ids and the index that type reread keeps, and is otherwise as version 1.
 _BUFFER_BYTES = 1 << 22
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -154,7 +154,7 @@ def _replace(folder: Path, tensors: dict[str, torch.Tensor], content: dict[str, 
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """The content given to `save`, checked."""
+    """The content given to `save`, checked against its checksum. An older format's comes in today's form."""
     if not is_saved_document(folder):
         raise InputError(
             f"{printable_name(folder)} is not a saved document: it has no {MANIFEST}. Name a folder written by save."
@@ -174,7 +174,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise _damaged(folder / MANIFEST, f"cannot be read ({error.strerror})") from None
     except (ValueError, KeyError, TypeError):
         raise _damaged(folder / MANIFEST, "is truncated or altered") from None
-    return manifest["content"]
+    return upgrade_manifest(manifest["content"])
 
 
 def json_digest(value: Any) -> str:

@@ -14,6 +14,7 @@ from infllm_plus.engine.heads import find_heads
 from infllm_plus.engine.patch import Patch, patch_of, require_patch
 from infllm_plus.engine.sequence import Sequence
 from infllm_plus.errors import CacheError
+from infllm_plus.formats.documents import upgrade_tensors
 from infllm_plus.hf.state import BatchState, Selection
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.models.decoder import decoder_of
@@ -106,7 +107,7 @@ class MemoryCache(Cache):
         chunk = admit(patch, state.setup, Workload(((tokens, tokens + 1),)))
         if tokens > patch.sizes.span:
             find_heads(patch, state.setup, chunk)
-        sequence.method.load(tensors, tokens, layer_devices(decoder))
+        sequence.method.load(upgrade_tensors(tensors, state.setup), tokens, layer_devices(decoder))
         sequence.length = tokens
         state.sequences, state.padding, state.columns, state.placement = [sequence], [()], tokens, placement_of(decoder)
         return cache
