@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from safetensors.torch import load_file
-from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
@@ -60,18 +60,27 @@ def read_json(path: str, name: str, revision: str | None) -> dict[str, Any]:
     return content
 
 
-def read_weights(path: str, revision: str | None) -> dict[str, Tensor]:
-    """Every weight, memory-mapped. A .bin file goes through torch's weights-only loader, which runs no code."""
+def read_weights(path: str, revision: str | None, lazily: bool = False) -> dict[str, Any]:
+    """Every weight, memory-mapped. A .bin file goes through torch's weights-only loader, which runs no code.
+
+    Mapped pages count as the process's memory until the whole file is closed. So `lazily` gives safetensors' slices
+    instead, each of which reads its weight when transformers' loader comes to it.
+    """
     for name in ("model.safetensors", "pytorch_model.bin"):
         shards = sorted(set(read_json(path, f"{name}.index.json", revision).get("weight_map", {}).values()))
         if not shards and find_file(path, name, revision) is None:
             continue
-        weights: dict[str, Tensor] = {}
+        weights: dict[str, Any] = {}
         for shard in shards or [name]:
             file = find_file(path, shard, revision)
             if file is None:
                 raise FileNotFoundError(f"the shard {shard} is missing")
-            is_safetensors = shard.endswith(".safetensors")
-            weights.update(load_file(file) if is_safetensors else load_state_dict(str(file), weights_only=True))
+            if not shard.endswith(".safetensors"):
+                weights.update(load_state_dict(str(file), weights_only=True))
+            elif lazily:
+                opened = safe_open(file, framework="pt", backend="pread")
+                weights.update({key: opened.get_slice(key) for key in opened.offset_keys()})
+            else:
+                weights.update(load_file(file))
         return weights
     raise FileNotFoundError("there is no model.safetensors or pytorch_model.bin, whole or in shards")

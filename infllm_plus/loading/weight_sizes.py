@@ -12,6 +12,10 @@ from transformers import PreTrainedConfig
 
 from infllm_plus.config import Config
 from infllm_plus.errors import MissingDependencyError
+from infllm_plus.int8.layers import suits, tied_modules
+from infllm_plus.int8.linear import packed_bytes
+from infllm_plus.int8.samples import evenly_spaced
+from infllm_plus.loading.quantization import uses_int8
 from infllm_plus.loading.weights import native_class
 from infllm_plus.models.attention_hook import layer_modules
 from infllm_plus.models.decoder import decoder_of
@@ -59,6 +63,8 @@ def planned_shares(
     layers = [names[module].rpartition(".")[0] + "." for module in layer_modules(decoder_of(model))]
     owners = [number * len(devices) // len(layers) for number in range(len(layers))]
     packing, weights = packing_of(hf_config, config), Counter[int]()
+    if config.quantization == "8bit" and devices[0].type == "cpu":
+        packing, weights[0] = None, _int8_change(model, dtype) if uses_int8(config) else 0
     for name, weight in model.named_parameters():
         module = model.get_submodule(name.rpartition(".")[0])
         layer = next((number for number, prefix in enumerate(layers) if name.startswith(prefix)), None)
@@ -71,6 +77,16 @@ def planned_shares(
         Share(devices[owner], weights[owner], tuple(layer for layer, own in enumerate(owners) if own == owner))
         for owner in dict.fromkeys(owners)
     )
+
+
+def _int8_change(model: Any, dtype: torch.dtype) -> int:
+    """The bytes that 8 bits on a CPU add, which are negative unless the model is mostly a tied head."""
+    change, tied = 0, tied_modules(model)
+    for name, layer in model.named_modules():
+        if suits(name, layer):
+            dropped = 0 if name in tied else layer.weight.numel() - evenly_spaced(layer.weight).numel()
+            change += packed_bytes(layer) - dropped * dtype.itemsize
+    return change
 
 
 def _is_split(name: str, model: Any) -> bool:

@@ -21,6 +21,7 @@ from infllm_plus.config import Config
 from infllm_plus.errors import InfLLMError, MemoryBudgetError, MissingDependencyError, UnsupportedModelError
 from infllm_plus.loading.checkpoint import Checkpoint
 from infllm_plus.loading.files import read_json, read_weights
+from infllm_plus.loading.int8 import Int8Config
 from infllm_plus.loading.legacy.alibi import AlibiLlamaConfig, refuse_to_run_unpatched
 from infllm_plus.loading.legacy.weights import native_weights
 from infllm_plus.loading.placement import choose_device_map, choose_dtype
@@ -41,7 +42,7 @@ def load_weights(checkpoint: Checkpoint, config: Config) -> PreTrainedModel:
         with tensor_parallel_options(model_class, config) as splitting:
             model = _from_pretrained(model_class, checkpoint, **options, **splitting)
     else:
-        model = _load_with_offload(model_class, checkpoint, **options, device_map=choose_device_map(config))
+        model = _load_with_offload(model_class, checkpoint, **{"device_map": choose_device_map(config), **options})
     keep_stored_layout(model)
     model.name_or_path = model.config.name_or_path = checkpoint.path
     note_revision(model, checkpoint.revision)
@@ -96,6 +97,9 @@ def _from_pretrained(model_class: Any, checkpoint: Checkpoint, **options: Any) -
             options["state_dict"] = native_weights(
                 read_weights(path, checkpoint.revision), layout, checkpoint.hf_config
             )
+        elif isinstance(options.get("quantization_config"), Int8Config) and not checkpoint.runs_remote_code:
+            options["state_dict"] = read_weights(path, checkpoint.revision, lazily=True)
+        if "state_dict" in options:
             options["generation_config"] = GenerationConfig.from_dict(generation) if generation else None
         model, report = model_class.from_pretrained(
             None if "state_dict" in options else path,

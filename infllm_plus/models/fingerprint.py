@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-SAMPLES_PER_WEIGHT = 1024
+from infllm_plus.int8.samples import evenly_spaced
 
 
 def weight_samples(model: nn.Module) -> Iterator[bytes]:
@@ -14,9 +14,7 @@ def weight_samples(model: nn.Module) -> Iterator[bytes]:
         yield f"{name}{tuple(weight.shape)}".encode()
         held = _offloaded_weight(model, name) if weight.is_meta else getattr(weight, "_local_tensor", weight)
         if not held.is_meta:
-            values = held.data.reshape(-1)
-            stride = values.numel() // SAMPLES_PER_WEIGHT | 1  # Odd, so as not to walk down one column.
-            yield values[::stride].to("cpu", torch.float32).numpy().astype("<f4").tobytes()
+            yield evenly_spaced(held.data).to("cpu", torch.float32).numpy().astype("<f4").tobytes()
 
 
 def _offloaded_weight(model: nn.Module, name: str) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from infllm_plus.int8.linear import Int8Linear, packed_bytes
 from infllm_plus.methods.layer import HeadShape
 from infllm_plus.models import families
 from infllm_plus.models.decoder import decoder_of
@@ -19,6 +20,7 @@ def loaded_shape(model: PreTrainedModel) -> Shape:
     decoder, weights = decoder_of(model), Counter[torch.device]()
     for tensor in (*model.parameters(), *model.buffers()):
         weights[tensor.device] += _held_bytes(tensor)
+    weights[torch.device("cpu")] += sum(packed_bytes(part) for part in model.modules() if isinstance(part, Int8Linear))
     devices = layer_devices(decoder)
     shares = tuple(
         Share(device, weights[device], tuple(layer for layer, own in enumerate(devices) if own == device))

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from infllm_plus import ConfigError, MissingDependencyError, load_model
+from infllm_plus.int8.linear import Int8Linear
 from infllm_plus.loading import load_unpatched
 from tests.support.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
 
@@ -44,7 +45,9 @@ def assert_generates_past_the_window(model):
 
 
 @pytest.mark.parametrize(("bits", "layer_class"), [("4bit", "Linear4bit"), ("8bit", "Linear8bitLt")])
-def test_bitsandbytes_equals_the_unpatched_quantised_model(saved, bits, layer_class, tmp_path):
+def test_bitsandbytes_equals_the_unpatched_quantised_model(saved, bits, layer_class, tmp_path, monkeypatch):
+    # In 8 bits, only a card gets bitsandbytes.
+    monkeypatch.setattr("infllm_plus.loading.quantization.choose_devices", lambda config: [torch.device("cuda")])
     settings = {"path": str(saved[1]), "dtype": "float32", "device_map": "cpu"}
     model, tokenizer = load_model(settings, **TINY, quantization=bits)
     assert type(model.model.layers[0].self_attn.q_proj).__name__ == layer_class
@@ -76,7 +79,7 @@ def test_packed_projections_are_split_and_then_quantised(family, tmp_path):
     tiny_tokenizer().save_pretrained(tmp_path)
     settings = {"path": str(tmp_path), "dtype": "float32", "device_map": "cpu"}
     model, _ = load_model(settings, quantization="8bit")
-    assert model.model.layers[0].self_attn.k_proj.weight.dtype == torch.int8
+    assert isinstance(model.model.layers[0].self_attn.k_proj, Int8Linear)
     assert relative_error(model, load_model(settings)[0], random_ids(30) % 97) < 0.2
 
 
