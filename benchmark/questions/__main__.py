@@ -11,7 +11,6 @@ from benchmark.questions.journal import Journal
 from benchmark.questions.tables import cost_table, score_table
 from benchmark.replies import add_reasoning_option, reasoning_note
 from benchmark.setups import add_setup_options, build_setups, names_from, token_counts
-from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.config.counts import at_least
 from infllm_plus.config.sources import DEFAULT_CONFIG, load_config
 from infllm_plus.errors import ConfigError, InputError
@@ -68,7 +67,6 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--report_only", action="store_true", help="tabulate what the output folder holds")
     add_reasoning_option(parser)
-    keep_abbreviations(parser, "--max_reasoning_tokens")
     options = parser.parse_intermixed_args(argv)
     if options.report_only:
         return options

@@ -9,7 +9,6 @@ from benchmark.recall.journal import Journal
 from benchmark.recall.tasks import MAX_QUESTIONS_PER_TEXT, PERPLEXITY, PLAIN_TASKS, PROMPT_TASKS, TASKS
 from benchmark.replies import add_reasoning_option
 from benchmark.setups import TYPES, Setup, add_common_options, build_setups, names_from
-from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.config.counts import at_least
 from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import InputError
@@ -56,7 +55,6 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--by_position", action="store_true", help="also report time and memory for each tenth of the reading")
     add("--report_only", action="store_true", help="tabulate and plot what the output folder holds")
     add_reasoning_option(parser)
-    keep_abbreviations(parser, "--by_position", "--max_reasoning_tokens")
     options = parser.parse_intermixed_args(argv)
     options.tasks = [
         task for task in tasks if task in options.tasks or ("all" in options.tasks and task in PLAIN_TASKS)

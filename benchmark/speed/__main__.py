@@ -25,7 +25,6 @@ from benchmark.speed.race import race
 from benchmark.speed.report import outcome, tables
 from benchmark.speed.shapes import SHAPES
 from infllm_plus.config import load_config
-from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.config.counts import at_least
 from infllm_plus.config.sources import DEFAULT_CONFIG
 from infllm_plus.errors import InfLLMError, InputError
@@ -107,8 +106,6 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--timeout", type=at_least(1), help="seconds after which a contender fails, its loading included")
     add("--time_limit", type=at_least(1), help="seconds for all contenders together")
     add("--serving", action="store_true", help="time the server instead: a second question, and eight clients at once")
-    keep_abbreviations(parser, "--short_floor", "--no_plot", "--decode_seconds", "--timeout", "--time_limit")
-    keep_abbreviations(parser, "--serving")
     return parser.parse_intermixed_args(argv)
 
 

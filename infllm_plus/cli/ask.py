@@ -4,11 +4,10 @@ import argparse
 from functools import partial
 from typing import Any
 
-from infllm_plus.cli.opening import NEWER_OPTIONS, add_document_options, open_document
+from infllm_plus.cli.opening import add_document_options, open_document
 from infllm_plus.cli.options import add_output_options, check_output_options
 from infllm_plus.cli.printing import print_answer, print_ending, print_json, print_passages, print_piece, printers
 from infllm_plus.cli.sampling import add_sampling_options, sampling_from, seed_sampling
-from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.errors import InputError
 from infllm_plus.files.reading import STANDARD_INPUT, check_question, standard_input
 
@@ -21,8 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--answer-prefix", default="", metavar="TEXT", help="words that the answer must start with")
     add_output_options(parser, passages=3)
     add_sampling_options(parser, max_new_tokens=256)
-    keep_abbreviations(parser, "--seed")
-    keep_abbreviations(parser, *NEWER_OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from infllm_plus.cli.haystack import add_haystack_options, haystack_from
 from infllm_plus.cli.options import add_model_options, config_from, positive_integer
-from infllm_plus.config.calibrated import short_name
 from infllm_plus.errors import InputError
 from infllm_plus.question_sets.facts import first_tokens
 from infllm_plus.question_sets.forms import Entry, read_entries
@@ -89,5 +88,3 @@ def _print_layers(model: Any, tokenizer: Any, haystack: str, arguments: argparse
         print(f"#   layer {layer:3}  {scores[layer]:.2f}")
     best = sorted(ranked[: arguments.layers or _LAYERS])
     print(f"retrieval_layers: {best}")
-    print("# Or, in a config that serves several models:")
-    print(f"# calibrated_layers: {json.dumps({short_name(model.name_or_path): best}, ensure_ascii=False)}")

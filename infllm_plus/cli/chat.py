@@ -6,11 +6,10 @@ import traceback
 
 from infllm_plus.cli.conversation import Conversation
 from infllm_plus.cli.keyboard import Entry, interrupts_only_when, next_entry, piped_lines, typed_lines
-from infllm_plus.cli.opening import NEWER_OPTIONS, add_document_options, open_document
+from infllm_plus.cli.opening import add_document_options, open_document
 from infllm_plus.cli.options import add_output_options, check_output_options
 from infllm_plus.cli.printing import print_note
 from infllm_plus.cli.sampling import add_sampling_options, sampling_from, seed_sampling
-from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.errors import InfLLMError, InputError
 from infllm_plus.files.reading import STANDARD_INPUT, standard_input
 
@@ -21,7 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_document_options(parser)
     add_output_options(parser, passages=0)
     add_sampling_options(parser, max_new_tokens=1024)
-    keep_abbreviations(parser, *NEWER_OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -17,9 +17,6 @@ if TYPE_CHECKING:
     from infllm_plus.document import Document
 
 
-NEWER_OPTIONS = ("--raw", "--include", "--exclude", "--no-ignore")
-
-
 def add_document_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "files", nargs="*", metavar="FILE", help="files and folders, after any saved document; - is standard input"

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from infllm_plus.cli.options import positive_integer
-from infllm_plus.config.abbreviations import keep_abbreviations
 from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.errors import InputError
 
@@ -27,7 +26,6 @@ def add_sampling_options(parser: argparse.ArgumentParser, max_new_tokens: int) -
     group.add_argument("--top-k", type=positive_integer, metavar="N", help="sample from the N likeliest tokens")
     group.add_argument("--repetition-penalty", type=_between(0.01, 100), metavar="X", help="1 is none")
     group.add_argument("--seed", type=int, help="makes sampling repeatable")
-    keep_abbreviations(parser, "--max-reasoning-tokens")
 
 
 def sampling_from(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -17,6 +17,7 @@ ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | 
 DEFAULT_CONFIG = "smollm2"  # Of the commands, when neither a config nor a model is named.
 
 _ANNOTATIONS = {field.name: field.type for field in fields(Config)}
+_REMOVED = {"calibrated_layers": "Set retrieval_layers to this model's layers, or leave it out to have heads found."}
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -114,6 +115,8 @@ def _known_key(name: str) -> str:
     key = name.removeprefix("model.")
     if key in _ANNOTATIONS:
         return key
+    if key in _REMOVED:
+        raise ConfigError(f"The setting {key} was removed. {_REMOVED[key]}")
     nearest = get_close_matches(key.lower(), [*_ANNOTATIONS, "model"], n=1)
     remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"The settings are: {', '.join(_ANNOTATIONS)}."
     raise ConfigError(f"Unknown setting {name[:80]!r}. {remedy}")

@@ -11,7 +11,6 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BeforeValidator, Field, FiniteFloat, TypeAdapter, ValidationError, WrapValidator
 
 from infllm_plus.config.amounts import as_bytes, as_fraction
-from infllm_plus.config.calibrated import as_pairs
 from infllm_plus.config.counts import MULTIPLIERS
 from infllm_plus.config.heads import head_names
 from infllm_plus.config.template_options import as_template_options
@@ -113,10 +112,6 @@ Bytes = Annotated[int, _kind("a positive size with its unit, such as 24GiB or 50
 Fraction = Annotated[float, _kind("a fraction above 0 and up to 1", as_fraction)]
 Layers = Annotated[
     tuple[Whole, ...], _kind("a list of whole numbers, such as [20, 21, -1]", _items), Field(min_length=1)
-]
-CalibratedLayers = Annotated[
-    tuple[tuple[Text, Layers], ...],
-    _kind("different model names, each with its layers, such as {my-model: [3, 10]}", as_pairs),
 ]
 Heads = Annotated[tuple[str, ...], BeforeValidator(head_names)]
 Options = Annotated[Any, _kind("names with values, such as {enable_thinking: false}", as_template_options)]

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from infllm_plus.config import Config, Sizes, derive_sizes
-from infllm_plus.config.calibrated import layers_for
 from infllm_plus.config.heads import layer_and_head
 from infllm_plus.config.types import TYPES
 from infllm_plus.errors import ConfigError, UnsupportedModelError
@@ -161,16 +160,14 @@ def _check_own_attention(hf_config: Any, config: Config, sizes: Sizes, changes_a
 
 
 def _named_layers(hf_config: Any, config: Config, retrieving: list[int]) -> list[int]:
-    named = config.retrieval_layers or layers_for(config.calibrated_layers, str(hf_config.name_or_path)) or ()
+    named = config.retrieval_layers or ()
     layers = {number + hf_config.num_hidden_layers if number < 0 else number for number in named}
-    if layers <= set(retrieving):
-        return sorted(layers)
-    misfit = f"{list(named)}, but the layers of this model that attend globally are {retrieving}."
-    if config.retrieval_layers:
-        raise ConfigError(f"retrieval_layers is {misfit} Choose among those, or leave the key out.")
-    # It only shares a name with the calibrated model, as a pruned copy does.
-    warnings.warn(f"calibrated_layers gives {misfit} They are not used: remove the entry.", stacklevel=6)
-    return []
+    if not layers <= set(retrieving):
+        raise ConfigError(
+            f"retrieval_layers is {list(named)}, but the layers of this model that attend globally are {retrieving}. "
+            "Choose among those, or leave the key out."
+        )
+    return sorted(layers)
 
 
 def _layer_of_head(name: str, hf_config: Any, retrieving: list[int], allowed: list[int] | None) -> int:

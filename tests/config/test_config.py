@@ -33,10 +33,8 @@ def test_every_source_gives_the_same_settings_and_is_left_alone(source):
 
 
 def test_an_omegaconf_node_may_hold_lists_and_mappings():
-    settings = {"retrieval_layers": [1, -1], "calibrated_layers": {"mine": [2]}}
-    assert load_config(OmegaConf.create(settings)) == Config(
-        retrieval_layers=(1, -1), calibrated_layers=(("mine", (2,)),)
-    )
+    settings = {"retrieval_layers": [1, -1], "chat_template_kwargs": {"tone": "dry"}}
+    assert load_config(OmegaConf.create(settings)) == Config(**settings)
 
 
 def test_a_config_is_frozen_and_survives_json():
@@ -119,7 +117,8 @@ def test_a_wrong_value_is_refused(build, settings, message):
         ({"n_locl": 8}, "Did you mean 'n_local'"),
         ({"model": {"top_k": 8}}, "Did you mean 'topk'"),
         ({"modle": {"topk": 8}}, "Did you mean 'model'"),
-        ({"zzz": 8}, "The settings are: type, n_init"),
+        ({"zzz": 8}, "The settings are: type, span, n_init"),
+        ({"model": {"calibrated_layers": {"mine": [2]}}}, "calibrated_layers was removed. Set retrieval_layers"),
         ({"model": "Qwen/Qwen2.5-7B"}, "belongs in the setting `path`"),
         ({"model": {"topk": 1}, "topk": 2}, "topk is set both"),
         (OmegaConf.create({"topk": "???"}), "topk has no value"),
@@ -165,7 +164,13 @@ def test_command_line_overrides():
 
 @pytest.mark.parametrize(
     ("argument", "message"),
-    [("topk", "key=value"), ("topk=", "key=value"), ("model.topkk=1", "'topk'"), ("topk=x", "whole number")],
+    [
+        ("topk", "key=value"),
+        ("topk=", "key=value"),
+        ("model.topkk=1", "'topk'"),
+        ("topk=x", "whole number"),
+        ("calibrated_layers={a:[1]}", "was removed. Set retrieval_layers"),
+    ],
 )
 def test_a_wrong_override_is_refused(argument, message):
     with pytest.raises(ConfigError, match=message):

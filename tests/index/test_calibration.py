@@ -2,7 +2,7 @@ import pytest
 import torch
 import yaml
 
-from infllm_plus import ConfigError, InputError, load_config, patch_model
+from infllm_plus import InputError, load_config, patch_model
 from infllm_plus.calibration import score_layers
 from infllm_plus.cli import main
 from infllm_plus.hf.patch import patch_of
@@ -44,35 +44,10 @@ def test_the_command_prints_a_config(tmp_path, capsys):
     printed = capsys.readouterr().out
     layers = load_config(yaml.safe_load(printed)).retrieval_layers
     assert layers in ((0,), (1,))
-    by_name = load_config(yaml.safe_load(printed.splitlines()[-1].removeprefix("# ")))
-    assert by_name.calibrated_layers == ((folder.name, layers),)
 
 
-def searched(name, **settings):
+def test_retrieval_layers_confine_the_heads_in_a_model_and_in_its_plan():
     model = tiny_model(num_hidden_layers=4)
-    model.config.name_or_path = name
-    patch = patch_of(patch_model(model, TINY, calibrated_layers={"Tiny-A": [0, -2], "me/deep": [9]}, **settings))
-    planned = describe_setup(model.config, patch.config).retriever.layers
-    assert planned == patch.setup.retriever.layers
-    return planned
-
-
-def test_calibrated_layers_confine_the_heads_only_in_the_model_that_they_name():
-    assert searched("someone/tiny-a") == searched("/models/Tiny-A/") == [0, 2]
-    assert searched("someone/Tiny-A-tuned") == searched("") == searched("Tiny-A/other") == [0, 1, 2]
-    assert searched("Tiny-A", retrieval_layers=[1]) == [1]
-    with pytest.warns(UserWarning, match=r"calibrated_layers gives \[9\]"):
-        assert searched("deep") == [0, 1, 2]
-
-
-@pytest.mark.parametrize(
-    "written", [{"a": [1, 2], "b": 3}, [["a", [1, 2]], ["b", [3]]], '{"a": [1, 2], b: [3]}', "a:[1,2],b:[3]"]
-)
-def test_calibrated_layers_are_read_from_a_mapping_json_or_a_command_line(written):
-    assert load_config(calibrated_layers=written).calibrated_layers == (("a", (1, 2)), ("b", (3,)))
-
-
-@pytest.mark.parametrize("written", [[2, 7], "2,7", 3, {"a": []}, {"a": None}, {"a": [1], "x/A": [2]}, "a: [1] b"])
-def test_malformed_calibrated_layers_are_refused(written):
-    with pytest.raises(ConfigError, match="calibrated_layers must be different model names"):
-        load_config(calibrated_layers=written)
+    for named, searched in [(None, [0, 1, 2]), ([0, -2], [0, 2])]:
+        patch = patch_of(patch_model(model, TINY, retrieval_layers=named))
+        assert describe_setup(model.config, patch.config).retriever.layers == patch.setup.retriever.layers == searched
