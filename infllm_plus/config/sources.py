@@ -29,7 +29,7 @@ def load_config(source: ConfigSource = None, **overrides: Any) -> Config:
     """
     changes = _flatten(overrides)
     try:
-        config = Config(**_read(source) | changes)
+        config = Config(**_merged(source, changes))
         if config.span:
             derive_sizes(config, config.span)  # Refuses a contradiction now, before any model is opened.
         return config
@@ -58,22 +58,21 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def _read(source: ConfigSource) -> dict[str, Any]:
-    if source is None:
-        return {}
-    if isinstance(source, Config):
-        return vars(source)  # asdict would copy a scorer, and the state that it keeps.
+def _merged(source: ConfigSource, changes: dict[str, Any]) -> dict[str, Any]:
+    """Only a file has references to resolve. The other sources hold finished values, and need no OmegaConf."""
+    if source is None or isinstance(source, Config):
+        return vars(source or Config()) | changes  # asdict would copy a scorer, and the state that it keeps.
     if isinstance(source, str | os.PathLike):
-        from infllm_plus.config.yaml_file import read_yaml, resolve_references
+        from infllm_plus.config.yaml_file import read_yaml, resolve  # OmegaConf takes 0.1 s to import.
 
-        return resolve_references(_flatten(read_yaml(_locate(os.fspath(source)))))
+        return resolve(_flatten(read_yaml(_locate(os.fspath(source)))), changes)
     if not isinstance(source, Mapping):
         raise ConfigError(
             f"Cannot take settings from a {type(source).__name__}. "
             "Pass a YAML path, a shipped config's name, a mapping or a Config."
         )
     try:
-        return _flatten(source)
+        return _flatten(source) | changes
     except Exception as error:
         if not hasattr(error, "full_key"):  # An OmegaConf node resolves each value as it is read.
             raise
@@ -96,6 +95,7 @@ def _locate(name: str) -> Path:
 
 
 def _flatten(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """InfLLM's files keep most keys in a section: `{"model": {"topk": 8}, "max_len": 9}` loses that level."""
     section = settings.get("model")
     if not isinstance(section, Mapping | None):
         raise ConfigError(

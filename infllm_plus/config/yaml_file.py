@@ -1,70 +1,86 @@
-"""Read a YAML file as people save it. Values stay text, which each setting reads as it does on a command line."""
+"""YAML files, which OmegaConf reads, merges and resolves. A file may come from anyone, so it is screened first."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from infllm_plus.errors import ConfigError
 from infllm_plus.files.encodings import marked_encoding
 
 LARGEST_FILE_BYTES = 64 * 1024
+_MOST_COPIES = 12  # Copies of copies multiply: 12 can repeat a value 256 times, and 60 a trillion times.
+_DEEPEST = 8
+_OPENING = (
+    yaml.BlockMappingStartToken,
+    yaml.BlockSequenceStartToken,
+    yaml.FlowMappingStartToken,
+    yaml.FlowSequenceStartToken,
+)
+_CLOSING = (yaml.BlockEndToken, yaml.FlowMappingEndToken, yaml.FlowSequenceEndToken)
 
 
-class _Loader(yaml.BaseLoader):
-    """YAML's own types would make 52 of the size 064, and 13.1 of the head 13.10."""
-
-    def fetch_flow_collection_start(self, token: Any) -> None:
-        if self.flow_level > 8:  # The time for each token grows with the brackets that are open.
-            raise RecursionError
-        super().fetch_flow_collection_start(token)
-
-    def construct_scalar(self, node: Any) -> Any:
-        return None if node.style is None and node.value in ("", "~", "null", "Null", "NULL") else node.value
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        mapping = super().construct_mapping(node, deep)
-        lines: dict[str, int] = {}
-        for key, _ in node.value:
-            line = key.start_mark.line + 1
-            if key.value in lines:
-                raise ConfigError(f"duplicate key {key.value!r} on lines {lines[key.value]} and {line}. Remove one.")
-            lines[key.value] = line
-        return mapping
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[Any, Any]:
+    """The file's keys and values, with references such as `${model.topk}` still in them."""
+    text = _read_text(path)
     try:
-        settings = yaml.load(_read_text(path), _Loader)
-    except RecursionError:
-        raise ConfigError("the values are nested too deeply. Put settings at the top level or under `model`.") from None
-    except yaml.YAMLError as error:
+        settings = OmegaConf.to_container(OmegaConf.create(_screened(text), max_yaml_expanded_nodes=2000))
+    except ConfigError:
+        raise
+    except Exception as error:  # A tag, as in `!!int many`, fails with any error that Python's conversion has.
         cause = str(error).replace('"<unicode string>", ', "")
         raise ConfigError(f"not valid YAML. Check its indentation, tabs, colons and quotes:\n{cause}") from None
-    if settings is None:
-        raise ConfigError("the file holds no settings. Add some, or pass no config to take the defaults.")
-    if not isinstance(settings, dict):
-        raise ConfigError("expected lines of `key: value`, with a space after each colon.")
-    _check_expansion(settings)
+    if not (settings and isinstance(settings, dict)) or any(":" in str(key) for key in settings):
+        raise ConfigError("the file holds no settings. Write lines of `key: value`, with a space after each colon.")
     return settings
 
 
-def resolve_references(settings: dict[str, Any]) -> dict[str, Any]:
-    """`${model.topk}` copies a setting and `???` marks a gap, as in the InfLLM authors' OmegaConf files."""
+def resolve(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's flattened settings with `overrides` merged in, so that `${model.topk}` follows an overridden `topk`."""
+    # With the section `model` flattened, ${model.topk}, ${.topk} and ${topk} are one.
+    flat = {key: _replaced(r"\$\{\.*(?:model\.)?", "${", value) for key, value in settings.items()}
+    # A reference sees an override as text, in which ${ is escaped: what the caller passed is never a template.
+    texts = {key: _replaced(r"(\\*)\$\{", r"\1\1\\${", value and str(value)) for key, value in overrides.items()}
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.merge(flat, texts), resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key} has no value. Set it. OmegaConf says: {error}") from None
+    if len(repr([resolved[key] for key in settings if key not in overrides])) > LARGEST_FILE_BYTES:
+        raise ConfigError(f"the file expands to over {LARGEST_FILE_BYTES // 1024} KiB. Write it without copies.")
+    return {**resolved, **overrides}
 
-    def resolved(*keys: str) -> Any:
-        value = settings[keys[-1]]
-        if not isinstance(value, str) or not ("${" in value or value == "???"):
-            return value
-        if (match := re.fullmatch(r"\$\{(?:\w*\.)*(\w+)\}", value)) and match[1] in settings.keys() - keys:
-            return resolved(*keys, match[1])
-        raise ConfigError(
-            f"{keys[-1]} has no value: {value[:80]!r} names no other setting, as ${{model.topk}} would, and "
-            "a config never reads the environment. Write the value out."
-        )
 
-    return {key: resolved(key) for key in settings}
+def _replaced(pattern: str, replacement: str, value: Any) -> Any:
+    return re.sub(pattern, replacement, value) if isinstance(value, str) else value
+
+
+def _screened(text: str) -> str:
+    """`text` with its numbers in quotes, since YAML would make 13.1 of the head 13.10, and 52 of the size 064.
+
+    It also refuses what OmegaConf would obey at any cost: resolvers such as `oc.env`, deep nesting and many copies.
+    """
+    pieces, copied, depth, copies = [], 0, 0, 0
+    for token in yaml.scan(text):
+        value = token.value if isinstance(token, yaml.ScalarToken) else ""
+        depth += isinstance(token, _OPENING) - isinstance(token, _CLOSING)
+        copies += isinstance(token, yaml.AliasToken) + value.count("${")
+        if depth > _DEEPEST:
+            raise ConfigError("the values are nested too deeply. Put settings at the top level or under `model`.")
+        if copies > _MOST_COPIES:
+            raise ConfigError(f"the file has over {_MOST_COPIES} aliases and references. Write some values out.")
+        if re.search(r"\$\{(?![\w.]+\})", value):
+            raise ConfigError(
+                f"{value[:80]!r} names no other setting, as ${{model.topk}} would, and a config never reads the "
+                "environment. Write the value out."
+            )
+        if re.fullmatch(r"[-+.]?[0-9][\w.:+-]*", value) and token.plain:
+            pieces.append(f'{text[copied : token.start_mark.index]}"{value}"')
+            copied = token.end_mark.index
+    return "".join(pieces) + text[copied:]
 
 
 def _read_text(path: Path) -> str:
@@ -84,13 +100,3 @@ def _read_text(path: Path) -> str:
         raise ConfigError("the file is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
     # Text copied from a web page has no-break spaces before keys and values, which YAML takes for letters.
     return re.sub(r"(^|[:\r\n\ufeff])[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
-
-
-def _check_expansion(settings: dict[str, Any]) -> None:
-    """An alias costs nothing to load, and as much as a copy to whatever reads it."""
-    values: list[Any] = [settings]
-    size = 0
-    for value in values:
-        values += [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
-        if (size := size + len(value or "")) > LARGEST_FILE_BYTES:
-            raise ConfigError(f"the file expands to over {LARGEST_FILE_BYTES // 1024} KiB. Write it without aliases.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 import pytest
+from omegaconf import OmegaConf
 
 from infllm_plus.config import Config, derive_sizes, load_config
 from infllm_plus.errors import ConfigError
@@ -33,6 +34,7 @@ chunk_size: 8_192
 conv_type: qwen"""
 TRAINED_WINDOWS = {"mpt-7b": 2048, "baichuan-7b": 4096, "internlm2.5-7b-1m": 262144}  # The rest: 8,192 or more.
 ALIAS_CHAIN = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+REFERENCE_CHAIN = "chat_template_kwargs:\n  a0: x\n" + "".join(f"  a{n + 1}: ${{.a{n}}}${{.a{n}}}\n" for n in range(40))
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -75,9 +77,34 @@ def test_values_mean_what_they_do_on_a_command_line(tmp_path):
     assert load_config(path) == Config(**names, **numbers)
 
 
+def test_a_head_keeps_its_last_zero_and_a_revision_its_digits(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text("\ufeffpath: 模型🐋\nretrieval_heads: [13.10, 2.0]\nrevision: 0012e45\n", encoding="utf-8")
+    assert load_config(path) == Config(path="模型🐋", retrieval_heads=["13.10", "2.0"], revision="0012e45")
+
+
+def test_overrides_are_merged_before_references_are_resolved(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text(
+        "model:\n  path: ???\n  topk: 4\n  max_cached_block: ${model.topk}\n  retrieval_layers: [1]\n"
+        "spill_dir: spill/${model.path}\nchat_template_kwargs: {effort: 2}\n"
+    )
+    given = {"topk": 9, "retrieval_layers": range(2), "chat_template_kwargs": {"a": "${topk}"}, "block_scorer": print}
+    for name in ["mine", "${oc.env:HOME}", "a\\${b"]:  # What the caller passes stays as it is.
+        assert load_config(path, path=name, **given) == Config(
+            path=name, max_cached_block=9, spill_dir=f"spill/{name}", **given
+        )
+    assert load_config(path, path="mine", topk=None).max_cached_block is None
+
+
+def test_an_omegaconf_node_and_its_file_give_the_same_settings(tmp_path):
+    (path := tmp_path / "experiment.yaml").write_text(EXPERIMENT, encoding="utf-8")
+    assert load_config(path) == load_config(OmegaConf.load(path))
+
+
 BAD_FILES = [
     (b"model:\n\ttopk: 8\n", r"tabs.*line 2, column 1"),
-    (b"model:\n  topk: 8\n  topk: 9\n", "duplicate key 'topk' on lines 2 and 3"),
+    (b"model:\n  topk: 8\n  topk: 9\n", "duplicate key topk.*line 3"),
     (b"topk: [8\nn_init: 4\n", "not valid YAML.*line 2"),
     (b"topk: 8\n---\ntopk: 9\n", "single document"),
     (b"topk:8\n", "a space after each colon"),
@@ -85,13 +112,15 @@ BAD_FILES = [
     (b"? [a]\n: 1\n", "unhashable key"),
     (b"# nothing\n", "holds no settings"),
     (b"n_init: 1:30\n", "n_init must be a whole number"),
-    (b"topk: !!int many\n", "topk must be a whole number"),
-    (b"topk: !!python/object/apply:int [1]\n", "topk must be a whole number"),
+    (b"topk: !!int many\n", "not valid YAML.*many"),
+    (b"topk: !!python/object/apply:int [1]\n", "could not determine a constructor"),
     (b"topk: \x07\n", "unacceptable character"),
     (b"path: ???\n", "path has no value"),
-    (b"topk: ${n_init}\nn_init: ${topk}\n", "n_init has no value"),
+    (b"topk: ${n_init}\nn_init: ${topk}\n", "topk has no value.*Recursive"),
     (b"path: ${oc.env:HOME}\n", "never reads the environment"),
     (b'path: "\\x24{oc.env:HOME}"\n', "never reads the environment"),
+    (b"path: a/${${spill_dir}:HOME}\nspill_dir: oc.env\n", "never reads the environment"),
+    (b"chat_template_kwargs: {a: ['${oc.env:HOME}']}\n", "never reads the environment"),
     (b"path: ${HOME}\n", "path has no value"),
     (b"topk: ${topk}\n", "topk has no value"),
     (b"topk: 8\n# caf\xe9\n", "line 2 is in an unknown encoding"),
@@ -101,8 +130,9 @@ BAD_FILES = [
     (b"topk:\n" + b"- " * 9000, "nested too deeply"),
     (b"topk: &loop [*loop]\n", "recursive"),
     (b"path: &a " + b"1," * 9000 + b"\nretrieval_layers: [" + b"*a," * 9 + b"]", "expands to over"),
-    (b"topk: 1\nretrieval_layers: ['${topk}', '${topk}']\n", "must be a list of whole numbers"),
-    (ALIAS_CHAIN.encode(), "expands to over"),
+    (b"path: " + b"a" * 9000 + b"\nspill_dir: " + b"${path}" * 9, "expands to over"),
+    (ALIAS_CHAIN.encode(), "over 12 aliases and references"),
+    (REFERENCE_CHAIN.encode(), "over 12 aliases and references"),
 ]
 
 
@@ -149,9 +179,9 @@ def test_the_manual_gives_every_key_with_its_default_and_choices():
     assert choices_in(Config.__annotations__["truncation"]) == ["suffix", "middle"]
 
 
-def test_settings_load_without_torch_or_omegaconf():
+def test_settings_load_without_torch_and_only_a_file_needs_omegaconf():
     use = (
-        "import sys; from infllm_plus import load_config; "
-        "print(load_config('smollm2').n_local, 'omegaconf' in sys.modules, 'torch' in sys.modules)"
+        "import sys; from infllm_plus import load_config; load_config({'topk': 4}, n_init=8); "
+        "print('omegaconf' in sys.modules, load_config('smollm2').n_local, 'torch' in sys.modules)"
     )
-    assert subprocess.check_output([sys.executable, "-c", use], cwd=ROOT, text=True) == "1024 False False\n"
+    assert subprocess.check_output([sys.executable, "-c", use], cwd=ROOT, text=True) == "False 1024 False\n"
