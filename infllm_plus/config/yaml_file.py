@@ -77,7 +77,7 @@ def _screened(text: str) -> str:
                 f"{value[:80]!r} names no other setting, as ${{model.topk}} would, and a config never reads the "
                 "environment. Write the value out."
             )
-        if re.fullmatch(r"[-+.]?[0-9][\w.:+-]*", value) and token.plain:
+        if re.fullmatch(r"[-+.]?[0-9][\w.:+-]*", value) and getattr(token, "plain", False):
             pieces.append(f'{text[copied : token.start_mark.index]}"{value}"')
             copied = token.end_mark.index
     return "".join(pieces) + text[copied:]
