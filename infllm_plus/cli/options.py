@@ -40,7 +40,7 @@ def check_output_options(arguments: argparse.Namespace) -> None:
 
 
 def config_from(arguments: argparse.Namespace, default: ConfigSource = None) -> Config:
-    """`default` stands in for a missing --config."""
+    """The settings of --config, or else of `default`, with --model and each --set merged in."""
     overrides: dict[str, Any] = parse_overrides(arguments.set)
     if arguments.model:
         overrides["path"] = arguments.model

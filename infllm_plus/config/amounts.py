@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 _SIZE = re.compile(r"([\d_.]+(?:e\+?\d+)?)\s*(?:([kmgt])(ib|i|b)?|b)?")
-_FEWEST_BYTES = 1000  # `24` has surely lost its unit.
+_FEWEST_BYTES = 1000  # A smaller amount, such as `24`, has surely lost its unit.
 _MOST_DECIMALS = 4  # Beyond these, whole bytes are easier to compare.
 
 
 def as_bytes(value: Any) -> int:
-    """GB counts in thousands; GiB, Gi and G count in 1,024s."""
+    """`24GB` is 24 * 1000**3 bytes, while `24GiB`, `24Gi` and `24G` are 24 * 1024**3."""
     match = _SIZE.fullmatch(str(value).strip().lower())
     if match is None:
         raise ValueError(value)
@@ -36,7 +36,7 @@ def show_bytes(count: int) -> str:
 
 
 def show_apart(first: int, second: int) -> tuple[str, str]:
-    """For a message that compares two amounts: with as many digits as it takes to show which is the larger."""
+    """Two amounts for one message, with enough digits to tell them apart: "8.04 GiB" and "8.00 GiB", not 8.0 twice."""
     for decimals in range(1, _MOST_DECIMALS + 1):
         (one, one_shown), (other, other_shown) = _rounded(first, decimals), _rounded(second, decimals)
         if one != other or first == second:
@@ -45,7 +45,7 @@ def show_apart(first: int, second: int) -> tuple[str, str]:
 
 
 def show_at_least(count: int) -> str:
-    """Rounded up, so that the figure works as a setting."""
+    """`count` bytes rounded up, so that a user who copies the figure into a budget has enough."""
     return _rounded(count, 1, math.ceil)[1]
 
 

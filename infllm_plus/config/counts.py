@@ -8,11 +8,11 @@ MULTIPLIERS = {"k": 1024, "m": 1024**2}
 
 
 class DefaultLimit(int):
-    """A `max_new_tokens` that the caller did not give, so that it yields to a `generation_config` and to reasoning."""
+    """A default `max_new_tokens`. Unlike a given one, a `generation_config` replaces it, and reasoning is extra."""
 
 
 def at_least(least: int) -> Callable[[str], int]:
-    """An argparse type."""
+    """An argparse type for a count of `least` or more, which reads "32k" as 32,768."""
 
     def parse(text: str) -> int:
         match = re.fullmatch(r"(\d{1,18})([km]?)", text.strip().lower())

@@ -8,7 +8,7 @@ from infllm_plus.errors import ConfigError
 
 
 def head_names(value: Any) -> tuple[str, ...]:
-    """From a list of names, or one text that holds them."""
+    """Names without repeats, from a list or from a command line's text: "[13.18, 08.11]" gives ("13.18", "8.11")."""
     items = re.findall(r"""[^][(),\s"']+""", value) if isinstance(value, str) else value
     items = items if isinstance(items, Sequence) else [items]
     for item in items:

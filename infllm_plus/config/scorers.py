@@ -29,7 +29,7 @@ def find_scorer(scorer: str | Callable[..., Any]) -> Callable[..., Any]:
 
 
 def scorer_file(name: str) -> ScorerFile:
-    """The user's file, which must offer `name`."""
+    """The scorers in the file that INFLLM_PLUS_SCORERS names. One of them must be called `name`."""
     if not (path := os.environ.get(VARIABLE)):
         raise ConfigError(
             f"block_scorer is {name[:80]!r}, but a config cannot load code by itself. Set the environment variable "

@@ -13,7 +13,7 @@ DEFAULT_CHUNK_SIZE = 1024
 
 @dataclass(frozen=True)
 class Sizes:
-    """`topk` and `max_cached_block` count blocks; the others count tokens."""
+    """A step sees `[n_init | topk blocks | n_local | itself]`. `topk` and `max_cached_block` count blocks."""
 
     n_init: int
     n_local: int
@@ -26,22 +26,22 @@ class Sizes:
 
     @property
     def span(self) -> int:
-        """The most tokens that one step attends to."""
+        """The most tokens that one step attends to. The window grows by up to a block before it evicts one."""
         return self.lead + self.n_local + self.block_size + self.exc_block_size
 
     @property
     def lead(self) -> int:
-        """The tokens that stand before the window in a span."""
+        """The tokens that stand before the window in a span: the initial ones and the selected blocks."""
         return self.n_init + self.topk * self.block_size
 
     @property
     def initial_blocks(self) -> int:
-        """The blocks that the initial tokens would fill."""
+        """The initial tokens, counted in blocks and rounded up."""
         return -(-self.n_init // self.block_size)
 
     @property
     def blocks_in_view(self) -> int:
-        """The most that the initial tokens and the window would fill, before a step."""
+        """The initial tokens and the window at its longest, counted in blocks and rounded up."""
         return self.initial_blocks + -(-self.n_local // self.block_size) + 1
 
     def evicted_blocks(self, tokens_seen: int) -> int:
@@ -65,7 +65,7 @@ def derive_sizes(config: Config, trained_window: int) -> Sizes:
     n_init = _set_or(config.n_init, max(1, scale // 64))
     block_size = _set_or(config.block_size, max(2, scale // 128, config.repr_topk or 0))
     step = _set_or(config.exc_block_size, max(2, scale // 32))
-    if rereads and config.exc_block_size is None:  # Here a step is the room for an answer before all is read again.
+    if rereads and config.exc_block_size is None:  # A step is then an answer's length before the view is reread.
         step = min(max(2, budget // 8), config.n_local or budget)
     room = budget - n_init - block_size - step
     if not retrieves:
@@ -98,7 +98,7 @@ def derive_sizes(config: Config, trained_window: int) -> Sizes:
 
 
 def is_span_fixed(config: Config) -> bool:
-    """Whether the sizes that would follow `span` are all set."""
+    """Whether the user set `n_local` and, for a type that selects, `topk`, so that `span` has nothing to decide."""
     return config.n_local is not None and (config.topk is not None or not TYPES[config.type].selects_blocks)
 
 

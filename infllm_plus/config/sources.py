@@ -14,7 +14,7 @@ from infllm_plus.errors import ConfigError
 
 ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
 
-DEFAULT_CONFIG = "smollm2"  # Of the commands, when neither a config nor a model is named.
+DEFAULT_CONFIG = "smollm2"  # The commands use it when neither a config nor a model is named.
 
 _ANNOTATIONS = {field.name: field.type for field in fields(Config)}
 _REMOVED = {"calibrated_layers": "Set retrieval_layers to this model's layers, or leave it out to have heads found."}

@@ -11,7 +11,7 @@ _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 class TemplateOptions(dict[str, Any]):
-    """A dict with a hash, so that a `Config` keeps its own."""
+    """A dict that can be hashed, since a frozen `Config` hashes all of its fields."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self))
@@ -30,7 +30,7 @@ def as_template_options(value: Any) -> TemplateOptions:
 
 
 def _typed(value: Any) -> Any:
-    """A config file's values come as text, and a template would take the text "false" for true."""
+    """A config file's numbers come as text, and a template would take the text "0" or "false" for true."""
     if not isinstance(value, str):
         return value
     return int(value) if re.fullmatch(r"0|-?[1-9][0-9]*", value) else _BOOLEANS.get(value.lower(), value)

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 class AttentionType(NamedTuple):
     method: str  # Its subclass of `Method`, by name, so that settings load without torch.
-    selects_blocks: bool = False  # Otherwise topk is 0, and the window takes the whole span.
-    has_span: bool = True
-    rereads: bool = False  # Each question reads the span again, so a shorter one is derived.
+    selects_blocks: bool = False  # If not, topk is 0, and the window takes the whole span.
+    has_span: bool = True  # Only full attention sees any number of tokens.
+    rereads: bool = False  # The model reads the span anew for each question, so the default span is shorter.
 
 
 TYPES = {

@@ -24,7 +24,7 @@ _SPELLINGS = {
     "fp16": "float16",
     "bf16": "bfloat16",
 }
-# By pydantic's name for the error.
+# Our message for each of pydantic's types of error.
 _MESSAGES = {
     "greater_than": "must be above {gt}; got {got}. Raise it, or leave it out for the default.",
     "greater_than_equal": "must be {ge} or more; got {got}. Raise it, or leave it out for the default.",

@@ -1,5 +1,6 @@
 """YAML files, which OmegaConf reads, merges and resolves. A file may come from anyone, so it is screened first."""
 
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,6 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from infllm_plus.errors import ConfigError
-from infllm_plus.files.encodings import marked_encoding
 
 LARGEST_FILE_BYTES = 64 * 1024
 _MOST_COPIES = 12  # Copies of copies multiply: 12 can repeat a value 256 times, and 60 a trillion times.
@@ -92,11 +92,9 @@ def _read_text(path: Path) -> str:
     if len(data) > LARGEST_FILE_BYTES:
         raise ConfigError(f"the file is over the limit of {LARGEST_FILE_BYTES // 1024} KiB. Is it really a config?")
     try:
-        text = data.decode(marked_encoding(data) or "utf-8")
+        text = data.decode(json.detect_encoding(data))  # YAML allows the encodings of JSON: UTF-8, -16 and -32.
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"line {line} is in an unknown encoding. Save the file as UTF-8.") from None
-    if "\0" in text:
-        raise ConfigError("the file is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
     # Text copied from a web page has no-break spaces before keys and values, which YAML takes for letters.
     return re.sub(r"(^|[:\r\n\ufeff])[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)

@@ -51,7 +51,7 @@ class TensorFile:
         self._turn = threading.Lock()
 
     def check(self) -> None:
-        """Compare with the manifest. The bytes are read only if the file's size or times have changed since."""
+        """Compare size and checksum with the manifest's, unless size and times are as they were at the last check."""
         try:
             with self._turn:
                 status = os.fstat(self._file.fileno())
@@ -91,7 +91,7 @@ def locked(folder: Path, to_write: bool = False) -> Iterator[None]:
 
 
 def check_destination(folder: Path) -> None:
-    """Ours to write in: a new or empty folder, an earlier save, or the remains of one that was killed."""
+    """Refuse a folder unless it is new, empty, an earlier save, or what a killed save left behind."""
     try:
         are_ours = [bool(SAVED_FILE.fullmatch(entry.name)) for entry in folder.iterdir()]
         # A damaged save has its tensors or its manifest's first key; a stranger's file of that name has neither.
@@ -109,7 +109,7 @@ def check_destination(folder: Path) -> None:
 
 
 def check_writable(folder: Path) -> None:
-    """For a caller that would otherwise find out only after a long read."""
+    """Refuse a folder that `save` could not write in, so that a command fails before it reads a long text."""
     check_destination(folder)
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     try:
@@ -121,7 +121,7 @@ def check_writable(folder: Path) -> None:
 
 
 def save(folder: Path, tensors: dict[str, torch.Tensor], content: dict[str, Any]) -> None:
-    """`tensors` are contiguous and on the CPU, so they are written from where they lie."""
+    """Write `content` as the manifest, and `tensors` beside it. They must be contiguous and on the CPU."""
     with suppress(OSError):  # The steps below meet the same fault, and name it.
         folder.mkdir(parents=True)
     with locked(folder, to_write=True):

@@ -39,7 +39,8 @@ REFERENCE_CHAIN = "chat_template_kwargs:\n  a0: x\n" + "".join(f"  a{n + 1}: ${{
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    ("mark", "encoding"), [("", "utf-8"), *(("\ufeff", f"utf-{form}") for form in ["8", "16-le", "16-be", "32-le"])]
+    ("mark", "encoding"),
+    [("", "utf-8"), ("", "utf-16-le"), *(("\ufeff", f"utf-{form}") for form in ["8", "16-le", "16-be", "32-le"])],
 )
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, mark, encoding, newline):
     path = tmp_path / "experiment.yaml"
@@ -124,7 +125,7 @@ BAD_FILES = [
     (b"path: ${HOME}\n", "path has no value"),
     (b"topk: ${topk}\n", "topk has no value"),
     (b"topk: 8\n# caf\xe9\n", "line 2 is in an unknown encoding"),
-    ("topk: 8\n".encode("utf-16-le"), "without a byte-order mark"),
+    (b"topk: 8\n\0\0\0", "unacceptable character #x0000"),
     (b"#" * 70_000, "limit of 64 KiB"),
     (b"topk: " + b"[" * 30_000, "nested too deeply"),
     (b"topk:\n" + b"- " * 9000, "nested too deeply"),
