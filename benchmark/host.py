@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from benchmark.command import run_command
 from infllm_plus import MemoryCache, patch_model
 from infllm_plus.engine.batch import BatchAttention
-from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.ops.backends import triton_backend
 
 _CHUNK = 2048

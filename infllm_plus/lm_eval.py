@@ -12,12 +12,13 @@ from tqdm.auto import tqdm
 from infllm_plus import __version__
 from infllm_plus.config import ConfigSource
 from infllm_plus.config.versions import source_commit
+from infllm_plus.engine.patch import patch_of
 from infllm_plus.errors import ConfigError, InputError, MissingDependencyError
-from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
+from infllm_plus.hf.cache import MemoryCache
 from infllm_plus.hf.loss import POSITIONS_AT_ONCE
-from infllm_plus.hf.patch import patch_of
 from infllm_plus.loading import load_model
 from infllm_plus.loading.revision import revision_of
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.text.reply_formats import reply_format
 
 try:

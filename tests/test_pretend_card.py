@@ -14,7 +14,7 @@ from torch.utils._device import _device_constructors
 import infllm_plus
 from infllm_plus import Chat, Document, MemoryBudgetError, MemoryCache, load_model, patch_model, plan_memory
 from infllm_plus.calibration import score_layers
-from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.ops.self_test import SelfTest
 from infllm_plus.question_sets.facts import default_haystack
 from tests.support.pretend_card import pretend_card

@@ -13,7 +13,8 @@ from benchmark.suites.tasks import Task
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.files.json_files import Row, digest
-from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
+from infllm_plus.hf.cache import MemoryCache
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS, ReplyParser
 from infllm_plus.text.reply_formats import answer_opening
 from infllm_plus.text.templates import ChatTemplate, stop_ids

@@ -15,9 +15,10 @@ from benchmark.recall.texts import Probe, Span, Text
 from benchmark.replies import generate_replies, is_cut_in_reasoning
 from infllm_plus.config import Sizes
 from infllm_plus.document.content import Content
-from infllm_plus.document.document import UNREAD_TOKENS, Document
+from infllm_plus.document.document import Document
+from infllm_plus.document.reading import UNREAD_TOKENS
 from infllm_plus.engine.patch import require_patch
-from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS, ReplyParser
 from infllm_plus.text.templates import stop_ids
 from infllm_plus.text.tokens import int_array

@@ -8,8 +8,8 @@ from tqdm import tqdm
 
 from benchmark.recall.answering import GREEDY
 from benchmark.recall.reading import fork_point, read
-from infllm_plus.hf.cache import CACHE_ARGUMENT
-from infllm_plus.hf.patch import patch_of
+from infllm_plus.engine.patch import patch_of
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 
 LOGITS_AT_ONCE = 256
 SHORTEST_PROMPT = 2  # A lone token would count as decoding, and the selection would never be renewed.

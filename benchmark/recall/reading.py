@@ -9,9 +9,9 @@ from transformers import DynamicCache
 
 from infllm_plus.document.identity import stored_settings
 from infllm_plus.document.reading import read_into
-from infllm_plus.engine.patch import require_patch
-from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
-from infllm_plus.hf.patch import patch_of
+from infllm_plus.engine.patch import patch_of, require_patch
+from infllm_plus.hf.cache import MemoryCache
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 
 AfterPiece = Callable[[MemoryCache], None]
 

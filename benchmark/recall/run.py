@@ -18,10 +18,10 @@ from benchmark.recall.tasks import PERPLEXITY, PROMPT_TASKS
 from benchmark.recall.texts import Probe, Text, TextBuilder
 from benchmark.setups import TYPES, Setup, model_settings, read_haystack
 from infllm_plus.config import derive_sizes
-from infllm_plus.engine.patch import require_patch
+from infllm_plus.engine.patch import patch_of, require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.files.escaping import printable_name
-from infllm_plus.hf.patch import patch_model, patch_of, unpatch_model
+from infllm_plus.hf.patch import patch_model, unpatch_model
 from infllm_plus.loading import load_model
 from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS
 from infllm_plus.text.tokens import leading_ids

@@ -17,12 +17,13 @@ from benchmark.speed.shapes import SHAPES
 from infllm_plus.config import Config
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
-from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, state_of
+from infllm_plus.hf.cache import MemoryCache, state_of
 from infllm_plus.hf.patch import patch_model, unpatch_model
 from infllm_plus.loading import load_model
 from infllm_plus.loading.placement import choose_dtype
 from infllm_plus.methods.inf_llm_plus import InfLLMPlus
 from infllm_plus.methods.span import SpanLayer
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.text.tokens import encode_text
 
 CPU_WARM_UP_TOKENS = 256

@@ -26,7 +26,7 @@ from infllm_plus import (
     patch_model,
     settings_of,
 )
-from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from tests.support.tiny import save_tiny_checkpoint, tiny_tokenizer
 
 SIZES = {"n_init": 8, "n_local": 96, "block_size": 16, "topk": 6, "exc_block_size": 64}

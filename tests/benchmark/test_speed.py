@@ -20,7 +20,7 @@ from benchmark.speed.report import outcome, tables
 from benchmark.speed.runner import Runner
 from benchmark.speed.shapes import SHAPES
 from infllm_plus import InfLLMError, InputError, load_config
-from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from tests.support.tiny import save_tiny_checkpoint
 
 WORKLOAD = Workload(length=300, new_tokens=2, repeats=1, haystack="", shape="tiny", threads=None, seed=0)

@@ -8,7 +8,7 @@ from infllm_plus.config import Config, derive_sizes
 from infllm_plus.document import Answer, Passage
 from infllm_plus.document.passages import Extent, attended_tokens, cut_passages
 from infllm_plus.files import Source, read_files
-from infllm_plus.hf.cache import Selection
+from infllm_plus.hf.state import Selection
 
 SIZES = derive_sizes(Config(n_init=4, n_local=16, block_size=8, topk=2, exc_block_size=8), 128)
 

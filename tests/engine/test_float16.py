@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from infllm_plus import CacheError, MemoryCache, NotFiniteError, patch_model
-from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from tests.support.runs import calibrated, feed, in_calls, patched
 from tests.support.tiny import TINY, TYPES, random_ids, tiny_model
 

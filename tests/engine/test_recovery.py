@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from infllm_plus import CacheError, MemoryBudgetError, MemoryCache
-from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from tests.support.runs import assert_close, feed, in_calls, patched
 from tests.support.tiny import random_ids
 

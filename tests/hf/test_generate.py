@@ -5,8 +5,8 @@ import torch
 from transformers import GenerationConfig, StoppingCriteria, TextIteratorStreamer, pipeline
 
 from infllm_plus import InputError, MemoryCache, patch_model
-from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.methods.setup import Setup
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.ops import fused
 from infllm_plus.ops.backends import Backend
 from tests.support.naive import NaiveModel

@@ -12,7 +12,7 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
 from infllm_plus import ConfigError, InputError, UnsupportedModelError, patch_model, unpatch_model
-from infllm_plus.hf.patch import patch_of
+from infllm_plus.engine.patch import patch_of
 from tests.support.runs import assert_close, patched
 from tests.support.tiny import TINY, TYPES, random_ids, tiny_model
 

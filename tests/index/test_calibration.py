@@ -5,7 +5,7 @@ import yaml
 from infllm_plus import InputError, load_config, patch_model
 from infllm_plus.calibration import score_layers
 from infllm_plus.cli import main
-from infllm_plus.hf.patch import patch_of
+from infllm_plus.engine.patch import patch_of
 from infllm_plus.models.setups import describe_setup
 from infllm_plus.question_sets.facts import default_haystack
 from tests.support.tiny import TINY, save_tiny_checkpoint, tiny_model, tiny_tokenizer

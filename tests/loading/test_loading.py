@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import Gemma3Config, Gemma3ForConditionalGeneration, GPT2Config, LlamaConfig
 
 from infllm_plus import Config, ConfigError, UnsupportedModelError, load_model
-from infllm_plus.hf.patch import patch_of
+from infllm_plus.engine.patch import patch_of
 from infllm_plus.loading import load_unpatched
 from infllm_plus.loading.placement import choose_device_map, choose_dtype
 from infllm_plus.loading.revision import revision_of

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from infllm_plus import MemoryCache
-from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.memory.allocator import Allocator
 from infllm_plus.memory.slabs import Slabs
 from infllm_plus.memory.slots import SlotTable
 from infllm_plus.memory.transfers import Host
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from tests.support.runs import feed, in_calls, patched
 from tests.support.tiny import random_ids
 

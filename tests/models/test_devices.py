@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from infllm_plus import ConfigError, MemoryCache, load_model, patch_model, plan_memory
-from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.models.shapes import loaded_shape
 from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, Gemma3ForConditionalGeneration
 
 from infllm_plus import InputError, UnsupportedModelError, patch_model
-from infllm_plus.hf.patch import patch_of
+from infllm_plus.engine.patch import patch_of
 from infllm_plus.models.families import FAMILIES, WRAPPERS
 from tests.support.naive import NaiveModel, calibrated_heads
 from tests.support.runs import assert_close, in_calls, naive_in_calls, patched

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from infllm_plus import MemoryCache, patch_model
-from infllm_plus.hf.patch import patch_of
+from infllm_plus.engine.patch import patch_of
 from infllm_plus.ops.self_test import SelfTest
 from tests.support.runs import feed, in_calls
 from tests.support.tiny import random_ids, tiny_model

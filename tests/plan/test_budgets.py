@@ -12,8 +12,8 @@ import torch
 
 from infllm_plus import ConfigError, Document, MemoryBudgetError, MemoryCache, load_config, patch_model, plan_memory
 from infllm_plus.engine import admission
+from infllm_plus.engine.patch import patch_of
 from infllm_plus.hf import run
-from infllm_plus.hf.patch import patch_of
 from infllm_plus.memory import spill
 from infllm_plus.plan import machine
 from infllm_plus.plan.usage import fit

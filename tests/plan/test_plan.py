@@ -8,8 +8,8 @@ import torch
 from infllm_plus import ConfigError, MemoryCache, load_model, patch_model, plan_memory
 from infllm_plus.cli import main
 from infllm_plus.engine.patch import require_patch
-from infllm_plus.hf.cache import CACHE_ARGUMENT
 from infllm_plus.memory.slabs import slab_entries, slabs_bytes
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from tests.support.peaks import PeakMemory
 from tests.support.runs import calibrated, feed, patched
 from tests.support.tiny import EVERY_FAMILY, TINY, TYPES, random_ids, save_tiny_checkpoint, tiny_config, tiny_model

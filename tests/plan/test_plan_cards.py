@@ -8,7 +8,7 @@ import torch
 
 from infllm_plus import MemoryCache, patch_model, plan_memory
 from infllm_plus.engine import admission
-from infllm_plus.hf.patch import patch_of
+from infllm_plus.engine.patch import patch_of
 from infllm_plus.plan import machine
 from infllm_plus.plan.card import split_bytes
 from tests.support.pretend_card import pretend_card

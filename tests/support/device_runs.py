@@ -10,8 +10,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from infllm_plus import MemoryCache, patch_model
-from infllm_plus.hf.cache import CACHE_ARGUMENT, state_of
-from infllm_plus.hf.patch import patch_of
+from infllm_plus.engine.patch import patch_of
+from infllm_plus.hf.cache import state_of
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from tests.device_checks import DEVICE, ON_CUDA
 from tests.support.runs import assert_close, feed, in_calls
 from tests.support.tiny import HYBRIDS, TINY, random_ids, tiny_model

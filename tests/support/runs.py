@@ -5,7 +5,7 @@ import torch
 from infllm_plus import MemoryCache, patch_model
 from infllm_plus.engine.heads import find_heads
 from infllm_plus.engine.patch import require_patch
-from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from tests.support.tiny import TINY, tiny_model
 
 
