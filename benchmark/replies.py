@@ -27,7 +27,7 @@ def add_reasoning_option(parser: argparse.ArgumentParser) -> None:
 
 def generate_replies(model: Any, prompts: Any, parsers: Sequence[Any], limit: int, **options: Any) -> None:
     """Fill the `ReplyParser` of each row of `prompts`. `limit` is that of the answers."""
-    from infllm_plus.document.generation import watched  # It imports torch, which the options need not wait for.
+    from infllm_plus.generation.stock import watched  # It imports torch, which the options need not wait for.
 
     if max(parser.most_tokens for parser in parsers) > limit:
         model.generate(prompts, **watched(options, parsers))

@@ -14,13 +14,16 @@ from benchmark.questions.measures import Retrieval
 from benchmark.recall.answering import GREEDY
 from benchmark.recall.reading import SharedReading, fork_point
 from benchmark.replies import Reply, generate_replies
-from infllm_plus import Config, Document, MemoryCache, patch_model
+from infllm_plus import Config, MemoryCache, patch_model
 from infllm_plus.config import Sizes, derive_sizes
 from infllm_plus.document.content import Content
 from infllm_plus.document.document import UNREAD_TOKENS
 from infllm_plus.document.identity import stored_settings
 from infllm_plus.document.passages import Extent, attended_tokens, cut_passages
 from infllm_plus.engine.patch import require_patch
+from infllm_plus.generation import Loop, make_request
+from infllm_plus.generation.prefixes import Prefixes
+from infllm_plus.generation.prompt import question_prompt
 from infllm_plus.hf.cache import CACHE_ARGUMENT, Selection, require_state
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.reply import ReplyParser
@@ -74,19 +77,19 @@ class Reader:
         prompt = PromptFormat(self._tokenizer, patch.config.conv_type, None, patch.config.chat_template_kwargs)
         kept, question_ids = prompt.encode_question(content.text, content.ids, text, "")
         reply: Reply | None = None
-        first: Span | None = None
         # Under reread the whole model runs only after the selection, and would take most of the time for nothing.
         cache.stops_early = not wants_reply and patch.setup.method.has_own_attention
         with suppress(_Selected), cache.tracing:
             if self._via_ask:
-                answer = Document(self._model, self._tokenizer, content, cache).ask(text, **limits, **GREEDY)
-                reply, first = answer, (answer.passages[0].start, answer.passages[0].end)
+                asked = question_prompt(prompt, patch.sizes, text, content, "", is_bounded=True)
+                loop = Loop(self._model, self._tokenizer, Prefixes(cache, content.ids))
+                (request,) = loop.generate([make_request(self._model, asked, limits | GREEDY)])
+                reply, cache.selections = request.result().parser, request.result().selections
             else:
                 reply = self._generate(prompt, [*content.ids[:kept], *question_ids], limits)
-        if first is None:
-            question = range(cache.selections[0].position, kept + len(question_ids))
-            window = patch.setup.method.window_start(patch.sizes, question)
-            first = _passages(content, attended_tokens(cache.selections, patch.sizes, question.start, window))[0]
+        question = range(kept if self._via_ask else cache.selections[0].position, kept + len(question_ids))
+        window = patch.setup.method.window_start(patch.sizes, question)
+        first = _passages(content, attended_tokens(cache.selections, patch.sizes, question.start, window))[0]
         # The first selection is the prompt's. Later ones are renewals, which also know the start of the answer.
         blocks = {budget: _within(cache.selections[0], budget) for budget in self._budgets}
         selected = {budget: [in_characters(content, block) for block in own] for budget, own in blocks.items()}
@@ -120,7 +123,7 @@ class _Stopping(list[Selection]):
 
 
 class _TracingCache(MemoryCache):
-    """Records the selections of its latest fork, until `tracing` is closed. `Document.ask` answers on a fork."""
+    """Records the selections of its latest fork, until `tracing` is closed."""
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)

@@ -6,19 +6,17 @@ from typing import Any
 
 from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.document.answer import Answer, answer_of
-from infllm_plus.document.content import Content
-from infllm_plus.document.document import Document, caught_up, with_prompt
-from infllm_plus.document.generation import generate_replies, prepare_replies
-from infllm_plus.document.reading import PrefixCache
-from infllm_plus.document.turn import Turn
+from infllm_plus.document.document import Document, prefixes_of, with_prompt
+from infllm_plus.document.turn import passages_in_view
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.files import check_text
-from infllm_plus.hf.cache import CacheStats, MemoryCache
+from infllm_plus.generation import Loop, chat_prompt, make_request
+from infllm_plus.generation.prefixes import Prefixes
+from infllm_plus.hf.cache import CacheStats, MemoryCache, cache_of
 from infllm_plus.text.messages import Message, checked_messages
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.templates import Options, merged_options, with_tools
-from infllm_plus.text.tokens import int_array
 
 _ANSWER_TOKENS = DefaultLimit(512)
 
@@ -77,37 +75,36 @@ class Chat:
             check_text(message, "The message")
             message = {"role": "user", "content": message}
         system, messages = self._conversation_with(message)
-        prompt = self._format.varied(system, chat_template_kwargs)
-        if self._document is not None and prompt.opening != self._opening:
-            self._start_from(with_prompt(self._document, system, chat_template_kwargs, self._progress), prompt)
-        turn = Turn(prompt, self._content, messages, self._patch.sizes)
+        model, form = self._model, self._format.varied(system, chat_template_kwargs)
+        if self._document is not None and form.opening != self._opening:
+            self._start_from(with_prompt(self._document, system, chat_template_kwargs, self._progress), form)
+        if self._content is not None:
+            self._content.check_file()
+        prompt = chat_prompt(form, self._patch.sizes, messages, self._content, has_next_turn=True)
         generation |= {"max_new_tokens": max_new_tokens, "max_reasoning_tokens": max_reasoning_tokens}
-        generation |= {"stream": stream, "stream_reasoning": stream_reasoning}
-        replies = prepare_replies(self._model, prompt, turn.cue, generation, prompt.template.stops)
-        (reply,), context, question = replies.parsers, turn.ids[: turn.question_start], turn.ids[turn.question_start :]
-        self._content.check_file()
-        self._prefix.advance(turn.ids[: turn.lasting])
+        request = make_request(model, prompt, generation | {"stream": stream, "stream_reasoning": stream_reasoning})
+        parser = request.replies[0].parser
         try:
-            (attended,) = generate_replies(self._model, self._prefix.cache, context, [question], replies, False)
-            passages, length = turn.passages(attended)
+            (request,) = Loop(model, form.tokenizer, self._prefixes).generate([request], self._progress)
+            passages, length = passages_in_view(self._patch.setup, self._content, prompt, request.result().selections)
         except KeyboardInterrupt:
-            if stream is not None and reply.text:
-                self.messages += [message, reply.message()]
+            if stream is not None and parser.text:
+                self.messages += [message, parser.message()]
             raise
-        self.messages += [message, reply.message()]
-        return answer_of(reply, messages[-1]["content"], passages, length)
+        self.messages += [message, parser.message()]
+        return answer_of(parser, messages[-1]["content"], passages, length)
 
     def stats(self) -> CacheStats:
         """The memory held between turns, the document's included. The latest turn is read when the next one comes."""
-        return self._prefix.cache.stats()
+        idle = self._prefixes.idle
+        return (cache_of(self._model, idle[-1].sequence) if idle else self._prefixes.origin).stats()
 
     def __repr__(self) -> str:
         return f"Chat({len(self.messages)} messages)"
 
-    def _start_from(self, document: Document | None, prompt: PromptFormat) -> None:
-        self._content = Content("", (), int_array([]), int_array([])) if document is None else document._content
-        cache = MemoryCache(self._model) if document is None else caught_up(document)
-        self._prefix, self._opening = PrefixCache(self._model, cache, self._content.ids, self._progress), prompt.opening
+    def _start_from(self, document: Document | None, form: PromptFormat) -> None:
+        self._content, self._opening = document._content if document else None, form.opening
+        self._prefixes = prefixes_of(document, most=1) if document else Prefixes(MemoryCache(self._model), most=1)
 
     def _conversation_with(self, message: Message) -> tuple[str | None, list[Message]]:
         """The system prompt that the first messages give, if they do, and the other messages."""

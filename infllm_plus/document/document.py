@@ -5,8 +5,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime
-from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +12,17 @@ from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.document import identity, storage
 from infllm_plus.document.answer import Answer, answer_of
 from infllm_plus.document.content import Content
-from infllm_plus.document.generation import (
-    as_tensor,
-    can_share_a_batch,
-    generate_replies,
-    prepare_replies,
-    rows_that_fit,
-)
-from infllm_plus.document.passages import Extent, cut_passages
 from infllm_plus.document.reading import UNREAD_TOKENS, catch_up, read_document
-from infllm_plus.engine.patch import Patch, require_patch
+from infllm_plus.document.turn import passages_in_view
+from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.files import Source, check_question, check_text
 from infllm_plus.files.escaping import printable_name
+from infllm_plus.generation import Loop, make_request
+from infllm_plus.generation.ids import as_tensor
+from infllm_plus.generation.loop import PLACES
+from infllm_plus.generation.prefixes import Prefixes
+from infllm_plus.generation.prompt import question_prompt
 from infllm_plus.hf.cache import CacheStats, MemoryCache
 from infllm_plus.text.prompt import REJOINED_CHARACTERS, PromptFormat
 from infllm_plus.text.templates import Options, merged_options
@@ -157,7 +153,7 @@ class Document:
     ) -> list[Answer]:
         """What `ask` gives for each question, in batches that fit the budgets. `on_answer` gets them as they come.
 
-        Under sampling, beam search and options that look at the prompt's ids, a batch holds one question.
+        Under sampling, beam search and callbacks such as a logits processor, a batch holds one question.
         """
         if isinstance(questions, str) or not isinstance(questions, Iterable):
             raise InputError("ask_many takes a list of questions. For one question, call ask.")
@@ -193,32 +189,22 @@ class Document:
         """Every question is checked before the first is answered."""
         for question in questions:
             check_question(question, prefix)
-        model, content, prompt = self._model, self._content, self._format.varied(None, options)
-        if prompt.opening != self._format.opening:
+        model, form, setup = self._model, self._format.varied(None, options), self._patch.setup
+        if form.opening != self._format.opening:
             raise InputError(
                 "These chat_template_kwargs change the text before the document, which is already read. "
                 "Give them to Document.read instead."
             )
-        prepare = partial(prepare_replies, model, prompt, prompt.cue(prefix), generation, prefix=prefix)
-        encoded = [prompt.encode_question(self.text, content.ids, own, prefix, _room(self._patch)) for own in questions]
-        unanswered, is_batched = iter(questions), len(questions) > 1 and can_share_a_batch(model, generation)
-        # A question's first token may merge with the document's last, so not all follow the same `kept` tokens.
-        for kept, alike in groupby(encoded, lambda entry: entry[0]):
-            context, waiting = content.ids[:kept], [ids for _, ids in alike]
-            while waiting:
-                content.check_file()
-                rows = rows_that_fit(model, self._cache, context, waiting, prepare()) if is_batched else 1
-                batch, waiting, replies = waiting[:rows], waiting[rows:], prepare(rows=rows)
-                attended = generate_replies(model, self._cache, context, batch, replies, is_document=True)
-                for reply, extents in zip(replies.parsers, attended, strict=True):
-                    extents = [self._in_characters(extent, kept) for extent in extents]
-                    passages = cut_passages(self.text, extents, content.sources)
-                    yield answer_of(reply, next(unanswered), passages, len(self.text), prefix)
-
-    def _in_characters(self, extent: Extent, question_start: int) -> Extent:
-        start = self._content.character_at(extent.start) if extent.start else 0
-        end = self._content.character_at(extent.end) if extent.end < question_start else len(self.text)
-        return extent._replace(start=start, end=end)
+        content, is_bounded = self._content, setup.method.is_bounded
+        prompts = [question_prompt(form, setup.sizes, own, content, prefix, is_bounded) for own in questions]
+        requests = [make_request(model, prompt, generation) for prompt in prompts]
+        places = PLACES if requests and requests[0].sampling.can_share_a_batch(model) else 1
+        loop = Loop(model, self._tokenizer, prefixes_of(self), places)
+        for question, request in zip(questions, loop.generate(requests), strict=True):
+            reply = request.result()
+            passages, length = passages_in_view(setup, content, request.prompt, reply.selections)
+            yield answer_of(reply.parser, question, passages, length, prefix)
+            content.check_file()
 
 
 def with_prompt(document: Document, system: str | None, options: Options | None, progress: bool = True) -> Document:
@@ -249,12 +235,15 @@ def caught_up(document: Document) -> MemoryCache:
     return cache
 
 
+def prefixes_of(document: Document, most: int = 0) -> Prefixes:
+    """A prefix cache that starts with `document`, and may keep `most` later prompts."""
+    document._content.check_file()
+    return Prefixes(caught_up(document), document._content.ids, most)
+
+
 def check_question_fits(model: Any, tokenizer: Any, text: str, question: str, answer_prefix: str) -> None:
     """Refuse a question that `ask` would find too long, without reading `text` first."""
     patch, end = require_patch(model), text[-REJOINED_CHARACTERS:]
-    prompt = PromptFormat(tokenizer, patch.config.conv_type, None, patch.config.chat_template_kwargs)
-    prompt.encode_question(end, prompt.encode_document(end)[0], question, answer_prefix, _room(patch))
-
-
-def _room(patch: Patch) -> int | None:
-    return patch.sizes.n_local if patch.setup.method.is_bounded else None
+    form = PromptFormat(tokenizer, patch.config.conv_type, None, patch.config.chat_template_kwargs)
+    content = Content(end, (), *form.encode_document(end))
+    question_prompt(form, patch.sizes, question, content, answer_prefix, patch.setup.method.is_bounded)

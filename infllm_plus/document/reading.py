@@ -15,7 +15,6 @@ from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import CacheError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, require_state
 from infllm_plus.plan.shape import Workload
-from infllm_plus.text.prompt import shared_length
 
 # A document's last tokens are left for the question's call, since they may merge with what follows.
 UNREAD_TOKENS = 4
@@ -92,64 +91,6 @@ def fork_at(cache: MemoryCache, model: Any, length: int) -> MemoryCache:
         stacklevel=1,
     )
     return MemoryCache(model)
-
-
-class PrefixCache:
-    """The start of the latest prompt, reused as far as the next prompt has the same tokens.
-
-    It only ever reads whole steps, and answers run on forks, so it equals a fresh read whatever it held before.
-    `origin` is a cache that holds the start of `origin_ids`, such as a document's, and is never changed.
-    """
-
-    def __init__(self, model: Any, origin: MemoryCache, origin_ids: array, progress: bool) -> None:
-        self._model, self._patch, self._progress = model, require_patch(model), progress
-        self._origin, self._origin_ids = origin, origin_ids[: origin.get_seq_length()]
-        self._held = (origin, self._origin_ids)  # One value, so that an interrupt cannot part the two.
-
-    @property
-    def cache(self) -> MemoryCache:
-        return self._held[0]
-
-    def advance(self, ids: array) -> None:
-        """Hold `ids`, up to the last whole step."""
-        self._rewind(ids)
-        cache, held = self._held
-        end = self._step_edge(len(ids), ids)
-        if end == len(held):
-            return
-        is_long = end - len(held) > self._patch.sizes.n_local
-        if is_long:
-            admit(self._patch, self._patch.setup, Workload(((len(held), end),)))
-        # A failure spoils the cache that reads. That is the original, since a fork cannot fill the slabs it shares.
-        if cache is self._origin:
-            cache = cache.fork()
-        else:
-            self._held = (cache.fork(), held)
-        read_into(cache, self._model, ids[len(held) : end], self._progress and is_long)
-        self._held = (cache, ids[:end])
-
-    def _rewind(self, ids: array) -> None:
-        """Go back to the longest start of `ids` that is at hand."""
-        cache, held = self._held
-        kept = self._step_edge(shared_length(held, ids), ids)
-        kept_of_origin = self._step_edge(shared_length(self._origin_ids, ids), ids)
-        if kept == len(held) and kept >= kept_of_origin:
-            return
-        self._held = (self._origin, self._origin_ids)
-        if kept > kept_of_origin and _crop(cache, kept):
-            self._held = (cache, ids[:kept])
-        elif kept_of_origin < len(self._origin_ids):
-            cache = self._origin.fork()
-            self._held = (
-                (cache, ids[:kept_of_origin]) if _crop(cache, kept_of_origin) else (MemoryCache(self._model), ids[:0])
-            )
-
-    def _step_edge(self, position: int, ids: array) -> int:
-        """Steps are counted from the origin's end if the prompt goes on from there, and otherwise from 0."""
-        first = len(self._origin_ids)
-        if position < first or ids[:first] != self._origin_ids:
-            first = 0
-        return position - (position - first) % self._patch.sizes.exc_block_size
 
 
 def _can_take_back(cache: MemoryCache, length: int) -> bool:

@@ -184,6 +184,14 @@ def open_cache(given: Any, patch: Patch, decoder: PreTrainedModel) -> tuple[Memo
     return given, state
 
 
+def cache_of(model: nn.Module, sequence: Sequence) -> MemoryCache:
+    """A cache of one row around `sequence`, which is not copied."""
+    state = BatchState(sequence.setup, require_patch(model).model_identity)
+    if sequence.length:
+        state.sequences, state.padding, state.columns = [sequence], [()], sequence.length
+    return _around(state)
+
+
 def state_of(cache: Any) -> BatchState | None:
     return cache._state if isinstance(cache, MemoryCache) else None
 

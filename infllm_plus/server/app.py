@@ -11,10 +11,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from infllm_plus.document import Document
-from infllm_plus.document.document import caught_up
+from infllm_plus.document.document import prefixes_of
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import UnsupportedModelError
-from infllm_plus.hf.cache import require_state
+from infllm_plus.generation.prefixes import Prefixes
+from infllm_plus.generation.worker import Worker
+from infllm_plus.hf.cache import MemoryCache
 from infllm_plus.models.parallel import count_ranks
 from infllm_plus.server.bodies import Body, ChatBody, CompletionBody, parse_body
 from infllm_plus.server.errors import ApiError, failure
@@ -24,10 +26,7 @@ from infllm_plus.server.job import Job, make_jobs
 from infllm_plus.server.limits import Limits
 from infllm_plus.server.metrics import Metrics
 from infllm_plus.server.names import KnownNames
-from infllm_plus.server.prefixes import Prefix
 from infllm_plus.server.prompts import Prompts
-from infllm_plus.server.worker import Worker
-from infllm_plus.text.templates import stop_ids
 
 
 def make_app(
@@ -46,9 +45,9 @@ def make_app(
     if count_ranks(patch.model) > 1:
         raise UnsupportedModelError("The server runs in one process. Use device_map in place of tensor parallelism.")
     prompts = Prompts(model, tokenizer, document, system, limits)
-    end_ids = stop_ids(model, tokenizer, patch.config.conv_type)
+    prefixes = prefixes_of(document, limits.caches) if document else Prefixes(MemoryCache(model), most=limits.caches)
     app = FastAPI(openapi_url=None)
-    app.state.worker = worker = Worker(model, limits, _prefix_of(document))
+    app.state.worker = worker = Worker(model, tokenizer, prefixes, limits.running, failure)
     metrics = Metrics(worker, patch.setup.allocator)
     app.add_middleware(Guard, api_key=api_key, limits=limits, metrics=metrics)
     app.add_middleware(KnownNames, hosts=hosts, origins=origins)
@@ -65,7 +64,7 @@ def make_app(
 
         def prepare(data: bytearray) -> list[Job]:
             check_name((body := parse_body(data, kind)).model)
-            return make_jobs(body, prompts, tokenizer, end_ids, limits, exchange.emit)
+            return make_jobs(body, prompts, model, tokenizer, limits, exchange.emit)
 
         try:
             jobs = await run_in_threadpool(prepare, await read_body(request, limits))
@@ -110,10 +109,3 @@ def make_app(
         return error_response(ApiError(f"{error.detail}. Use {routes}.", status=error.status_code))
 
     return app
-
-
-def _prefix_of(document: Document | None) -> Prefix | None:
-    """A document of a few tokens has read none of them yet."""
-    if document is None or not (state := require_state(caught_up(document))).columns:
-        return None
-    return Prefix(document._content.ids[: state.columns], state.sequences[0])

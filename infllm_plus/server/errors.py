@@ -6,6 +6,7 @@ from typing import Any
 
 from infllm_plus.engine.recovery import is_out_of_memory
 from infllm_plus.errors import InfLLMError, MemoryBudgetError
+from infllm_plus.generation.waiting import TooLargeError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _TYPES |= {500: "server_error", 503: "server_error"}
@@ -30,6 +31,8 @@ def failure(error: Exception) -> ApiError:
     """
     if isinstance(error, ApiError):
         return ApiError(str(error), error.param, error.status, error.code)
+    if isinstance(error, TooLargeError):
+        return ApiError(str(error), code="context_length_exceeded")
     name, stack = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
     message = str(error) if isinstance(error, InfLLMError) else f"The server failed with {name}. Its log has the stack."
     if is_out_of_memory(error):

@@ -10,12 +10,12 @@ from typing import Any
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
+from infllm_plus.generation.worker import Worker
 from infllm_plus.server.errors import ApiError
 from infllm_plus.server.guard import CLIENT_LEFT, json_response
 from infllm_plus.server.job import Event, Job, Started, Token
 from infllm_plus.server.metrics import Metrics
 from infllm_plus.server.responses import Responses
-from infllm_plus.server.worker import Worker
 
 KEEP_ALIVE_SECONDS = 15.0  # A long reading yields no token for minutes, and clients hang up on a silent stream.
 
@@ -36,7 +36,7 @@ class Exchange:
     async def respond(self, request: Request, jobs: list[Job], model: str) -> Response:
         self._responses, self._unfinished = Responses(jobs, model), sum(len(job.parsers) for job in jobs)
         for job in jobs:
-            self._worker.submit(job)
+            self._worker.submit(job.request)
         self._watchers.add(watcher := asyncio.create_task(self._cancel_at_the_end(request, jobs)))
         watcher.add_done_callback(self._watchers.discard)  # The loop itself holds a task only weakly.
         body, tokens, started = jobs[0].body, [], 0
@@ -55,7 +55,7 @@ class Exchange:
         while (await request.receive())["type"] != "http.disconnect":
             pass
         for job in jobs:
-            self._worker.cancel(job)
+            self._worker.cancel(job.request)
         self._events.put_nowait(ApiError("The client left.", status=CLIENT_LEFT))
 
     async def _stream(self, earlier: list[Token], has_usage: bool) -> AsyncIterator[str]:

@@ -3,9 +3,9 @@
 import re
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from infllm_plus.generation import request
 from infllm_plus.text.tokens import encode_text
 
 _LEAST = -9999.0  # The protocol's stand-in for minus infinity, which JSON lacks.
@@ -19,17 +19,15 @@ class Logprob(NamedTuple):
 
 
 class Logprobs:
-    def __init__(self, tokenizer: Any, top: int) -> None:
-        self._tokenizer, self._top = tokenizer, top
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
         # Sentencepiece drops the space that opens a text, so each token is decoded after another.
         self._anchor = encode_text(tokenizer, "x")
         self._anchor_length = len(tokenizer.decode(self._anchor))
 
-    def of(self, logits: Tensor, token: int) -> list[Logprob]:
-        """That of `token`, and then those of the likeliest tokens. `logits` are [vocabulary]."""
-        logprobs = logits.log_softmax(-1).clamp_(min=_LEAST)
-        tokens = [token, *logprobs.topk(self._top).indices.tolist()]
-        return list(map(self._entry, tokens, logprobs[tokens].tolist()))
+    def of(self, scored: request.Logprob) -> list[Logprob]:
+        """That of the token, and then those of the likeliest tokens."""
+        return [self._entry(token, max(logprob, _LEAST)) for token, logprob in [scored[:2], *scored.top]]
 
     def _entry(self, token: int, logprob: float) -> Logprob:
         text = self._tokenizer.decode([*self._anchor, token], clean_up_tokenization_spaces=False)[self._anchor_length :]

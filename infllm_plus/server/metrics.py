@@ -2,8 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from infllm_plus.generation.worker import Worker
 from infllm_plus.memory.allocator import Allocator
-from infllm_plus.server.worker import Worker
 
 _SECONDS = (0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
@@ -20,9 +20,9 @@ class Metrics:
         self.generated_tokens = Counter("generated_tokens", "Tokens in all replies.", **own)
         self.first_token = Histogram("first_token_seconds", "From a request to its token.", buckets=_SECONDS, **own)
         gauges = {
-            "running": ("Prompts that are being read or answered.", lambda: len(worker.runs)),
-            "waiting": ("Prompts in the queue.", lambda: len(worker.waiting)),
-            "idle_caches": ("Caches kept for later requests.", lambda: len(worker.prefixes.idle)),
+            "running": ("Prompts that are being read or answered.", lambda: len(worker.loop.runs)),
+            "waiting": ("Prompts in the queue.", lambda: len(worker.loop.queue.waiting)),
+            "idle_caches": ("Caches kept for later requests.", lambda: len(worker.loop.prefixes.idle)),
             "sequences": ("Sequences in memory, running or idle.", lambda: len(allocator.sequences())),
             "stored_bytes": ("Blocks and their index, on all tiers.", lambda: sum([*allocator.used.values()])),
         }

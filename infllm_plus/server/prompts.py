@@ -1,22 +1,19 @@
-"""From a request's messages or text to tokens, and from the tokens that a reply attended to back to text."""
+"""From a request's messages or text to tokens."""
 
-from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from infllm_plus.document import Document
 from infllm_plus.document.content import Content
-from infllm_plus.document.passages import Extent, Passage, cut_passages
-from infllm_plus.document.turn import Turn
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError, UnsupportedModelError
 from infllm_plus.files import check_text
-from infllm_plus.index.boundaries import SentenceBoundaries
+from infllm_plus.generation.prompt import Prompt, chat_prompt, plain_prompt
 from infllm_plus.server.bodies import ChatBody
 from infllm_plus.server.errors import ApiError
 from infllm_plus.server.limits import Limits
@@ -24,19 +21,6 @@ from infllm_plus.text.messages import Message, checked_messages
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.templates import ChatTemplate, merged_options
 from infllm_plus.text.tokens import Piece, encoder_of, int_array, leading_ids
-
-
-class Prompt(NamedTuple):
-    """The `ids` from `question_start` on select blocks. The first `lasting` should open the next turn's prompt too."""
-
-    ids: array
-    question_start: int
-    is_question_known: bool  # Otherwise the question is a guess: the prompt's last step.
-    lasting: int
-    passages: Callable[[Sequence[Extent]], list[Passage]] | None
-    cue: str | None = None  # The rest is for the `ReplyParser`.
-    stops: Sequence[str] = ()
-    tools: Sequence[Message] | None = None
 
 
 class Prompts:
@@ -48,7 +32,6 @@ class Prompts:
         patch = require_patch(model)
         self._tokenizer, self._config, self._sizes, self._limits = tokenizer, patch.config, patch.sizes, limits
         self.vocabulary = patch.decoder.get_input_embeddings().num_embeddings
-        self.boundary = SentenceBoundaries(tokenizer)
         self._has_document = document is not None
         if document is None:
             options = merged_options(patch.config.chat_template_kwargs, None)
@@ -58,7 +41,7 @@ class Prompts:
             self._format, self._content = document._format, document._content
         self._content_after = lru_cache(maxsize=2)(self._encode_document)
 
-    def of_chat(self, body: ChatBody) -> Prompt:
+    def of_chat(self, body: ChatBody) -> tuple[Prompt, Content | None]:
         self._content.check_file()
         with _blaming("messages"):
             messages = checked_messages(body.messages)
@@ -73,34 +56,24 @@ class Prompts:
         is_as_read = not self._has_document or form.opening == self._format.opening
         with _blaming("messages"):
             content = self._content if is_as_read else self._content_after(tuple(form.opening))
-            turn = Turn(form, content, messages, self._sizes)
-        self._check_length(len(turn.ids), "messages")
-
-        start, is_known = turn.question_start, turn.is_question_known
+            document = content if self._has_document else None
+            prompt = chat_prompt(form, self._sizes, messages, document, has_next_turn=True)
+        self._check_length(length := len(prompt.ids), "messages")
         # With nothing to select, the question's start changes nothing, and the later it is the more can be shared.
-        selects = 0 < self._sizes.topk < self._sizes.evicted_blocks(len(turn.ids))
-        if not selects and start < self._last_step(turn.ids):
-            start, is_known = self._last_step(turn.ids), False
-        lasting = turn.lasting if turn.lasting < turn.question_start else start
-        return Prompt(
-            turn.ids,
-            start,
-            is_known,
-            lasting,
-            lambda attended: turn.passages(attended)[0],
-            turn.cue,
-            form.template.stops,
-            form.options.get("tools"),
-        )
+        last_step = length - self._sizes.exc_block_size
+        if not 0 < self._sizes.topk < self._sizes.evicted_blocks(length) and prompt.question_start < last_step:
+            lasting = prompt.lasting if prompt.lasting < prompt.question_start else last_step
+            prompt = replace(prompt, question_start=last_step, is_question_known=False, lasting=lasting)
+        return prompt, document
 
-    def of_completion(self, given: Any) -> Prompt:
+    def of_completion(self, given: Any) -> tuple[Prompt, Content | None]:
         """`given` is a text, in which control tokens stay text, or a list of ids."""
         self._content.check_file()
         if isinstance(given, list):
             self._check_length(len(given), "prompt")
             if not given or not all(type(token) is int and 0 <= token < self.vocabulary for token in given):
                 raise ApiError(f"A prompt's ids must be from 0 to {self.vocabulary - 1}. Correct them.", "prompt")
-            return Prompt(ids := int_array(given), start := self._last_step(ids), False, start, None)
+            return plain_prompt(self._tokenizer, self._sizes, int_array(given)), None
         if not isinstance(given, str):
             raise ApiError("prompt must be a text, a list of token ids, or a list of several of those.", "prompt")
         with _blaming("prompt"):
@@ -112,12 +85,7 @@ class Prompts:
         if not content.ids:
             raise ApiError("The prompt is empty. Give some text.", "prompt")
         self._check_length(len(content.ids), "prompt")
-
-        def passages(attended: Sequence[Extent]) -> list[Passage]:
-            at = content.character_at
-            return cut_passages(given, [own._replace(start=at(own.start), end=at(own.end)) for own in attended])
-
-        return Prompt(content.ids, start := self._last_step(content.ids), False, start, passages)
+        return plain_prompt(self._tokenizer, self._sizes, content.ids), content
 
     def _about_the_document(self, messages: list[Message]) -> tuple[str | None, list[Message]]:
         """The system prompt, which stands before the document, and the messages that follow it."""
@@ -155,9 +123,6 @@ class Prompts:
         form.opening = list(opening)
         ids, starts = form.encode_document(self._content.text)
         return replace(self._content, ids=ids, starts=starts, file=None)
-
-    def _last_step(self, ids: array) -> int:
-        return max(0, len(ids) - self._sizes.exc_block_size)
 
     def _refuse_early(self, text: str, name: str) -> None:
         """Without tokenizing all of a text that is far too long."""

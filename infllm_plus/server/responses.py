@@ -20,7 +20,7 @@ class Responses:
         self._jobs, self._is_chat = jobs, isinstance(jobs[0].body, ChatBody)
         prefix = "chatcmpl" if self._is_chat else "cmpl"
         self._head = {"id": f"{prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._prompt_tokens = sum(len(job.prompt.ids) for job in jobs)
+        self._prompt_tokens = sum(len(job.request.prompt.ids) for job in jobs)
         self.cached_tokens = 0
         # For each reply, what has been sent of it.
         self._begun: set[int] = set()
@@ -58,7 +58,7 @@ class Responses:
             choice[key] |= {name: own for name, own in (("reasoning_content", reasoning), ("tool_calls", calls)) if own}
         else:
             choice["text"] = text
-        if self._jobs[0].logprobs:
+        if self._jobs[0].request.top_logprobs is not None:
             entries = [token.logprobs for token in tokens if token.logprobs]
             choice["logprobs"] = _chat_logprobs(entries) if self._is_chat else self._text_logprobs(number, entries)
         if last.passages is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from infllm_plus.errors import InputError, UnsupportedModelError
+from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.text.messages import turns
 from infllm_plus.text.reply_formats import answer_opening
 from infllm_plus.text.templates import Options, merged_options
@@ -75,7 +75,13 @@ class PromptFormat:
 
     def cue(self, answer_prefix: str) -> str:
         """The template's text between a question and its `answer_prefix`, which may be empty."""
-        return self._cue + self._answer_opening(answer_prefix)
+        return self._cue + self.answer_pieces(self._cue, answer_prefix)[0].text
+
+    def answer_pieces(self, cue: str, answer_prefix: str) -> tuple[Piece, Piece]:
+        """What takes a prompt that ends in `cue` past any reasoning, and then the answer's first words, if given."""
+        if self.template.is_completion and answer_prefix and not answer_prefix[0].isspace():
+            answer_prefix = " " + answer_prefix
+        return Piece(answer_opening(self.tokenizer, cue) if answer_prefix else ""), Piece(answer_prefix, True)
 
     def encode_document(self, text: str) -> tuple[array, array]:
         """The prompt's ids up to the end of `text`, and the character of `text` at which each token starts."""
@@ -92,22 +98,10 @@ class PromptFormat:
         new_starts = (np.asarray(from_the_end) + len(text) + len(more)).clip(starts[0])
         return kept, ids[:kept] + new_ids, starts[:kept] + int_array(new_starts)
 
-    def encode_question(
-        self, text: str, ids: Sequence[int], question: str, answer_prefix: str, n_local: int | None = None
-    ) -> tuple[int, array]:
-        """How many of the document's `ids` stay as they are, and the ids that follow those: at most `n_local`."""
-        if self.template.is_completion and answer_prefix and not answer_prefix[0].isspace():
-            answer_prefix = " " + answer_prefix
-        if n_local is None or not self._encoder.is_longer(question.strip() + answer_prefix, n_local):
-            pieces = self.transcriber.transcribe(turns(question), has_document=True).pieces
-            pieces += [Piece(self._answer_opening(answer_prefix)), Piece(answer_prefix, is_literal=True)]
-            kept, rest, _ = self.encode_sequel(text, ids, pieces)
-            if n_local is None or len(rest) <= n_local:
-                return kept, rest
-        raise InputError(
-            f"The question is too long with its template and answer prefix: the local window holds {n_local:,} tokens. "
-            "Shorten it, move its material into the document, or raise n_local."
-        )
+    def encode_question(self, text: str, ids: Sequence[int], question: str, answer_prefix: str) -> tuple[int, array]:
+        """How many of the document's `ids` stay as they are, and the ids that follow those."""
+        pieces = self.transcriber.transcribe(turns(question), has_document=True).pieces
+        return self.encode_sequel(text, ids, [*pieces, *self.answer_pieces(self._cue, answer_prefix)])[:2]
 
     def encode_sequel(self, text: str, ids: Sequence[int], pieces: list[Piece]) -> tuple[int, array, array]:
         """How many of the document's `ids` stay before `pieces`, and the rest as `encode` gives it.
@@ -128,9 +122,6 @@ class PromptFormat:
         """Ids, and the characters at which they start, counted back from the end as negative indices."""
         ids, starts = self._encoder.encode(pieces)
         return ids, int_array(np.asarray(starts) - sum(len(piece.text) for piece in pieces))
-
-    def _answer_opening(self, answer_prefix: str) -> str:
-        return answer_opening(self.tokenizer, self._cue) if answer_prefix else ""
 
     def _up_to_the_end_of(self, text: str) -> list[Piece]:
         return [*self.opening, Piece(text.lstrip() if self._trims else text, is_literal=True)]

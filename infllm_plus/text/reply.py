@@ -3,7 +3,7 @@
 import json
 import secrets
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from infllm_plus.text.detokenizer import Detokenizer
@@ -28,8 +28,9 @@ class ReplyParser:
 
     `cue` is the template's text at the end of the prompt, which may have opened the reasoning. With None, all is text.
     Calls are looked for only if there are `tools`. One that is cut or malformed is given as text.
-    The text ends before any of `stops`, or at one of `end_ids`. `max_reasoning_tokens` gives reasoning a budget of its
-    own, and with None it counts towards `max_new_tokens`. `is_cut` says that one of those limits ended the reply.
+    The reply ends before any of `stops`, at one of `end_ids`, or with `most_calls`. `max_reasoning_tokens` gives
+    reasoning a budget of its own, and with None it counts towards `max_new_tokens`. `is_cut` says that one of those
+    two limits ended the reply.
     """
 
     def __init__(
@@ -43,13 +44,15 @@ class ReplyParser:
         max_new_tokens: int | None = None,
         max_reasoning_tokens: int | None = None,
         follows_text: bool = False,
+        most_calls: int | None = None,
     ) -> None:
         form, added = reply_format(tokenizer, cue, bool(tools)), tokenizer.added_tokens_decoder
         self._parser = tokenizer.get_response_parser(form.template, prefix=form.prefix, tools=tools)
         self.tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer, follows_text)
         self._fences = {token: added[token].content for token in tokenizer.convert_tokens_to_ids(list(form.fences))}
         self._unspoken = any_of([_BREAK, *(text for token, text in self._fences.items() if added[token].special)])
-        self._spellings, self._stops, self._end_ids = _Watch(form.fences), _Watch(stops), end_ids
+        self._spellings, self._stops = _Watch(form.fences), _Watch(stops)
+        self.end_ids, self._most_calls = end_ids, most_calls
         self._limits = (max_new_tokens, max_reasoning_tokens if form.may_reason else None)
 
         self.tokens = self.reasoning_tokens = 0
@@ -99,7 +102,7 @@ class ReplyParser:
                 # The headers between reasoning and answer must not use up a short answer's limit.
                 self.is_reasoning |= not (self._has_words["text"] or self.tool_calls or self._call is not None)
                 self._parse(self._fences[token])
-            elif token not in self._end_ids:
+            elif token not in self.end_ids:
                 self._parse(self._as_text(self._detokenizer.add(token)))
             self._count(token)
         return self._take()
@@ -119,7 +122,7 @@ class ReplyParser:
         most, most_reasoning = self._limits
         self.tokens += 1
         self.reasoning_tokens += self.is_reasoning
-        self.is_done |= token in self._end_ids
+        self.is_done |= token in self.end_ids
         if most is None or self.is_done:
             return
         if most_reasoning is None:
@@ -172,7 +175,9 @@ class ReplyParser:
         self._call = None
         if self._stops.has_matched:
             return
+        calls = calls[: self._most_calls and self._most_calls - len(self.tool_calls)]  # Some come in one list.
         self.tool_calls += calls
+        self.is_done |= len(self.tool_calls) == self._most_calls
         self._deltas += [Delta("tool_call", call) for call in calls]
 
     def _emit(self, kind: str, piece: str) -> None:
@@ -230,36 +235,3 @@ class _Watch:
     def _starts_one(self, text: str) -> bool:
         index = bisect_left(self._strings, text)
         return index < len(self._strings) and self._strings[index].startswith(text)
-
-
-class ReplyStreamer:
-    """Feeds a parser for each row of `generate()`. Pass it as the streamer, and as a stopping criterion."""
-
-    def __init__(
-        self, parsers: Sequence[ReplyParser], callback: Callable[[Delta], object] | None = None, inner: Any = None
-    ) -> None:
-        """`inner` is another streamer, which gets the same tokens."""
-        self._parsers, self._callback, self._inner = parsers, callback, inner
-        self._has_prompt = False
-
-    def put(self, tokens: Any) -> None:
-        if self._inner is not None:
-            self._inner.put(tokens)
-        if self._has_prompt:  # It comes first.
-            for parser, row in zip(self._parsers, tokens.reshape(len(self._parsers), -1).tolist(), strict=True):
-                self._send(parser.feed(row))
-        self._has_prompt = True
-
-    def end(self) -> None:
-        if self._inner is not None:
-            self._inner.end()
-        for parser in self._parsers:
-            self._send(parser.finish())
-
-    def __call__(self, rows: Any, *_: Any, **__: Any) -> Any:
-        return rows.new_tensor([parser.is_done for parser in self._parsers]).bool()
-
-    def _send(self, deltas: list[Delta]) -> None:
-        if self._callback is not None:
-            for delta in deltas:
-                self._callback(delta)

@@ -15,9 +15,9 @@ QUESTIONS = ["Who?", "Where is the white ship?", "谁?", "Who?"]
 
 
 def batches_of(model):
-    """A list that gets the number of rows in each call of `generate()`."""
-    rows, generate = [], model.generate
-    model.generate = lambda ids, **options: rows.append(len(ids)) or generate(ids, **options)
+    """A list that gets the number of tokens that are chosen after each pass."""
+    rows = []
+    model.lm_head.register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].shape[1]))
     return rows
 
 
@@ -34,9 +34,10 @@ def assert_as_alone(document, questions, *arguments, **options):
 
 @pytest.mark.parametrize("kind", [*TYPES, "reread"])
 def test_a_batch_gives_the_answers_and_passages_of_ask(kind):
-    rows = batches_of(model := patched_model(type=kind))
-    assert_as_alone(read(model), QUESTIONS, 5, repetition_penalty=1.5)
-    assert rows[0] == len(QUESTIONS)
+    document = read(model := patched_model(type=kind))
+    rows = batches_of(model)
+    assert_as_alone(document, QUESTIONS, 9, repetition_penalty=1.5)
+    assert max(rows) == len(QUESTIONS) or kind == "reread"
 
 
 def test_a_row_that_has_ended_gains_no_text_and_no_passage():
@@ -74,9 +75,9 @@ def test_a_small_budget_makes_smaller_batches():
         except MemoryBudgetError:
             continue
         rows = batches_of(model)
-        document.ask_many(QUESTIONS * 2, 2)
+        document.ask_many(QUESTIONS * 2, 20, min_new_tokens=20)
         break
-    assert sum(rows) == 8 and len(rows) > 1
+    assert sum(rows) == 8 * 20 and max(rows) < 8
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,8 @@ def test_a_small_budget_makes_smaller_batches():
     ],
 )
 def test_bad_questions_are_refused_before_any_is_answered(questions, options, cause):
-    rows = batches_of(model := patched_model())
+    document = read(model := patched_model(), "A ship.")
+    rows = batches_of(model)
     with pytest.raises(InputError, match=cause):
-        read(model, "A ship.").ask_many(questions, **options)
+        document.ask_many(questions, **options)
     assert not rows

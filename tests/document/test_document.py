@@ -4,6 +4,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from infllm_plus import Chat, Document, InputError, UnsupportedModelError
+from infllm_plus.engine.engine import Engine
 from tests.support.documents import TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
 from tests.support.tiny import TYPES
 
@@ -71,18 +72,13 @@ def test_chunk_size_does_not_change_the_answer(document):
 
 
 def test_a_question_runs_only_its_own_tokens_and_all_of_them_select(document, monkeypatch):
-    calls, generate = [], document._model.generate
-
-    def watched(ids, **options):
-        cache = options.get("cache", options.get("past_key_values"))
-        calls.append((ids[0, -options["question_tokens"] :], ids.shape[1] - cache.get_seq_length()))
-        return generate(ids, **options)
-
-    monkeypatch.setattr(document._model, "generate", watched)
+    calls, add = [], Engine.add
+    monkeypatch.setattr(Engine, "add", lambda own, *work: calls.append(work[1:]) or add(own, *work))
     document.ask("Where is the white ship?", 1, "In")
-    ((asking, computed),) = calls
+    ((call, ids),) = calls
+    asking = ids[-call.question_tokens :]
     assert TOKENIZER.decode(asking) == "\n\nWhere is the white ship?<|im_end|>\n<|im_start|>assistant\nIn"
-    assert computed < len(asking) + 8
+    assert len(ids) < len(asking) + 8
 
 
 @pytest.mark.parametrize("kind", ["inf-llm-plus", "inf-llm"])

@@ -175,4 +175,4 @@ def test_the_command_keeps_reasoning_out_of_standard_output(tmp_path, capsys):
     assert printed.out == "Ahab.\n" and "Hm, so." in printed.err
     assert json.loads(ask("--json").out).items() >= {"answer": "Ahab.", "reasoning": "Hm, so."}.items()
     assert "cut in its reasoning" in ask("--max-reasoning-tokens", "2").err
-    assert "Reasoning" not in ask("--set", "chat_template_kwargs={enable_thinking: false}", "--max", "2").err
+    assert "Reasoning" not in ask("--set", "chat_template_kwargs={enable_thinking: false}", "--max-new-tokens", "2").err

@@ -105,7 +105,7 @@ def test_idle_caches_give_way_within_the_budget_but_not_to_a_prompt_that_can_nev
         for own in "abcde":
             server.reply(own + LONG)
             server.wait_for(running=0)
-            assert server.worker.prefixes.idle[0].sequence.setup.allocator.used["host"] <= budget
+            assert server.worker.loop.prefixes.idle[0].sequence.setup.allocator.used["host"] <= budget
         assert 0 < (kept := server.metrics()["idle_caches"]) < 4
         for stream in (False, True):
             status, body = server.raw(CHAT, {"messages": as_messages(LONG * 9), "max_tokens": 1, "stream": stream})

@@ -8,8 +8,8 @@ import openai
 import pytest
 import torch
 
+from infllm_plus.generation.sampling import Sampler
 from infllm_plus.server import exchange
-from infllm_plus.server.sampling import Sampler
 from tests.support.documents import SIZES, TEXT, TOKENIZER, patched_model
 from tests.support.mixed_load import CACHES, MixedLoad
 from tests.support.runs import calibrated
@@ -86,7 +86,7 @@ def test_one_requests_failure_touches_no_other_and_logs_no_prompt(fault, stream,
     elif fault == "pass":
         model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fail(poison in inputs[0]))
     else:
-        monkeypatch.setattr(Sampler, "choose", lambda own, logits: fail(own._body.seed) or choose(own, logits))
+        monkeypatch.setattr(Sampler, "choose", lambda own, logits: fail(own._sampling.seed == 1) or choose(own, logits))
     gate = Gate(model)
     with served(model, caches=0) as server:
         calls = [lambda: server.reply(TEXT), lambda: server.reply(secret, stream, seed=1)]

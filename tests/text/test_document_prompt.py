@@ -4,6 +4,10 @@ import random
 
 import pytest
 
+from infllm_plus.config import Config
+from infllm_plus.config.sizes import derive_sizes
+from infllm_plus.document.content import Content
+from infllm_plus.generation.prompt import question_prompt
 from infllm_plus.text.prompt import PromptFormat
 from tests.support.chats import merging_tokenizer, random_text
 
@@ -16,9 +20,8 @@ TEMPLATES = {
 
 def whole_prompt(tokenizer, text, question, prefix=""):
     prompt = PromptFormat(tokenizer, None)
-    ids, _ = prompt.encode_document(text)
-    kept, rest = prompt.encode_question(text, ids, question, prefix)
-    return list(ids[:kept] + rest)
+    document, sizes = Content(text, (), *prompt.encode_document(text)), derive_sizes(Config(), 8192)
+    return list(question_prompt(prompt, sizes, question, document, prefix, False).ids[:])
 
 
 @pytest.mark.parametrize("template", TEMPLATES)

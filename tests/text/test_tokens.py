@@ -9,10 +9,15 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import PreTrainedTokenizerFast
 
 from infllm_plus import InputError
+from infllm_plus.config import Config
+from infllm_plus.config.sizes import derive_sizes
+from infllm_plus.document.content import Content
+from infllm_plus.generation.prompt import question_prompt
 from infllm_plus.text import tokens
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.templates import ChatTemplate
 from infllm_plus.text.tokens import Piece, encode, encode_text, encoder_of
+from tests.support.documents import SIZES
 from tests.support.tiny import tiny_tokenizer
 
 CHINESE = list("天下大势分久必合周末七国争并入于秦")
@@ -90,10 +95,10 @@ def test_a_text_with_no_place_to_cut_is_still_taken_in_windows(kind, alphabet, w
 
 def test_a_long_question_is_refused_from_its_start(windows):
     prompt = PromptFormat(tiny_tokenizer(), None)
-    ids, _ = prompt.encode_document("A ship.")
+    document = Content("A ship.", (), *prompt.encode_document("A ship."))
     windows.clear()
     with pytest.raises(InputError, match="holds 48"):
-        prompt.encode_question("A ship.", ids, "Who is the captain? " * 5000, "", 48)
+        question_prompt(prompt, derive_sizes(Config(**SIZES), 256), "Who is the captain? " * 5000, document, "", True)
     assert sum(windows) < 1000
 
 
