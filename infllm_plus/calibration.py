@@ -108,7 +108,7 @@ def require_selection(patch: Patch) -> None:
 def _patched_afresh(model: Any, **settings: Any) -> Iterator[Patch]:
     """The heads that are tried inside never reach the user's own patch."""
     require_selection(patch := require_patch(model))
-    if patch.setup.method.has_own_attention:  # Judging heads takes stored keys, and both types use the same heads.
+    if patch.setup.method.rereads:  # Judging heads takes stored keys, and both types use the same heads.
         settings |= asdict(patch.sizes) | {"type": "inf-llm-plus", "span": None}
     try:
         yield require_patch(patch_model(model, replace(patch.config, retrieval_heads=None, **settings)))

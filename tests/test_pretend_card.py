@@ -175,7 +175,7 @@ def unlisted(device, folder):
 FLOWS = {
     **{kind: partial(read_and_decode, type=kind) for kind in TYPES},
     "inf-llm, per head": partial(read_and_decode, type="inf-llm", perhead=True, cache_strategy="lru-s"),
-    "reread": reread,
+    "reread, saved": reread,
     "reread, latent attention": partial(reread, family="glm4_moe_lite"),
     "greedy": generate,
     "sampling": partial(generate, do_sample=True, num_return_sequences=2),
@@ -288,7 +288,8 @@ def test_decoding_waits_only_to_select(settings, no_self_test):
         assert card.waits == []
         with cache.trace() as selections:
             feed(model, cache, ids[:, :1])
-        assert bool(card.waits) == bool(selections) == ("type" not in settings)
+        assert bool(selections) == ("type" not in settings)  # Here reread searches too, and keeps its view.
+        assert bool(card.waits) == (settings.get("type", "reread") == "reread")
 
 
 def test_generate_adds_no_wait_to_those_of_transformers():

@@ -1,8 +1,9 @@
 """All that this benchmark knows of the library's internals: how a text is tokenized, read, asked and selected from."""
 
 import time
+from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any
 
@@ -14,17 +15,18 @@ from benchmark.questions.measures import Retrieval
 from benchmark.recall.answering import GREEDY
 from benchmark.recall.reading import SharedReading, fork_point
 from benchmark.replies import Reply, generate_replies
-from infllm_plus import Config, MemoryCache, patch_model
+from infllm_plus import Config, Document, MemoryCache, patch_model
 from infllm_plus.config import Sizes, derive_sizes
 from infllm_plus.document.content import Content
 from infllm_plus.document.document import UNREAD_TOKENS
 from infllm_plus.document.identity import stored_settings
 from infllm_plus.document.passages import Extent, attended_tokens, cut_passages
+from infllm_plus.document.search import search_segments
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.generation import Loop, make_request
 from infllm_plus.generation.prefixes import Prefixes
 from infllm_plus.generation.prompt import question_prompt
-from infllm_plus.hf.cache import CACHE_ARGUMENT, Selection, require_state
+from infllm_plus.hf.cache import CACHE_ARGUMENT, Selection
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.reply import ReplyParser
 from infllm_plus.text.templates import stop_ids
@@ -77,9 +79,9 @@ class Reader:
         prompt = PromptFormat(self._tokenizer, patch.config.conv_type, None, patch.config.chat_template_kwargs)
         kept, question_ids = prompt.encode_question(content.text, content.ids, text, "")
         reply: Reply | None = None
-        # Under reread the whole model runs only after the selection, and would take most of the time for nothing.
-        cache.stops_early = not wants_reply and patch.setup.method.has_own_attention
-        with suppress(_Selected), cache.tracing:
+        if self._via_ask and patch.setup.method.rereads:
+            return self._search(prompt, text, limits if wants_reply else None)
+        with cache.tracing:
             if self._via_ask:
                 asked = question_prompt(prompt, patch.sizes, text, content, "", is_bounded=True)
                 loop = Loop(self._model, self._tokenizer, Prefixes(cache, content.ids))
@@ -91,9 +93,23 @@ class Reader:
         window = patch.setup.method.window_start(patch.sizes, question)
         first = _passages(content, attended_tokens(cache.selections, patch.sizes, question.start, window))[0]
         # The first selection is the prompt's. Later ones are renewals, which also know the start of the answer.
-        blocks = {budget: _within(cache.selections[0], budget) for budget in self._budgets}
-        selected = {budget: [in_characters(content, block) for block in own] for budget, own in blocks.items()}
-        return Retrieval(selected, first), reply
+        selection = cache.selections[0]
+        ranked = sorted(zip(selection.ranges, selection.scores, strict=True), key=lambda pair: -pair[1])
+        return Retrieval(self._within_budgets([span for span, _ in ranked]), first), reply
+
+    def _search(self, prompt: PromptFormat, text: str, limits: dict[str, Any] | None) -> tuple[Retrieval, Reply | None]:
+        """Under reread the whole model runs only after the search, and only if there are `limits` for an answer."""
+        model, content = self._model, self._content
+        segments = search_segments(model, self._cache, content, prompt, text, max(self._budgets))
+        ranked = [(start, stop) for start, stop, _ in segments]
+        reply = limits and Document(model, self._tokenizer, content, self._cache).ask(text, **limits, **GREEDY)
+        return Retrieval(self._within_budgets(ranked), passages_of(content, ranked)[0]), reply or None
+
+    def _within_budgets(self, ranked: Sequence[Span]) -> dict[int, list[Span]]:
+        """For each budget, the characters of the `ranked` ranges of tokens, for as long as they fit it."""
+        spans = [in_characters(self._content, span) for span in ranked]
+        totals = list(accumulate(end - start for start, end in ranked))
+        return {budget: sorted(spans[: bisect_right(totals, budget)]) for budget in self._budgets}
 
     def _generate(self, prompt: PromptFormat, ids: list[int], limits: dict[str, Any]) -> Reply:
         stops = stop_ids(self._model, self._tokenizer, prompt.conv_type)
@@ -113,15 +129,6 @@ class Reader:
         return reply
 
 
-class _Selected(Exception):
-    """Ends a question once its selection is known."""
-
-
-class _Stopping(list[Selection]):
-    def append(self, selection: Selection) -> None:
-        raise _Selected
-
-
 class _TracingCache(MemoryCache):
     """Records the selections of its latest fork, until `tracing` is closed."""
 
@@ -129,21 +136,11 @@ class _TracingCache(MemoryCache):
         super().__init__(model)
         self.tracing = ExitStack()
         self.selections: list[Selection] = []
-        self.stops_early = False
 
     def fork(self) -> MemoryCache:
         fork = super().fork()
         self.selections = self.tracing.enter_context(fork.trace())
-        if self.stops_early:
-            require_state(fork).traces.append(_Stopping())
         return fork
-
-
-def _within(selection: Selection, budget: int) -> list[Span]:
-    """The best ranges of `selection`, for as long as they fit `budget` tokens."""
-    ranked = sorted(zip(selection.scores, selection.ranges, strict=True), key=lambda pair: -pair[0])
-    totals = accumulate(end - start for _, (start, end) in ranked)
-    return sorted(span for (_, span), total in zip(ranked, totals, strict=True) if total <= budget)
 
 
 def _passages(content: Content, extents: Sequence[Extent]) -> list[Span]:

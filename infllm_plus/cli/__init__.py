@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from infllm_plus import __version__
-from infllm_plus.cli import ask, calibrate, chat, demo, doctor, lm_eval, plan, serve
+from infllm_plus.cli import ask, calibrate, chat, demo, doctor, lm_eval, plan, search, serve
 from infllm_plus.cli.printing import print_note
 from infllm_plus.errors import InfLLMError
 
@@ -19,6 +19,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "demo": demo,
     "ask": ask,
+    "search": search,
     "chat": chat,
     "serve": serve,
     "plan": plan,

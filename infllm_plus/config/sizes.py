@@ -47,6 +47,17 @@ class Sizes:
     def evicted_blocks(self, tokens_seen: int) -> int:
         return max(0, tokens_seen - self.n_local - self.n_init) // self.block_size
 
+    def window_at(self, tokens_seen: int) -> int:
+        """The first token after the evicted blocks."""
+        return self.block_start(self.evicted_blocks(tokens_seen))
+
+    def whole_blocks(self, tokens: int) -> int:
+        """The blocks that the first `tokens` fill, which is also the number of the block that holds the next token."""
+        return max(0, tokens - self.n_init) // self.block_size
+
+    def begun_blocks(self, tokens: int) -> int:
+        return self.whole_blocks(tokens + self.block_size - 1)
+
     def block_start(self, block: int) -> int:
         return self.n_init + block * self.block_size
 

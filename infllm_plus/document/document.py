@@ -12,7 +12,9 @@ from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.document import identity, storage
 from infllm_plus.document.answer import Answer, answer_of
 from infllm_plus.document.content import Content
+from infllm_plus.document.passages import Passage
 from infllm_plus.document.reading import UNREAD_TOKENS, catch_up, read_document
+from infllm_plus.document.search import check_can_search, passages_of, search_segments
 from infllm_plus.document.turn import passages_in_view
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
@@ -79,6 +81,8 @@ class Document:
         read_at = datetime.fromisoformat(saved["read_at"]) if saved["read_at"] else None
         content = Content(saved["text"], sources, ids, starts, system, options, file, read_at)
         state = {name.removeprefix(_CACHE_PREFIX): tensor for name, tensor in tensors.items()}
+        if saved["cache"]:  # Before format 3, only the cache of `reread` had ids of its own.
+            state.setdefault("ids", as_tensor(ids)[: saved["cache"]["tokens"]])
         cache = MemoryCache.import_state(model, state, saved["cache"]) if saved["cache"] else MemoryCache(model)
         # It keeps its template options, but for those that the config has changed since.
         then, now = saved["configured_options"] or {}, dict(require_patch(model).config.chat_template_kwargs or {})
@@ -166,6 +170,14 @@ class Document:
             if on_answer is not None:
                 on_answer(answer)
         return answers
+
+    def search(self, question: str, tokens: int = 256) -> list[Passage]:
+        """The passages that best answer `question`, best first, in at most `tokens` tokens. Nothing is generated."""
+        check_question(question, "")
+        check_can_search(self._patch, tokens)
+        self._content.check_file()
+        segments = search_segments(self._model, caught_up(self), self._content, self._format, question, tokens)
+        return passages_of(self._content, segments)
 
     @property
     def text(self) -> str:

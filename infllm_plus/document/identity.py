@@ -56,7 +56,7 @@ def describe(model: Any, tokenizer: Any, patch: Patch) -> dict[str, Any]:
             "Spread the model with `device_map: auto` instead."
         )
     remembered = {name: getattr(patch.config, name) for name in _REMEMBERED_SETTINGS}
-    if patch.setup.method.has_own_attention:  # Its saved index serves only these heads.
+    if patch.setup.method.rereads:  # Its saved index serves only these heads.
         remembered["retrieval_heads"] = patch.setup.retriever.head_names
     return {
         "remembered": remembered,

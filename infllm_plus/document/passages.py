@@ -71,9 +71,12 @@ def attended_tokens(trace: Sequence[Selection], sizes: Sizes, question_start: in
     return [*selected, Extent(0, sizes.n_init), Extent(window, question_start)]
 
 
-def cut_passages(text: str, extents: Sequence[Extent], sources: Sequence[Source] = ()) -> list[Passage]:
+def cut_passages(
+    text: str, extents: Sequence[Extent], sources: Sequence[Source] = (), widens: bool = True
+) -> list[Passage]:
     """Disjoint passages that cover the character `extents`, best first. None crosses a file or a page.
 
+    Unless `widens` is false, each extent first grows to whole sentences or words.
     A block that straddles an edge gives its score to both sides. The side with more of its text comes first.
     """
     edges = [0, *(source.start for source in sources), len(text)]
@@ -81,17 +84,15 @@ def cut_passages(text: str, extents: Sequence[Extent], sources: Sequence[Source]
     for extent in extents:
         for index in range(bisect_right(edges, extent.start) - 1, bisect_left(edges, min(extent.end, len(text)))):
             by_source[index].append(extent)
-    ranked = [
-        entry
-        for index, own in by_source.items()
-        for entry in _passages_of(text, edges[index], edges[index + 1], own, sources[index - 1] if index else None)
-    ]
+    ranked: list[tuple[Passage, float]] = []
+    for index, own in by_source.items():
+        ranked += _passages_of(text, edges[index], edges[index + 1], own, sources[index - 1] if index else None, widens)
     ranked.sort(key=lambda entry: (not entry[0].selected, -entry[0].score, -entry[1], entry[0].start))
     return [passage for passage, _ in ranked]
 
 
 def _passages_of(
-    text: str, first: int, last: int, extents: Sequence[Extent], source: Source | None
+    text: str, first: int, last: int, extents: Sequence[Extent], source: Source | None, widens: bool
 ) -> Iterator[tuple[Passage, float]]:
     """The passages of one file or page, `text[first:last]`, each with the share that it holds of its best block."""
     own, body = text[first:last], first if source is None else source.body_start(text)
@@ -103,7 +104,9 @@ def _passages_of(
         is_whole = (start, end) == extent[:2]
         if start < end and (share or is_whole or not extent.selected):
             shares[extent._replace(start=start - first, end=end - first)] = 1.0 if is_whole else share
-    widened = [part._replace(start=_cut_before(own, part.start), end=_cut_after(own, part.end)) for part in shares]
+    widened = list(shares)
+    if widens:
+        widened = [part._replace(start=_cut_before(own, part.start), end=_cut_after(own, part.end)) for part in shares]
     selected = _merge([part for part in widened if part.selected])
     in_view = [rest for part in _merge([p for p in widened if not p.selected]) for rest in _outside(part, selected)]
     name, page = (None, None) if source is None else (source.name, source.page)

@@ -76,7 +76,8 @@ class _Addressed:
         self.queries: dict[int, Queries] = {}
         self.layers_seen = 0
         retriever = patch.setup.retriever
-        self._query_layers = retriever.ropes if patch.setup.initial_queries else retriever.layers
+        renewing = () if patch.setup.method.rereads else retriever.layers  # `reread` computes its queries anew.
+        self._query_layers = retriever.ropes if patch.setup.initial_queries else renewing
 
     def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         setup, scoring = self._patch.setup, self._patch.with_slopes(scoring, queries)

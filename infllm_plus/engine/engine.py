@@ -5,11 +5,11 @@ from torch import Tensor
 
 from infllm_plus.engine.heads import find_heads
 from infllm_plus.engine.patch import Patch
-from infllm_plus.engine.recovery import recover
+from infllm_plus.engine.reader import ModelReader
+from infllm_plus.engine.recovery import recover, recover_search
 from infllm_plus.engine.runner import Runner
 from infllm_plus.engine.scheduler import Scheduler
 from infllm_plus.engine.sequence import Output, Sequence
-from infllm_plus.engine.stock_runner import StockRunner
 from infllm_plus.methods.step import Call
 
 
@@ -22,7 +22,7 @@ class Engine:
     def __init__(self, patch: Patch, most_tokens: int, every_layer: bool = False) -> None:
         self._patch = patch
         self.scheduler = Scheduler(most_tokens)
-        self.runner = (StockRunner if patch.setup.method.has_own_attention else Runner)(patch, every_layer)
+        self.runner = Runner(patch, every_layer)
 
     def prepare(self, sequence: Sequence, call: Call) -> None:
         """Check the call, and calibrate if it needs heads. An error or an interrupt here leaves the sequence intact."""
@@ -38,7 +38,15 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Output]:
-        """Run one pass, and return its hidden states, except those of probe passes and failed sequences."""
+        """Give each sequence that indexes or searches a turn, and then run one pass for the others.
+
+        Returns the hidden states of the calls' own tokens, except those of probe passes and failed sequences.
+        """
+        for sequence in self.scheduler.searching():
+            try:
+                sequence.search(ModelReader(self._patch, self.scheduler.most_tokens, sequence.watch))
+            except Exception as error:
+                recover_search(self._patch, self.scheduler, sequence, error)
         batch = self.scheduler.next_batch()
         try:
             outputs = self.runner.run(batch) if batch else []
@@ -46,4 +54,4 @@ class Engine:
             outputs = []
             recover(self._patch, self.scheduler, batch, error)
         self.scheduler.advance(outputs)
-        return [output for output in outputs if output.chunk.is_final and not output.sequence.error]
+        return [output.without_repeated() for output in outputs if output.chunk.is_final and not output.sequence.error]

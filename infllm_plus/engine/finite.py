@@ -13,7 +13,6 @@ from torch import Tensor
 from infllm_plus.errors import NotFiniteError
 from infllm_plus.methods.layer import Layer
 from infllm_plus.methods.recurrent import MixerLayer, RecurrentLayer
-from infllm_plus.methods.setup import Setup
 
 _SAMPLED_CHANNELS = 4
 _PASSES_BETWEEN_CHECKS = 16
@@ -33,10 +32,7 @@ def check_states(states: Tensor, samples: Iterable[Tensor], edges: Sequence[int]
 class NanWatch:
     """One sequence's NaN flags. They stay on the device for several passes, so that the host seldom waits."""
 
-    def __init__(self, setup: Setup) -> None:
-        # The layers that give samples, and then the number of layers. The model's own recurrent layers give none.
-        sampled = (layer.number for layer in setup.layers if layer.attends or not setup.method.has_own_attention)
-        self._edges = (*sampled, len(setup.layers))
+    def __init__(self) -> None:
         self._passes: tuple[tuple[Tensor, torch.dtype], ...] = ()
         self._decoded: Tensor | None = None
 
@@ -45,7 +41,7 @@ class NanWatch:
         if samples is None:
             self._decoded = states
         elif states.is_cpu:
-            check_states(states, samples, self._edges)
+            check_states(states, samples, range(len(samples) + 1))
         else:
             spoilt = _is_spoilt(torch.stack([numbers.to(states.device) for numbers in samples]))
             self._passes += ((torch.cat([states.isfinite().all()[None], spoilt]), states.dtype),)
@@ -56,16 +52,18 @@ class NanWatch:
         passes, self._passes = self._passes, ()
         if passes:
             flags, dtypes = zip(*passes, strict=True)
-            for is_finite, *spoilt in torch.stack(flags).tolist():
+            # One copy for all. Passes differ in their number of flags, since a reader stops short of the last layer.
+            for own in torch.cat([own.to(flags[0].device) for own in flags]).cpu().split([len(own) for own in flags]):
+                is_finite, *spoilt = own.tolist()
                 if not is_finite:
-                    _blame(spoilt, dtypes[0], self._edges)
+                    _blame(spoilt, dtypes[0], range(len(own)))
 
-    def check_decoded(self, layers: Iterable[Layer], head: Callable[[Tensor], Tensor] | None = None) -> None:
+    def check_decoded(self, layers: Sequence[Layer], head: Callable[[Tensor], Tensor] | None = None) -> None:
         """The latest token is enough: a spoilt one spoils those after it, and stays in the window."""
         latest, self._decoded = self._decoded, None
         if latest is not None:
             keeping = {number: layer for number, layer in enumerate(layers) if type(layer) is not MixerLayer}
-            check_states(latest, map(_window_sample, keeping.values()), (*keeping, self._edges[-1]))
+            check_states(latest, map(_window_sample, keeping.values()), (*keeping, len(layers)))
             if head is not None:
                 check_logits(head(latest)[:, None])
 

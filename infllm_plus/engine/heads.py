@@ -5,24 +5,20 @@ import json
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from infllm_plus.engine.patch import Patch
-from infllm_plus.engine.stock_runner import DeepEnough, watch_layers
-from infllm_plus.index.calibration import TEXT_TOKENS, Calibration
+from infllm_plus.engine.reader import ModelReader
+from infllm_plus.index.calibration import Calibration
 from infllm_plus.index.heads import Head, HeadGrade, best_heads
 from infllm_plus.index.remembered import recall_heads, remember_heads
 from infllm_plus.index.retriever import Retriever
 from infllm_plus.methods.setup import Setup
-from infllm_plus.models.attention_hook import decode_with
 from infllm_plus.models.fingerprint import weight_samples
 from infllm_plus.models.placement import input_device
-from infllm_plus.ops.partial import Scoring
 
 
 def find_heads(patch: Patch, setup: Setup, chunk: int, progress: bool = True) -> None:
@@ -57,36 +53,13 @@ def calibrate(
     patch: Patch, setup: Setup, chunk: int, progress: bool
 ) -> tuple[Sequence[HeadGrade], Callable[[HeadGrade], Head]]:
     """Try every head of the layers that may hold one. Returns the grades, and a function from grade to `Head`."""
-    decoder, retriever = patch.decoder, setup.retriever
-    layers, device = [(layer.rope_for(1), layer.window) for layer in setup.layers], input_device(decoder)
-    calibration = Calibration(retriever, layers, decoder.config.vocab_size)
-    attender = _UpToLayer(patch, calibration, max(retriever.ropes))
-    shows = progress and retriever.own_heads.start == 0
+    config, device = patch.decoder.config, input_device(patch.decoder)
+    calibration = Calibration(setup.retriever, config.vocab_size)
+    shows = progress and setup.retriever.own_heads.start == 0
     with tqdm(total=calibration.tokens, desc="Finding retrieval heads", unit="token", disable=not shows) as bar:
-        if setup.method.has_own_attention:
-            for rows in calibration.batches():
-                watch_layers(patch, rows, retriever.ropes, calibration.observe)
-                bar.update(rows.numel())
-        else:
-            for ids, positions in calibration.passes(min(chunk, TEXT_TOKENS)):
-                with suppress(DeepEnough):
-                    decode_with(patch.stock, decoder, ids[None].to(device), positions.to(device), attender)
-                bar.update(len(ids))
-    return calibration.grades(decoder.config.num_attention_heads, device), lambda t: calibration.head(t, device)
-
-
-class _UpToLayer:
-    def __init__(self, patch: Patch, calibration: Calibration, last: int) -> None:
-        self._patch, self._calibration, self._last = patch, calibration, last
-        self.mix = calibration.mix
-
-    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        with torch.autocast(queries.device.type, enabled=False):
-            queries, keys = queries.to(values.dtype), keys.to(values.dtype)  # Norms under autocast return float32.
-            output = self._calibration.attend(layer, queries, keys, values, self._patch.with_slopes(scoring, queries))
-        if layer == self._last:
-            raise DeepEnough
-        return output
+        for tokens in calibration.run(ModelReader(patch, chunk)):
+            bar.update(tokens)
+    return calibration.grades(config.num_attention_heads, device), lambda grade: calibration.head(grade, device)
 
 
 def _fingerprint(patch: Patch, retriever: Retriever) -> str:

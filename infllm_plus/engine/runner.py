@@ -17,9 +17,12 @@ class Runner:
 
     def run(self, batch: list[Part]) -> list[Output]:
         patch, attention, device = self._patch, BatchAttention(self._patch, batch), input_device(self._patch.decoder)
-        inputs = torch.cat([part.inputs for part in batch])[None].to(device)
+        # The ids that `reread` reads again come from the host, and a caller's may lie on the device.
+        place = device if len({part.inputs.device for part in batch}) > 1 else batch[0].inputs.device
+        inputs = torch.cat([part.inputs.to(place) for part in batch])[None].to(device)
         positions = torch.cat([torch.arange(part.chunk.start, part.chunk.stop, device=device) for part in batch])
-        if patch.setup.method.is_bounded:  # For a model that also uses positions outside its rotation.
+        # For a model that also uses positions outside its rotation. Those of `reread` are already counted in its view.
+        if patch.setup.method.is_bounded and not patch.setup.method.rereads:
             positions.clamp_(max=patch.sizes.span - 1)
         if attention.samples is None and inputs.shape == (1, len(batch)) and not self._every_layer:
             result = decode_tokens(patch, batch, inputs, positions, attention)

@@ -2,6 +2,7 @@
 
 from infllm_plus.engine.batch import Part
 from infllm_plus.engine.sequence import Output, Sequence
+from infllm_plus.methods.step import Phase
 
 
 class Scheduler:
@@ -19,21 +20,24 @@ class Scheduler:
         self.running = [other for other in self.running if other is not sequence]
         self.suspects.discard(sequence)
 
+    def searching(self) -> list[Sequence]:
+        return [sequence for sequence in self.running if sequence.phase is Phase.SEARCH]
+
     def next_batch(self) -> list[Part]:
         """The next chunks of the sequences whose turn it is, up to `most_tokens`. It is empty if none has work."""
         batch: list[Part] = []
         tokens = 0
-        for sequence in self.running:
+        for sequence in [own for own in self.running if own.phase not in (None, Phase.SEARCH)]:
             with sequence.failing_alone():
                 chunk, inputs = sequence.next_chunk(self.most_tokens)
             if sequence.error is not None:
                 continue
             if batch and (tokens + len(inputs) > self.most_tokens or self.suspects & {sequence, batch[0].sequence}):
                 break
+            if batch and inputs.ndim != batch[0].inputs.ndim:  # Ids cannot share a pass with embeddings.
+                break
             batch.append(Part(sequence, chunk, inputs, slice(tokens, tokens + len(inputs))))
             tokens += len(inputs)
-            if sequence.method.has_own_attention:  # The model's own cache holds one sequence.
-                break
         taken = {part.sequence for part in batch}
         self.running.sort(key=lambda sequence: sequence in taken)  # They go to the back of the queue.
         self.suspects -= taken

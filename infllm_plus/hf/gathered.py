@@ -32,7 +32,7 @@ class Gathered:
 
     def _add(self, output: Output) -> None:
         job, chunk, self.states_class = self._jobs[output.sequence], output.chunk, output.states_class
-        start, stop = chunk.start - chunk.call.start, chunk.stop - chunk.call.start  # Among the job's inputs.
+        start, stop = chunk.own_inputs.start, chunk.own_inputs.stop
         self._reached.add(output.sequence)
         if not self.states:
             self.states = [None if own is None else own.new_zeros(*self._shape, own.shape[-1]) for own in output.states]

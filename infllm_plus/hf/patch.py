@@ -22,9 +22,9 @@ from infllm_plus.models import families
 from infllm_plus.models.attention_hook import redirect_attention, take_over_history
 from infllm_plus.models.decoder import decoder_of, unwrap
 from infllm_plus.models.overrides import Overrides
-from infllm_plus.models.own_attention import output_for_no_tokens
 from infllm_plus.models.parallel import Ranks
 from infllm_plus.models.placement import layer_devices
+from infllm_plus.models.probe import output_for_no_tokens
 from infllm_plus.models.rotary import switch_off_rotation, take_over_rotation
 from infllm_plus.models.setups import describe_setup
 from infllm_plus.models.unlisted import check_unlisted, sample_output
@@ -84,13 +84,10 @@ def _install(model: PreTrainedModel, config: Config, identity: object, boundary:
                 ropes = [None] * decoder.config.num_hidden_layers
             ranks = Ranks(model)
             setup = replace(describe_setup(decoder.config, config, ropes, ranks), boundary=boundary)
-            if setup.method.has_own_attention:  # The rotation has been learnt, and is the model's own again.
-                overrides.undo()
-                redirect_attention(decoder, overrides)
             patch = Patch(setup, families.trained_window(decoder.config), slopes, ranks, overrides, identity, model)
             patch.setup = fitted_setup(patch)
-            if setup.method.has_own_attention:
-                patch.no_output = output_for_no_tokens(patch.stock, decoder)
+            if setup.method.rereads:
+                patch.no_output = output_for_no_tokens(decoder)
 
             overrides.set(model, ATTRIBUTE, patch)
             overrides.install(DecoderForward(decoder, patch))

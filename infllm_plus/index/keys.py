@@ -25,6 +25,16 @@ def blocks_in_a_tile(width: int, block_size: int, on_cpu: bool) -> int:
     return max(1, numbers_in_a_tile(on_cpu) // (width * block_size))
 
 
+def as_blocks(keys: Tensor, size: int) -> Tensor:
+    """From [KV heads, tokens, head_dim] to [blocks, KV heads, size, head_dim].
+
+    A short last block repeats its last key, which changes no maximum.
+    """
+    if missing := -keys.shape[1] % size:
+        keys = torch.cat([keys, keys[:, -1:].repeat(1, missing, 1)], 1)
+    return keys.unflatten(1, (keys.shape[1] // size, size)).transpose(0, 1)
+
+
 class KeyIndex:
     def __init__(self, kv_head_of: Mapping[Head, int], allocator: Allocator) -> None:
         self._heads = list(kv_head_of)
@@ -58,16 +68,16 @@ class KeyIndex:
 
         The blocks of `more` follow those of the index.
         """
-        number, device = self._heads.index(head), queries.device
-        place, block_size = self._places[number], self._parts[0].like.shape[1]
+        number, device, tiles, biases = self._heads.index(head), queries.device, [], []
+        place, block_size = self._places[number], (self._parts[0].like if len(self) else more[0][0][0]).shape[1]
         blocks = blocks_in_a_tile(max(queries.shape), block_size, queries.is_cpu)
-        tiles = []
         for codes, ranges, bias in chain(zip(*(part.pieces(blocks) for part in self._parts), strict=True), more):
-            best = backend.scan(
-                queries[None], codes.narrow(1, place, 1).to(device), ranges.narrow(1, place, 1).to(device)
-            )
-            tiles.append(best[:, 0] if head.is_word_head else best[:, 0] - bias.narrow(1, number, 1).to(device))
-        return torch.cat(tiles)
+            own_codes, own_ranges = (part.narrow(1, place, 1).to(device) for part in (codes, ranges))
+            tiles.append(backend.scan(queries[None], own_codes, own_ranges)[:, 0])
+            if not head.is_word_head:
+                biases.append(bias.narrow(1, number, 1).to(device))
+        logits = torch.cat(tiles)
+        return logits.sub_(torch.cat(biases)) if biases else logits
 
     def truncate(self, blocks: int) -> None:
         for part in self._parts:

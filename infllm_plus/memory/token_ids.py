@@ -33,11 +33,11 @@ class TokenIds:
         self._waiting += (ids.to(_DTYPE, copy=True),)
         self._length += len(ids)
         if len(ids) > 1:
-            self._settle()
+            self.settle()
 
     def read(self, start: int, stop: int) -> Tensor:
         """[stop - start], on the CPU."""
-        self._settle()
+        self.settle()
         first, whole = min(start // _ENTRY, len(self._entries)), len(self._entries)
         entries = self._entries.read(range(first, min(whole, -(-stop // _ENTRY))))
         return torch.cat([*entries, self._rest])[start - first * _ENTRY : stop - first * _ENTRY].long()
@@ -53,13 +53,14 @@ class TokenIds:
         return twin
 
     def export(self) -> Tensor:
-        self._settle()
+        self.settle()
         return torch.cat([*(piece.flatten() for piece in self._entries.pieces()), self._rest])
 
     def held(self) -> Iterator[Held]:
         return self._entries.held()
 
-    def _settle(self) -> None:
+    def settle(self) -> None:
+        """Bring the decoded tokens to the host. This waits for their device."""
         if self._waiting:
             ids = torch.cat([self._rest, torch.cat([own.to(self._waiting[0].device) for own in self._waiting]).cpu()])
             whole = len(ids) - len(ids) % _ENTRY

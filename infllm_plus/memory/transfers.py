@@ -102,9 +102,9 @@ class Host:
         return arrived.copy_(torch.stack(list(blocks), out=batch), non_blocking=True)
 
 
-def numbers_on(device: torch.device, numbers: Sequence) -> Tensor:
+def numbers_on(device: torch.device, numbers: Sequence | Tensor) -> Tensor:
     """Unlike `torch.tensor(..., device=...)`, this does not wait for a GPU."""
-    on_host = torch.tensor(numbers, dtype=torch.long, device="cpu")
+    on_host = torch.as_tensor(numbers, dtype=torch.long, device="cpu")
     if device.type != "cuda":
         return on_host.to(device)
     return allocate(on_host.shape, torch.long, on_host.device, pinned=True).copy_(on_host).to(device, non_blocking=True)

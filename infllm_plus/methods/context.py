@@ -36,7 +36,6 @@ class LayerSetup:
     window: int | None  # The layer's own sliding window.
     is_global: bool  # It has no such window, or every layer of the model has one.
     is_chunked: bool = False  # Its window does not slide, but starts anew at each multiple of its size.
-    reuses_keys: bool = False  # Those of an earlier layer, and its values. Only the model's own cache gains by it.
     attends: bool = True
     state: StateSize | None = None  # A layer with neither attention nor a state is an MLP.
 

@@ -14,12 +14,15 @@ from torch import Tensor
 
 from infllm_plus.config import Sizes
 from infllm_plus.index.heads import Queries, join_queries
+from infllm_plus.index.index import Index
 from infllm_plus.memory.allocation import Held
 from infllm_plus.methods.context import Context
 from infllm_plus.methods.method import Method
 from infllm_plus.methods.selector import Selector
 from infllm_plus.methods.span import SpanLayer
 from infllm_plus.methods.step import Call, Chunk, Phase, Step
+from infllm_plus.search.pack import pack
+from infllm_plus.search.scoring import score_blocks
 
 
 class InfLLMPlus(Method):
@@ -29,6 +32,7 @@ class InfLLMPlus(Method):
 
     def __init__(self, setup: Context) -> None:
         super().__init__(setup)
+        self.index = Index(setup.retriever, setup.allocator, setup.backend)
         self.selector = Selector(setup.retriever, setup.allocator)
         # During a probe pass: the layers as they were before it, and its queries so far.
         self._snapshots: tuple[Any, ...] = ()
@@ -46,7 +50,8 @@ class InfLLMPlus(Method):
         renews = call.stop > call.prompt_end and self.selector.must_choose(call.stop)
         return renews or self._probe_start(call) < call.prompt_end or call.final_length > self.setup.sizes.span
 
-    def begin(self, call: Call) -> Phase | None:
+    def begin(self, call: Call, inputs: Tensor) -> Phase | None:
+        self.index.extend(inputs)
         if call.start < (probe := self._probe_start(call)):
             self.selector.slide(call.start)
             if probe == call.prompt_end and not call.read_only:
@@ -76,7 +81,9 @@ class InfLLMPlus(Method):
     def advance(self, call: Call, chunk: Chunk, queries: Mapping[int, Queries]) -> tuple[Phase | None, int]:
         if chunk.phase is Phase.PROBE:
             self._probed += (queries,)
-            return (Phase.PROBE, chunk.stop) if chunk.stop < call.prompt_end else (Phase.PREFILL, self._select(call))
+            return (Phase.PROBE, chunk.stop) if chunk.stop < call.prompt_end else self._select(call)
+        if chunk.phase is Phase.DECODE and self.may_wait_after(chunk):
+            self.index.ids.settle()
         if queries and chunk.phase is Phase.DECODE:
             self.selector.history.add_waiting(chunk.query_positions.start, queries)
         elif queries:
@@ -110,17 +117,21 @@ class InfLLMPlus(Method):
             self.selector.renew(self.searchable, position, call.report)
         return self._phase_at(call, position)
 
-    def _select(self, call: Call) -> int:
-        """Undo the probe pass, and select by its queries. Returns the position from which the question runs again."""
+    def _select(self, call: Call) -> tuple[Phase | None, int]:
+        """Undo the probe pass, and select by its queries. The question then runs again from its start."""
         for layer, snapshot in zip(self.layers, self._snapshots, strict=True):
             layer.restore(snapshot)
         queries = {layer: join_queries(own[layer] for own in self._probed) for layer in self._probed[0]}
         self._snapshots = self._probed = ()
         if call.report_queries:
             call.report_queries(queries)
+        if wanted := call.search_only:
+            scores = score_blocks(self.setup.retriever, queries, self.searchable, wanted.within.stop).blocks
+            wanted.found.extend(pack(self.index, scores, wanted.within, wanted.tokens, call.boundary))
+            return None, call.stop
         question, is_known = range(self._probe_start(call), call.prompt_end), call.question_tokens is not None
         self.selector.select(queries, self.searchable, question, is_known, call.report)
-        return question.start
+        return Phase.PREFILL, question.start
 
     def _question_start(self, call: Call) -> int:
         length = 0 if call.read_only else call.question_tokens or self.setup.sizes.exc_block_size
@@ -129,6 +140,8 @@ class InfLLMPlus(Method):
     def _probe_start(self, call: Call) -> int:
         """The start of the question's first step that cannot see all blocks; with none, the prompt's end."""
         start = self._question_start(call)
+        if call.search_only:
+            return start
         edges = [start, *self._step_ends(call, start, call.prompt_end)]
         return next((edge for edge in edges if self.selector.must_choose(edge)), call.prompt_end)
 
@@ -152,20 +165,23 @@ class InfLLMPlus(Method):
 
     def crop(self, length: int) -> None:
         super().crop(length)
+        self.index.truncate(length)
         self.selector.crop(length)
 
     def fork(self) -> "InfLLMPlus":
         twin = super().fork()
-        twin.selector = self.selector.fork()
+        twin.index, twin.selector = self.index.fork(), self.selector.fork()
         return twin
 
     def export(self) -> dict[str, Tensor]:
-        return self.selector.initial_queries.export() | super().export()
+        return self.index.export() | self.selector.initial_queries.export() | super().export()
 
     def load(self, tensors: Mapping[str, Tensor], length: int, devices: Sequence[torch.device]) -> None:
         super().load(tensors, length, devices)
+        self.index.load(tensors, length)
         self.selector.initial_queries = self.selector.initial_queries.restored(tensors, self.setup.retriever)
 
     def held(self) -> Iterator[Held]:
         yield from super().held()
+        yield from self.index.held()
         yield from self.selector.held()

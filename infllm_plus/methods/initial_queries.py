@@ -10,9 +10,7 @@ from infllm_plus.index.retriever import Retriever
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.allocator import Allocator, Slab
 
-# In an exported tensor's name, these stand between its layer and its first position.
-_NAME = ".initial_queries."
-_ROTATED_NAME = ".opening."  # Version 0.1.0 kept them rotated to the distance n_local - 1.
+_NAME = ".initial_queries."  # In an exported tensor's name, it stands between the layer and the first position.
 
 
 class InitialQueries(NamedTuple):
@@ -43,15 +41,11 @@ class InitialQueries(NamedTuple):
 
     def restored(self, tensors: Mapping[str, Tensor], retriever: Retriever) -> "InitialQueries":
         pieces: dict[int, dict[int, Slab]] = {}
-        for name, states in tensors.items():
-            for separator in (separator for separator in (_NAME, _ROTATED_NAME) if separator in name):
-                layer, start = map(int, name.split(separator))
-                if separator == _ROTATED_NAME and (rope := retriever.ropes.get(layer)):
-                    cos, sin = rope.table(retriever.sizes.n_local - 1, 1, states.device)
-                    states = rope.rotate(states, (cos / rope.magnitude**3, -sin / rope.magnitude**3))
-                own = pieces.setdefault(start, {})
-                if layer in retriever.ropes:
-                    own[layer] = self.allocator.borrowed(states)
+        for name in (name for name in tensors if _NAME in name):
+            layer, start = map(int, name.split(_NAME))
+            own = pieces.setdefault(start, {})
+            if layer in retriever.ropes:
+                own[layer] = self.allocator.borrowed(tensors[name])
         return self._replace(pieces=tuple(sorted(pieces.items())))
 
     def held(self) -> Iterator[Held]:

@@ -17,17 +17,11 @@ class HeadShape(NamedTuple):
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
-    latent: int = 0  # The numbers that latent attention caches for a token, in place of its keys and values.
 
     @property
     def key_bytes(self) -> int:
         """Of one token's key, or its value."""
         return self.kv_heads * self.head_dim * self.dtype.itemsize
-
-    @property
-    def cached_bytes(self) -> int:
-        """Of one token in the model's own cache."""
-        return self.latent * self.dtype.itemsize or 2 * self.key_bytes
 
 
 class Stored(NamedTuple):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from infllm_plus.config import Sizes
 from infllm_plus.index.heads import Queries
+from infllm_plus.index.reader import Reader
 from infllm_plus.index.retriever import Searchable
 from infllm_plus.memory.allocation import Held
 from infllm_plus.methods.chunked import ChunkedLayer
@@ -32,7 +33,7 @@ class Method:
     has_one_span: ClassVar[bool] = False  # Each layer attends to one buffer, which the decoding kernel can address.
     stores_blocks: ClassVar[bool] = False
     selects_by_heads: ClassVar[bool] = False
-    has_own_attention: ClassVar[bool] = False  # The model attends and caches by itself, and the hook only watches.
+    rereads: ClassVar[bool] = False  # It keeps no keys of a long text, and reads what a search finds afresh.
     selects_at_each_step: ClassVar[bool] = False  # Then steps cannot be joined, nor decoded tokens share one.
     # The settings that change what is stored, and so must match for a saved document to load.
     stored_settings: ClassVar[tuple[str, ...]] = ("n_init", "n_local", "block_size", "topk", "exc_block_size")
@@ -57,8 +58,7 @@ class Method:
     @staticmethod
     def window_start(sizes: Sizes, question: range) -> int:
         """Where the window of a question begins, or 0 if all before it is in view."""
-        evicted = sizes.evicted_blocks(question.start)
-        return sizes.block_start(evicted) if evicted > sizes.topk else 0
+        return sizes.window_at(question.start) if sizes.evicted_blocks(question.start) > sizes.topk else 0
 
     # For the plan: what a sequence holds once it has `tokens` tokens.
 
@@ -70,10 +70,6 @@ class Method:
     def indexed_blocks(sizes: Sizes, tokens: int) -> int:
         return sizes.evicted_blocks(tokens)
 
-    @staticmethod
-    def planned_ids_bytes(tokens: int) -> int:
-        return 0
-
     # The course of a call. `position` is the number of tokens that the layers hold.
 
     def check(self, call: Call) -> None:
@@ -82,11 +78,13 @@ class Method:
     def needs_heads(self, call: Call) -> bool:
         return False
 
-    def receive(self, call: Call, inputs: Tensor) -> None:
-        """For a type that keeps the inputs themselves."""
-
-    def begin(self, call: Call) -> Phase | None:
+    def begin(self, call: Call, inputs: Tensor) -> Phase | None:
+        """Returns the first phase. `inputs` are for a type that keeps them: ids [tokens], or embeddings."""
         return self._phase_at(call, call.start)
+
+    def search(self, call: Call, position: int, reader: Reader) -> tuple[Phase | None, int]:
+        """One turn of the phase `SEARCH`, for a type that has it. Returns the next phase and the position."""
+        raise NotImplementedError
 
     def next_chunk(self, call: Call, phase: Phase, position: int, most_tokens: int) -> Chunk:
         """The next work. Asking for it changes nothing, so it can be asked for again with fewer `most_tokens`."""
@@ -100,6 +98,10 @@ class Method:
     def advance(self, call: Call, chunk: Chunk, queries: Mapping[int, Queries]) -> tuple[Phase | None, int]:
         """`chunk` has run. Returns the next phase, or None at the end of the call, and the position."""
         return self._phase_at(call, chunk.stop), chunk.stop
+
+    def progress(self, position: int) -> int:
+        """The tokens that have been read or indexed, for a progress bar."""
+        return position
 
     def may_wait_after(self, chunk: Chunk) -> bool:
         """Whether to look for NaN after these decoded tokens, which makes the host wait for the device."""

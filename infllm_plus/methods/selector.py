@@ -16,11 +16,10 @@ from infllm_plus.methods.initial_queries import InitialQueries
 from infllm_plus.methods.step import Report
 from infllm_plus.search.blocks import Choice, TopBlock, choose_blocks, find_top_block, put_best_last
 from infllm_plus.search.scorer import ask_scorer
-from infllm_plus.search.scoring import Centres, Scores, score_blocks
+from infllm_plus.search.scoring import Centres, Scores, add_answer_scores, score_blocks
 
 Layers = Mapping[int, Searchable]
 _FIRST_EARLY_RENEWAL = 2  # Tokens of the answer. One alone says too little.
-ANSWER_WEIGHT = 0.3  # In a renewal, beside the question's 1.
 
 
 class Selector:
@@ -79,7 +78,7 @@ class Selector:
             if state.prompt_scores is not None:
                 asked = state.prompt_scores.tensor[:evicted]
                 if self._config.block_scorer is None:
-                    scores.mul_(ANSWER_WEIGHT)[: len(asked)].add_(asked)
+                    add_answer_scores(scores, asked)
                 else:  # A user's scores have no known scale to add on, so each block takes the higher one.
                     scores[: len(asked)].clamp_(min=asked)
             choice = self._adopt(position, self._choose(scores), state.top_block, report)

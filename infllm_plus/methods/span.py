@@ -155,7 +155,7 @@ class SpanLayer(Layer):
         return self._index
 
     def window_keys(self, before: int) -> Tensor:
-        return self._tiers.keys.view(stop=before)
+        return self._tiers.keys.view(max(self._tiers.keys.start, self._setup.sizes.n_init), before)
 
     def evicted_keys(self, blocks: int) -> Iterator[Tensor]:
         return map(self._tiers.keys_of, self._tiers.store.pieces(blocks))

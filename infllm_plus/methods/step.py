@@ -16,6 +16,7 @@ from infllm_plus.memory.transfers import numbers_on
 from infllm_plus.ops.rope import Rope, Table
 from infllm_plus.ops.steps import Stair, Stairs
 from infllm_plus.search.blocks import Choice
+from infllm_plus.search.pack import Segment
 
 # Gets a selection's position and layer, its ranges of tokens, and their scores.
 Report = Callable[[int, int | None, Sequence[tuple[int, int]], Sequence[float]], None]
@@ -25,6 +26,7 @@ class Phase(Enum):
     PREFILL = auto()
     PROBE = auto()  # The question runs only for its queries, and leaves no trace.
     DECODE = auto()
+    SEARCH = auto()  # `reread` indexes or searches. It runs the model through a `Reader`, and has no chunk.
 
 
 class Marks(NamedTuple):
@@ -40,6 +42,14 @@ class Marks(NamedTuple):
     previous_answer: range = range(0)  # The model's answer to that message, without its reasoning.
     opening_end: int = 0
     opening: tuple[int, ...] | None = None
+
+
+class SearchOnly(NamedTuple):
+    """Asks for the best `tokens` among those `within`, in place of an answer. The sequence is of no use afterwards."""
+
+    within: range
+    tokens: int
+    found: list[Segment]  # They are added to this, best first.
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,7 @@ class Call:
     wanted_from: int | None = None  # The caller needs the hidden states from this position on.
     is_embedded: bool = False  # Its inputs are embeddings, not ids.
     boundary: BoundaryBetween | None = None  # If the caller has a tokenizer.
+    search_only: SearchOnly | None = None
     marks: Marks = Marks()  # If the caller built the prompt from messages. A reply's decoding calls have them too.
 
 
@@ -131,8 +142,9 @@ class Chunk(NamedTuple):
     steps: list[Step]
     query_positions: range = range(0)  # The method wants the queries of these tokens, in these layers.
     query_layers: Collection[int] = ()
-    rows: Tensor | None = None  # Ids [rows, tokens] to run in place of the call's, for the method's own ends.
-    wants_keys: bool = False  # Those of `rows`, in place of the queries.
+    # Under `reread`, the layers may first have to read this many earlier tokens, which may take several chunks.
+    repeated: int = 0
+    ids: Tensor | None = None  # Then these are all of the chunk's tokens.
 
     @classmethod
     def of(cls, phase: Phase, steps: Iterable[Step], most_tokens: int) -> "Chunk":
@@ -157,9 +169,15 @@ class Chunk(NamedTuple):
         return self.steps[-1].stop
 
     @property
+    def own_inputs(self) -> slice:
+        """Those of the call's inputs that it holds. They are its last tokens."""
+        first = self.start + self.repeated
+        return slice(first - self.call.start, max(first, self.stop) - self.call.start)
+
+    @property
     def is_final(self) -> bool:
-        """Whether its hidden states are those that the caller asked for."""
-        return self.phase is not Phase.PROBE and self.rows is None
+        """Whether it yields hidden states that the caller asked for."""
+        return self.phase is not Phase.PROBE and self.start + self.repeated < self.stop
 
     def keeping_queries(self, start: int, stop: int, layers: Collection[int]) -> "Chunk":
         positions = range(max(start, self.start), min(stop, self.stop))

@@ -1,60 +1,97 @@
-"""The tokens that the whole model has in view under `reread`, and the model's own cache of them."""
+"""What the whole model reads under `reread`: the opening, the passages that a search found, and the window."""
 
-from collections.abc import Iterator
-from copy import copy, deepcopy
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from infllm_plus.memory.allocation import Held
+from infllm_plus.config import Sizes
+from infllm_plus.errors import InputError
 from infllm_plus.memory.token_ids import TokenIds
+from infllm_plus.methods.context import Context
+from infllm_plus.methods.step import Marks
+from infllm_plus.search.pack import Segment, join_segments
+
+# A renewal pays for a new reading only if one of the best blocks, this share of topk, is out of view.
+_SHARE_THAT_MATTERS = 0.25
 
 
 class View(NamedTuple):
-    """The tokens of `lead`, and then all from the position `window` on, at consecutive positions."""
+    """The ids of `opening`, the tokens of `lead`, and all from `window` on, numbered from 0 as one short prompt.
+
+    `View((range(4), range(100, 130)), 900)` has 4 + 30 tokens before the sequence's token 900, which so stands at 34.
+    `View()` is the whole sequence.
+    """
 
     lead: tuple[range, ...] = ()
     window: int = 0
+    opening: tuple[int, ...] = ()  # Ids that are not the sequence's own, as of a new system prompt.
+    extra: int = 0  # The tokens by which it may exceed the span, to hold a long opening.
 
     def length(self, position: int) -> int:
-        """With the tokens before `position`."""
-        return sum(map(len, self.lead)) + position - self.window
+        """The tokens in view before the sequence's token `position`, which lies in the window."""
+        return len(self.opening) + sum(map(len, self.lead)) + position - self.window
+
+    def full_at(self, sizes: Sizes) -> int:
+        """The first token of the sequence for which it has no room."""
+        return sizes.span + self.extra - self.length(0)
 
     def ids(self, ids: TokenIds, position: int) -> Tensor:
-        return torch.cat([ids.read(part.start, part.stop) for part in (*self.lead, range(self.window, position))])
+        parts = (ids.read(part.start, part.stop) for part in (*self.lead, range(self.window, position)))
+        return torch.cat([torch.tensor(self.opening, dtype=torch.long, device="cpu"), *parts])
+
+    def still_serves(self, position: int, scores: Tensor | None, sizes: Sizes) -> bool:
+        """Whether there is room for another token, and part of each of the best blocks by `scores` is in view."""
+        if position >= self.full_at(sizes):
+            return False
+        best = [] if scores is None else scores.topk(max(1, int(_SHARE_THAT_MATTERS * sizes.topk))).indices.tolist()
+        seen = (*self.lead, range(self.window, position))
+        return all(any(part.start < stop and start < part.stop for part in seen) for start, stop in sizes.ranges(best))
 
 
-class ViewCache:
-    """`stock` holds the first `length` tokens of `view`. It can always be dropped, and made again from the ids."""
+class Frame(NamedTuple):
+    """A view that still lacks its passages. A search may fill it with `room` of the tokens `hidden`."""
 
-    def __init__(self, view: View | None = None) -> None:
-        self.view, self.length = view, 0
-        self.stock: Any = None
+    empty: View
+    question: range  # What a long answer has pushed out of the window of its question, which stays in view.
+    hidden: range
+    room: int
 
-    def take(self) -> tuple[Any, int]:
-        """Hand the stock cache to a pass. If that fails halfway, none that is half updated is left here."""
-        taken, self.stock, self.length = (self.stock, self.length), None, 0
-        return taken
+    def filled(self, segments: Sequence[Segment], best_last: bool) -> View:
+        passages = join_segments(_without(segments, self.question), best_last)
+        return self.empty._replace(lead=(*self.empty.lead, *passages, *filter(None, [self.question])))
 
-    def can_crop(self, length: int) -> bool:
-        """Sliding and recurrent layers have forgotten what they would need."""
-        return length >= self.length or all(type(layer).__name__ == "DynamicLayer" for layer in self.stock.layers)
 
-    def crop(self, length: int) -> None:
-        if not (length and self.can_crop(length)):
-            self.take()
-        elif length < self.length:
-            self.stock.crop(length - self.length)
-            self.length = length
+def frame_at(setup: Context, position: int, question: range, marks: Marks) -> Frame:
+    """For a sequence of `position` tokens, which is past the span.
 
-    def fork(self) -> "ViewCache":
-        twin = copy(self)
-        twin.stock = deepcopy(self.stock)
-        return twin
+    An opening longer than `n_init` widens the view as far as the trained window allows, and then takes up to half of
+    the passages' room. The rest of it is searched like any text.
+    """
+    sizes = setup.sizes
+    window, room = sizes.window_at(position), sizes.topk * sizes.block_size
+    spare = max(0, setup.retriever.trained_window - sizes.span)
+    longest, end = sizes.n_init + spare + room // 2, max(sizes.n_init, marks.opening_end)
+    opening, first = marks.opening or (), range(min(end, longest, window))
+    if marks.opening is not None:
+        first, window = range(marks.opening_end, end), max(window, end)
+    if (length := len(opening) + len(first)) > longest:
+        raise InputError(
+            f"The system prompt and tools take {length:,} tokens, and only {longest:,} fit beside the passages. "
+            "Shorten them, or give them when the document is first read."
+        )
+    excess = max(0, length - sizes.n_init)
+    room -= max(0, excess - spare)
+    stop = min(question.stop, window)
+    pushed_out = range(max(question.start, first.stop, stop - room // 2), stop)
+    empty = View((first,), window, opening, min(excess, spare))
+    return Frame(empty, pushed_out, range(first.stop, sizes.window_at(position)), room - len(pushed_out))
 
-    def held(self) -> Iterator[Held]:
-        for layer in self.stock.layers if self.stock is not None else ():
-            for value in vars(layer).values():
-                parts = value.values() if isinstance(value, dict) else [value]
-                yield from (Held(part, on_device=True) for part in parts if isinstance(part, Tensor) and part.ndim)
+
+def _without(segments: Sequence[Segment], taken: range) -> list[Segment]:
+    """The parts of `segments` outside the tokens `taken`, so that no token is in view twice."""
+    if not taken:
+        return list(segments)
+    parts = [(s._replace(stop=min(s.stop, taken.start)), s._replace(start=max(s.start, taken.stop))) for s in segments]
+    return [part for pair in parts for part in pair if part.start < part.stop]

@@ -1,8 +1,8 @@
 """Where the stock model hands over its queries, keys and values, and takes back the attention output."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from copy import copy
+from functools import partial
 from inspect import signature
 from typing import Any, Protocol
 
@@ -19,6 +19,7 @@ from infllm_plus.ops.partial import Scoring
 
 NAME = "infllm_plus"
 _POSITIONS = f"{NAME}_positions"
+_ROTATING_LAST = f"{NAME}_rotating_last"
 
 # transformers renamed this argument within the releases that we support.
 CACHE_ARGUMENT = (
@@ -35,14 +36,6 @@ class Attender(Protocol):
 
 class NoAttender(UnsupportedModelError):
     """The keyword that carries the attender did not reach a layer."""
-
-
-class Watcher(ABC):
-    """Takes an attender's place where the model keeps its own attention."""
-
-    @abstractmethod
-    def watch(self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> Any:
-        """As a function of transformers' attention interface."""
 
 
 def attention_modules(decoder: PreTrainedModel) -> list[nn.Module]:
@@ -73,6 +66,8 @@ def redirect_attention(decoder: PreTrainedModel, overrides: Overrides) -> None:
             config: Any = copy(module.config)
             config._attn_implementation_internal = NAME
             overrides.set(module, "config", config)
+        if families.is_latent(decoder.config):
+            overrides.set(module, _ROTATING_LAST, decoder.config.qk_rope_head_dim)
 
 
 def take_over_history(decoder: PreTrainedModel, overrides: Overrides) -> None:
@@ -118,15 +113,27 @@ def _attention(
         raise NoAttender(
             f"A patched {type(module).__name__} was called without its cache. Call the whole model, not a layer."
         )
-    if isinstance(kwargs[NAME], Watcher):
-        return kwargs.pop(NAME).watch(module, query, key, value, attention_mask, **kwargs)
     if isinstance(attention_mask, Tensor) and attention_mask.numel() > 1:  # It is not that of `stock_arguments`.
         raise families.refusal(module.config, "its layers make attention masks of their own")
     if hasattr(module, _POSITIONS):
         query = _tune_temperature(module, query, kwargs[_POSITIONS])
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     scoring = Scoring(scale, kwargs.get("softcap"), sinks=kwargs.get("s_aux"))
-    return kwargs[NAME].attend(module.layer_idx, query[0], key[0], value[0], scoring).unsqueeze(0), None
+    attend = partial(kwargs[NAME].attend, module.layer_idx)
+    if rotating := getattr(module, _ROTATING_LAST, 0):
+        output = attend(*_as_usual_heads(query[0], key[0], value[0], rotating), scoring)[..., : value.shape[-1]]
+        return output.unsqueeze(0), None
+    return attend(query[0], key[0], value[0], scoring).unsqueeze(0), None
+
+
+def _as_usual_heads(queries: Tensor, keys: Tensor, values: Tensor, rotating: int) -> list[Tensor]:
+    """Latent attention rotates the last `rotating` features of a head, and its values have a width of their own.
+
+    Moving those features to the front, and filling all three up with zeros to one width, changes no product.
+    """
+    states = [queries.roll(rotating, -1), keys.roll(rotating, -1), values]
+    width = max(own.shape[-1] for own in states)
+    return [nn.functional.pad(own, (0, width - own.shape[-1])) if own.shape[-1] < width else own for own in states]
 
 
 def _tune_temperature(module: Any, queries: Tensor, positions: Tensor) -> Tensor:

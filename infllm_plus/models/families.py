@@ -94,8 +94,8 @@ def check_supported(hf_config: Any, config: Config) -> None:
         raise refusal(hf_config, reason)
     if is_latent(text) and config.type != "reread":
         raise UnsupportedModelError(
-            f"'{name}' uses latent attention, whose compressed keys and values type {config.type} cannot store. "
-            "Set type to reread, under which the model keeps its own cache."
+            f"'{name}' uses latent attention, whose keys and values type {config.type} would store uncompressed for "
+            "the whole text. Set type to reread, which holds them only for its span."
         )
     if not is_listed(hf_config) and not config.allow_unlisted:
         raise UnsupportedModelError(

@@ -9,17 +9,11 @@ from transformers import PreTrainedModel
 
 from infllm_plus.config import Config
 from infllm_plus.errors import UnsupportedModelError
-from infllm_plus.methods.recurrent import Mixer
 from infllm_plus.models import families
-from infllm_plus.models.attention_hook import NoAttender, stock_arguments
 from infllm_plus.models.overrides import Overrides, Replacement
-from infllm_plus.models.own_attention import rotated_first
-from infllm_plus.models.placement import input_device
-from infllm_plus.models.shapes import head_dim, kv_heads
-from infllm_plus.ops.partial import Scoring
+from infllm_plus.models.probe import PROBE_TOKENS, probe
 from infllm_plus.ops.rope import NO_ROTATION, Rope
 
-_PROBE_TOKENS = 6
 _PROBE_TOLERANCE = 0.03  # Relative. It passes bfloat16's rounding; a wrong layout misses by far more.
 
 
@@ -90,9 +84,9 @@ def take_over_rotation(decoder: PreTrainedModel, config: Config, overrides: Over
         return found
     if rotary is None:
         raise _unknown_rotation(decoder, "it has no rotary module that all layers share")
-    rotated = _probe(decoder)
+    rotated = probe(decoder).states
     switch_off_rotation(decoder, overrides)
-    unrotated = _probe(decoder)
+    unrotated = probe(decoder).states
     if not len(rotated) == len(unrotated) == len(layers):
         raise _unknown_rotation(decoder, "its layers do not use transformers' attention interface")
 
@@ -140,43 +134,8 @@ class _IdentityRotary(Replacement):
         return states.new_ones(shape), states.new_zeros(shape)
 
 
-class _Recorder:
-    """Answers with zeros, so that a layer gets the same input whatever the layers below it rotated."""
-
-    def __init__(self, hf_config: Any) -> None:
-        self._config = hf_config
-        self.states: dict[int, Tensor] = {}
-
-    def attend(self, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        config = self._config
-        if layer in self.states:
-            raise families.refusal(config, "it attends more than once in a layer")
-        group = config.num_attention_heads // kv_heads(config, layer)
-        if (len(queries), keys.shape[-1]) != (group * len(keys), head_dim(config, layer)):
-            raise families.refusal(config, "its heads do not have the number and size that its config gives")
-        if values.shape[-1] != keys.shape[-1] and not families.is_latent(config):
-            raise families.refusal(config, "its values and keys differ in size")
-        self.states[layer] = torch.cat([queries, keys]).float()
-        return queries.new_zeros(queries.shape[1], len(queries), values.shape[-1])
-
-    def mix(self, layer: int, inputs: Tensor, mixer: Mixer) -> Tensor:
-        return torch.zeros_like(inputs)
-
-
-@torch.no_grad()
-def _probe(decoder: PreTrainedModel) -> dict[int, Tensor]:
-    recorder, positions = _Recorder(decoder.config), torch.arange(_PROBE_TOKENS, device=input_device(decoder))
-    # From the middle of the vocabulary: special tokens may have no embedding.
-    ids = (positions + decoder.config.vocab_size // 2) % decoder.config.vocab_size
-    try:
-        decoder(input_ids=ids[None], **stock_arguments(decoder, recorder, positions))
-    except NoAttender:
-        raise families.refusal(decoder.config, "its layers pass no keywords on to their attention") from None
-    return {layer: rotated_first(decoder.config, states) for layer, states in recorder.states.items()}
-
-
 def _mismatch(rope: Rope, unrotated: Tensor, rotated: Tensor) -> float:
-    ours = rope.rotate(unrotated, rope.table(0, _PROBE_TOKENS, unrotated.device))
+    ours = rope.rotate(unrotated, rope.table(0, PROBE_TOKENS, unrotated.device))
     return float((ours - rotated).norm() / rotated.norm().clamp_min(1e-30))
 
 

@@ -12,7 +12,7 @@ import torch
 from infllm_plus.config import Config, Sizes, derive_sizes
 from infllm_plus.config.heads import layer_and_head
 from infllm_plus.config.types import TYPES
-from infllm_plus.errors import ConfigError, UnsupportedModelError
+from infllm_plus.errors import ConfigError
 from infllm_plus.index.retriever import Retriever
 from infllm_plus.memory.allocator import Allocator
 from infllm_plus.memory.spill import open_spill_dir
@@ -37,8 +37,8 @@ def describe_setup(
     changes_after = rope_changes_after(hf_config)
     sizes = derive_sizes(config, min(trained, changes_after or trained))
     method: type[Method] = resolve_name(TYPES[config.type].method)
-    if method.has_own_attention:
-        _check_own_attention(hf_config, config, sizes, changes_after)
+    if method.rereads:
+        _check_rereading(config, sizes, changes_after)
     if method.is_bounded:
         _warn_of_long_span(config, method.positions_used(sizes), trained)
     layers = _layers(hf_config, ropes)
@@ -71,9 +71,7 @@ def describe_setup(
         traits,
         retriever,
         longest_step=sizes.exc_block_size if method.is_bounded else sizes.chunk_size,
-        initial_queries=sizes.n_init
-        if config.question_first and method.selects_by_heads and method.stores_blocks
-        else 0,
+        initial_queries=sizes.n_init if keeps_initial_queries else 0,
         other_traits=others,
         method=method,
     )
@@ -90,7 +88,6 @@ def _layers(hf_config: Any, ropes: Sequence[RopeSource | None]) -> tuple[LayerSe
             window,
             is_global=number in retrieving,
             is_chunked=kind == "chunked_attention",
-            reuses_keys=number >= len(kinds) - getattr(hf_config, "num_kv_shared_layers", 0),
             attends=number in attending,
             state=recurrence.size(hf_config) if recurrence and kind in RECURRENT_LAYERS else None,
         )
@@ -142,16 +139,12 @@ def _within_read_layers(hf_config: Any, config: Config, retrieving: list[int]) -
     return [layer for layer in layers if layer < count]
 
 
-def _check_own_attention(hf_config: Any, config: Config, sizes: Sizes, changes_after: int | None) -> None:
-    """Refuse what only our own attention could honour."""
-    if families.uses_alibi(hf_config):
-        raise UnsupportedModelError(f"type {config.type} does not support ALiBi models. Use type inf-llm-plus.")
-    for key, default in {"base": None, "distance_scale": 1, "block_scorer": None}.items():
-        if getattr(config, key) != default:
-            raise ConfigError(
-                f"type {config.type} cannot honour {key}: it uses the model's own rotation, and keeps no keys. "
-                "Leave it out, or use type inf-llm-plus."
-            )
+def _check_rereading(config: Config, sizes: Sizes, changes_after: int | None) -> None:
+    if config.block_scorer is not None:
+        raise ConfigError(
+            f"type {config.type} cannot honour block_scorer, since it keeps no keys for one to score. "
+            "Leave it out, or use type inf-llm-plus."
+        )
     if changes_after is not None and sizes.span > changes_after:
         raise ConfigError(
             f"type {config.type} cannot span {sizes.span:,} tokens, since this model changes its rotation after "

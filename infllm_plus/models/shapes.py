@@ -42,10 +42,7 @@ def describe_shape(hf_config: Any, dtype: torch.dtype, shares: tuple[Share, ...]
         mlp_states = experts * (4 * expert + 2 * hidden)  # Each expert gets its own copy of the token.
         routed = 0 if implementation == "eager" else experts * 3 * hidden * expert * dtype.itemsize
     sliding = next((number for number, window in enumerate(families.sliding_windows(hf_config)) if window), None)
-    is_latent = families.is_latent(hf_config)
     fuses = not getattr(hf_config, "attn_logit_softcapping", None) and not families.uses_alibi(hf_config)
-    if is_latent and shares[0].device.type == "cpu":  # There torch fuses only if keys and values have one size.
-        fuses = hf_config.v_head_dim == head_dim(hf_config)
     return Shape(
         hidden=hidden,
         heads=heads // ranks,
@@ -63,7 +60,6 @@ def describe_shape(hf_config: Any, dtype: torch.dtype, shares: tuple[Share, ...]
         sliding_heads=HeadShape(
             heads // ranks, kv_heads(hf_config, sliding) // ranks, head_dim(hf_config, sliding), dtype
         ),
-        latent=hf_config.kv_lora_rank + hf_config.qk_rope_head_dim if is_latent else 0,
     )
 
 
@@ -76,9 +72,9 @@ def kv_heads(hf_config: Any, layer: int | None = None) -> int:
 
 
 def head_dim(hf_config: Any, layer: int | None = None) -> int:
-    """Of a query or key."""
+    """Of a query, key or value, as the attention hook hands it on."""
     if families.is_latent(hf_config):  # Its `head_dim` counts only the features that rotate.
-        return hf_config.qk_nope_head_dim + hf_config.qk_rope_head_dim
+        return max(hf_config.qk_nope_head_dim + hf_config.qk_rope_head_dim, hf_config.v_head_dim)
     named = getattr(_config_of(hf_config, layer), "head_dim", None) if _sizes_its_heads(hf_config) else None
     return named or hf_config.hidden_size // hf_config.num_attention_heads
 

@@ -42,6 +42,11 @@ class Scoring(NamedTuple):
     slopes: Tensor | None = None
     sinks: Tensor | None = None
 
+    def repeated(self, rows: int) -> "Scoring":
+        """For the heads of several rows, one row after another."""
+        slopes, sinks = (own if own is None or rows == 1 else own.repeat(rows) for own in (self.slopes, self.sinks))
+        return self._replace(slopes=slopes, sinks=sinks)
+
 
 class Partial(NamedTuple):
     """Attention over one group of keys. A query that sees none has output 0 and log-sum-exp minus infinity."""

@@ -30,6 +30,15 @@ def received_mass(queries: Tensor, keys: Tensor, band: Band, scoring: Scoring, l
     return mass
 
 
+def probabilities(queries: Tensor, keys: Tensor, band: Band, scoring: Scoring) -> Tensor:
+    """The whole attention matrix, [heads, queries, keys], for a few queries. Under sinks a row sums to less than 1."""
+    logits = queries.new_full((*queries.shape[:2], keys.shape[1]), -torch.inf, dtype=torch.float32)
+    for tile, own in _logit_tiles(queries, keys, band, scoring):
+        logits[..., tile] = own
+    lse = logits.logsumexp(-1, keepdim=True)
+    return logits.sub_(lse if scoring.sinks is None else lse.logaddexp(scoring.sinks.float()[:, None, None])).exp_()
+
+
 def numbers_in_a_tile(on_cpu: bool) -> int:
     return _CPU_TILE if on_cpu else _ACCELERATOR_TILE
 

@@ -57,11 +57,6 @@ class Rope:
             self._means[distances, device] = cos, sin
         return self._means[distances, device]
 
-    def unrotate(self, states: Tensor) -> Tensor:
-        """Undo the rotation of `states` [..., tokens, head_dim] to the positions from 0 on."""
-        cos, sin = self.table(0, states.shape[-2], states.device)
-        return self.rotate(states, (cos / self.magnitude**2, -sin / self.magnitude**2))
-
     def rotate(self, states: Tensor, table: Table) -> Tensor:
         """Rotate `states` [heads, tokens, head_dim] in float32, and return them in their own dtype."""
         cos, sin = table

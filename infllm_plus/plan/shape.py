@@ -28,7 +28,7 @@ class Shape:
     mlp_states: int  # Numbers for each token that an MLP holds at once.
     vocabulary: int
     dtype: torch.dtype
-    fuses_attention: bool  # Soft caps, ALiBi and, on a CPU, values narrower than keys go through logits.
+    fuses_attention: bool  # torch's fused kernels have no soft cap and no ALiBi.
     unpacked_weight: int  # Bytes of the largest quantised matrix, which a product expands.
     shares: tuple[Share, ...]
     ranks: int = 1
@@ -36,11 +36,10 @@ class Shape:
     routed_weights: int = 0  # Bytes of the experts through which one token goes in one layer.
     always_copies_experts: bool = False  # The model was loaded with experts_implementation="batched_mm".
     sliding_heads: HeadShape | None = None  # Of the layers with a window of their own, where they may differ.
-    latent: int = 0  # As in `HeadShape`. Every rank holds it whole.
 
     @property
     def of_heads(self) -> HeadShape:
-        return HeadShape(self.heads, self.kv_heads, self.head_dim, self.dtype, self.latent)
+        return HeadShape(self.heads, self.kv_heads, self.head_dim, self.dtype)
 
     def heads_of(self, layer: LayerSetup) -> HeadShape:
         return self.sliding_heads if self.sliding_heads and not layer.is_global else self.of_heads

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from infllm_plus.index.heads import MOST_HEADS
 from infllm_plus.index.keys import BIAS_BYTES
 from infllm_plus.memory.slabs import slabs_bytes
+from infllm_plus.memory.token_ids import token_ids_bytes
 from infllm_plus.methods.context import LayerSetup
 from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.layer import Stored
@@ -27,7 +28,7 @@ def sequence_bytes(shape: Shape, setup: Setup, share: Share, tokens: int) -> Sto
 
 def question_bytes(shape: Shape, setup: Setup, tokens: int, question: int) -> int:
     """What the layers that do not retrieve take so that a pass can be undone, and give back after it."""
-    if setup.method.has_own_attention:
+    if setup.method.rereads:
         return 0
     taken = 0
     for layer, count in _kinds(own for own in setup.layers if not own.is_global):
@@ -47,7 +48,7 @@ def _kinds(layers: Iterable[LayerSetup]) -> list[tuple[LayerSetup, int]]:
     """One of each kind of layer, and how many there are of it."""
     alike: dict[object, list[LayerSetup]] = {}
     for layer in layers:
-        alike.setdefault((layer.is_global, layer.window, layer.state, layer.reuses_keys), []).append(layer)
+        alike.setdefault((layer.is_global, layer.window, layer.state), []).append(layer)
     return [(same[0], len(same)) for same in alike.values()]
 
 
@@ -62,7 +63,7 @@ def _retrieval(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
         heads, kv_heads = len(own), len({(layer, head // retriever.group) for layer, head in own})
     entry = kv_heads * setup.sizes.block_size * (shape.head_dim // 2 + RANGE_BYTES) + heads * BIAS_BYTES
     queries = layers * min(tokens, setup.initial_queries) * shape.heads * shape.head_dim * shape.dtype.itemsize
-    ids = setup.method.planned_ids_bytes(tokens) if share is shape.shares[0] else 0
+    ids = token_ids_bytes(tokens) if setup.method.selects_by_heads and share is shape.shares[0] else 0
     blocks = setup.method.indexed_blocks(setup.sizes, tokens)
     return Stored(indexed=slabs_bytes(blocks, entry, is_index=True), blocks=queries + ids)
 

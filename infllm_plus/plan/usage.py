@@ -122,7 +122,7 @@ def _growth(shape: Shape, setup: Setup, share: Share, before: int, after: int) -
     added = sizes.evicted_blocks(after) - sizes.evicted_blocks(before)
     if not added:
         return Stored()
-    shortest = sizes.span + 1 if setup.method.has_own_attention else 0  # A shorter text has no index.
+    shortest = sizes.span + 1 if setup.method.rereads else 0  # A shorter text has no index.
     lengths = (before, after, max(shortest, sizes.block_start(added) + sizes.n_local))
     old, new, afresh = (sequence_bytes(shape, setup, share, tokens) for tokens in lengths)
     return Stored(

@@ -25,9 +25,10 @@ _ID_BYTES = 6 * 8  # generate() holds the ids, a mask and positions. transformer
 def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> int:
     size, sizes = shape.dtype.itemsize, setup.sizes
     step = min(work.new_tokens, sizes.exc_block_size if setup.method.is_bounded else chunk)
-    tokens, is_stock = max(step, min(chunk, work.new_tokens)), setup.method.has_own_attention
-    if is_stock and work.tokens > sizes.span:  # However few tokens are new, pieces and the span are read.
-        tokens = max(min(chunk, max(work.new_tokens, sizes.span)), piece_sizes(sizes).tokens)
+    tokens, seen = max(step, min(chunk, work.new_tokens)), work.tokens
+    if setup.method.rereads:  # A chunk is one step, and however few tokens are new, pieces and the view are read.
+        piece, seen = piece_sizes(sizes).tokens if seen > sizes.span else 0, min(seen, sizes.span)
+        tokens = step = max(min(chunk, max(work.new_tokens, seen)), piece)
     queries, states = shape.heads * shape.head_dim * size, shape.of_heads.key_bytes
 
     residual = tokens * 3 * shape.hidden * size  # The embeddings, a layer's input, and its normed copy.
@@ -41,10 +42,7 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
     mlp += expert_copy_bytes(shape, work.rows, max(tokens, work.rows))
     projections = tokens * (4 * queries + 3 * states)  # With the temporaries of the model's own rotation.
     attention = tokens * (2 * queries + 2 * states)
-    if is_stock:
-        attention += _own_attention_bytes(shape, min(work.tokens, sizes.span), tokens)
-    else:
-        attention += _step_bytes(shape, setup, work.tokens, step, tokens)
+    attention += _step_bytes(shape, setup, seen, step, tokens)
     mixer = tokens * max((layer.state.working for layer in setup.layers if layer.state), default=0) * _FLOAT32
     kept, scoring = scoring_bytes(shape, setup, work)
     question = work.rows * question_bytes(shape, setup, work.tokens, work.question)
@@ -58,19 +56,10 @@ def logit_bytes(shape: Shape, work: Workload) -> int:
     return work.rows * (outputs * shape.dtype.itemsize + sampling) + work.scored * shape.vocabulary * 3 * _FLOAT32
 
 
-def _own_attention_bytes(shape: Shape, seen: int, tokens: int) -> int:
-    """The mask, a layer's cache while it grows, and its keys and values repeated for each query head."""
-    size, mask = shape.dtype.itemsize, tokens * seen * (1 + shape.dtype.itemsize)
-    # Latent attention goes through torch's unfused attention, which works in float32 and keeps a flag for each logit.
-    logit = 2 * _FLOAT32 + 1 if shape.latent else 2 * size + _FLOAT32
-    logits = 0 if shape.fuses_attention else shape.heads * tokens * seen * logit
-    return mask + logits + seen * (shape.of_heads.key_bytes + 2 * shape.heads * shape.head_dim * size)
-
-
 def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int, chunk: int) -> int:
     sizes, method, states = setup.sizes, setup.method, shape.of_heads.key_bytes
     rotating = 2 * states + shape.kv_heads * shape.head_dim * _FLOAT32
-    far = min(sizes.topk, sizes.evicted_blocks(tokens)) * sizes.block_size
+    far = 0 if method.rereads else min(sizes.topk, sizes.evicted_blocks(tokens)) * sizes.block_size
     joined = step if method.selects_at_each_step else chunk
     # Rotated queries. Without our kernels, also the outputs of two groups of keys, which are merged in float32.
     size = shape.dtype.itemsize
@@ -110,7 +99,7 @@ def scoring_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]
     recorded = max(min(work.new_tokens, sizes.exc_block_size), work.question, renewing)
     asking = max(recorded, setup.initial_queries)
     blocks = -(-work.tokens // sizes.block_size)
-    together = min(asking, queries_at_once(config, blocks, shape.on_cpu))
+    together = min(asking, queries_at_once(config, blocks))
     width = max(together, NULL_QUERIES, shape.head_dim)
     tile = min(blocks, blocks_in_a_tile(width, sizes.block_size, shape.on_cpu))
     keys = min(tile, max(slab_entries(evicted, 0, is_index=True), sizes.blocks_in_view)) * sizes.block_size

@@ -9,6 +9,7 @@ import torch
 from infllm_plus import Config, ConfigError, UnsupportedModelError, load_config, patch_model, settings_of
 from infllm_plus.config import derive_sizes
 from tests.support.documents import patched_model, read
+from tests.support.runs import feed
 from tests.support.tiny import TINY, TYPES, random_ids, tiny_model
 
 
@@ -65,8 +66,8 @@ def test_the_settings_in_force_make_the_same_model_of_one_with_another_window(ki
     other = patch_model(tiny_model(max_position_embeddings=4096), in_force)
     assert settings_of(other) == in_force
     # Retrieval heads depend on the trained window, so the other model is compared on a text that it only reads.
-    assert torch.equal(other(ids, read_only=True).logits, model(ids, read_only=True).logits)
-    assert torch.equal(patch_model(tiny_model(), in_force)(ids).logits, model(ids).logits)
+    assert torch.equal(feed(other, None, ids, read_only=True), feed(model, None, ids, read_only=True))
+    assert torch.equal(feed(patch_model(tiny_model(), in_force), None, ids), feed(model, None, ids))
 
 
 def test_an_unpatched_model_has_no_settings():

@@ -32,7 +32,7 @@ def assert_as_alone(document, questions, *arguments, **options):
     return answers
 
 
-@pytest.mark.parametrize("kind", [*TYPES, "reread"])
+@pytest.mark.parametrize("kind", TYPES)
 def test_a_batch_gives_the_answers_and_passages_of_ask(kind):
     document = read(model := patched_model(type=kind))
     rows = batches_of(model)

@@ -30,7 +30,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize(("kind", "text"), [*((kind, TEXT) for kind in TYPES), ("inf-llm-plus", "x")], ids=range(6))
+@pytest.mark.parametrize(("kind", "text"), [*((kind, TEXT) for kind in TYPES), ("inf-llm-plus", "x")], ids=range(7))
 def test_a_loaded_document_answers_like_the_original(tmp_path, kind, text):
     document = read(patched_model(type=kind), text)
     document.save(tmp_path)

@@ -15,7 +15,7 @@ from tests.support.runs import assert_close
 from tests.support.tiny import TYPES, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error:.*read again")
-CASES = {kind: ("llama", {"type": kind}) for kind in [*TYPES, "reread"]}
+CASES = {kind: ("llama", {"type": kind}) for kind in TYPES}
 CASES |= {"int8": ("llama", {"kv_dtype": "int8"}), "sliding layers": ("gemma3_text", {"exc_block_size": 32})}
 
 

@@ -33,7 +33,8 @@ class Client:
 
     def assert_equals_its_solo_run(self):
         solo = in_calls(self.model, self.ids, [self.prompt, *[1] * 12])[0]
-        assert_close(self.model.lm_head(torch.cat(self.states)), solo[: self.sequence.length])
+        solo = solo[: len(solo) - self.ids.shape[1] + self.sequence.length]  # Under reread, only the prompt's end.
+        assert_close(self.model.lm_head(torch.cat(self.states))[-len(solo) :], solo)
 
 
 def run(engine, clients, steps=None):

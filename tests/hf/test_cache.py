@@ -92,7 +92,8 @@ def test_each_padded_row_equals_its_solo_run(kind):
         logits = feed(model, cache, ids, attention_mask=mask)
         for row, solo in enumerate(solos):
             if lengths[row]:
-                assert_close(logits[row, new[row]], feed(model, solo, ids[row, new[row]][None])[0])
+                ours, alone = logits[row, new[row, -logits.shape[1] :]], feed(model, solo, ids[row, new[row]][None])[0]
+                assert_close(ours, alone[len(alone) - len(ours) :])
 
 
 def test_a_crop_counts_columns_and_each_row_loses_only_its_own_tokens():

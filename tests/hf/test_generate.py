@@ -22,11 +22,11 @@ def greedy(model, ids=PROMPT, tokens=30, **options):
 
 
 def log_probabilities(model, sequence, prompt=150):
-    logits = model(sequence[None], score_from=prompt).logits[0, prompt - 1 : -1]
+    logits = model(sequence[None], score_from=prompt, logits_to_keep=len(sequence) - prompt + 1).logits[0, :-1]
     return logits.log_softmax(-1).gather(1, sequence[prompt:, None])[:, 0]
 
 
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("kind", [kind for kind in TYPES if kind != "reread"])  # test_reread.py has its reference.
 def test_greedy_decoding_follows_the_naive_implementation(kind):
     naive, tokens = NaiveModel(tiny_model(), type=kind, **TINY, **RENEWING), [PROMPT]
     for _ in range(30):

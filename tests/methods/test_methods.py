@@ -216,12 +216,12 @@ def test_an_instruction_that_overflows_the_initial_tokens_is_not_taken_for_the_a
 @pytest.mark.parametrize("kind", TYPES)
 def test_the_causal_mode_equals_decoding_and_never_looks_ahead(kind):
     model, ids = patched(kind, renew_every=10), random_ids(190)
-    scored = model(ids, score_from=150).logits
+    scored = feed(model, None, ids, score_from=150)
     assert_close(scored, in_calls(model, ids, [150, *[1] * 40]))
     for changed in (150, 163, 189):
         other = ids.clone()
         other[0, changed] = 2
-        assert torch.equal(model(other, score_from=150).logits[:, :changed], scored[:, :changed])
+        assert torch.equal(feed(model, None, other, score_from=150)[:, : changed - 190], scored[:, : changed - 190])
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -15,7 +15,6 @@ from infllm_plus import (
     InputError,
     MemoryCache,
     NotFiniteError,
-    UnsupportedModelError,
     patch_model,
     plan_memory,
     settings_of,
@@ -60,7 +59,7 @@ def generated(model, ids, tokens=6, **options):
     return torch.stack(model.generate(ids, max_new_tokens=tokens, **GREEDY, **options).logits, 1)
 
 
-@pytest.mark.parametrize("family", [family for family in (*EVERY_FAMILY, *LATENT) if family != "mpt"])
+@pytest.mark.parametrize("family", [*EVERY_FAMILY, *LATENT])
 def test_it_is_the_unpatched_model_inside_the_span_and_on_its_view_past_it(family):
     model, plain, ids = reread(family), tiny_model(family), random_ids(204)
     assert_close(in_calls(model, ids[:, :SPAN], [SPAN - 2, 1, 1]), plain(ids[:, :SPAN]).logits)
@@ -107,7 +106,7 @@ def test_blocks_get_the_scores_of_the_naive_formula_on_independent_pieces(family
     assert len(expected.indices) < blocks
     with (cache := MemoryCache(model)).trace() as trace:
         model.generate(ids, max_new_tokens=1, question_tokens=6, **{CACHE_ARGUMENT: cache})
-    assert_close(require_state(cache).sequences[0].method._selector._states[-1].scores.tensor, scores, 1e-2)
+    assert_close(require_state(cache).sequences[0].method._states[-1].scores.tensor, scores, 1e-2)
     order = expected.indices.argsort()
     assert [start for start, _ in trace[0].ranges] == (INITIAL + BLOCK * expected.indices[order]).tolist()
     assert_close(torch.tensor(trace[0].scores), expected.values[order], 1e-2)
@@ -120,7 +119,7 @@ def test_a_hop_runs_only_the_word_heads_layers_and_a_very_long_text_gets_none(mo
         layer.register_forward_pre_hook(lambda *_, number=number: passes.append(number))
     feed(model, MemoryCache(model), ids, logits_to_keep=1)
     with_hop, passes[:] = list(passes), []
-    monkeypatch.setattr("infllm_plus.methods.view_selector._LONGEST_TEXT_FOR_A_HOP", 199)
+    monkeypatch.setattr("infllm_plus.search.hop._LONGEST_TEXT", 99)
     feed(model, MemoryCache(model), ids, logits_to_keep=1)
     assert (with_hop.count(0), with_hop.count(1)) == (passes.count(0) + 1, passes.count(1))
 
@@ -210,7 +209,7 @@ def test_what_was_only_indexed_is_refused_and_the_cache_is_left_as_it_was():
     asked += [{"logits_to_keep": 1, "output_hidden_states": True}, {"read_only": True, "logits_to_keep": 2}]
     for options in asked:
         with pytest.raises(InputError, match="logits_to_keep.*score_from"):
-            feed(model, cache, ids, **options)
+            model(ids, **{CACHE_ARGUMENT: cache}, **options)
     embeddings = model.get_input_embeddings()(ids)
     with pytest.raises(InputError, match="inputs_embeds"):
         model(inputs_embeds=embeddings, logits_to_keep=1, **{CACHE_ARGUMENT: cache})
@@ -223,18 +222,16 @@ def test_what_was_only_indexed_is_refused_and_the_cache_is_left_as_it_was():
 
 
 @pytest.mark.parametrize(
-    ("family", "settings", "error", "cause"),
+    ("family", "settings", "cause"),
     [
-        ("gemma3_text", {"read_layers": 1}, ConfigError, "no layer that can retrieve.*at least 2"),
-        ("llama", {"read_layers": 3}, ConfigError, "has 2 layers"),
-        ("llama", {"read_layers": 1, "retrieval_heads": ["1.0"]}, ConfigError, "names layer 1"),
-        ("llama", {"base": 1e6}, ConfigError, "cannot honour base"),
-        ("llama", {"block_scorer": lambda *_: None}, ConfigError, "cannot honour block_scorer"),
-        ("mpt", {}, UnsupportedModelError, "ALiBi"),
+        ("gemma3_text", {"read_layers": 1}, "no layer that can retrieve.*at least 2"),
+        ("llama", {"read_layers": 3}, "has 2 layers"),
+        ("llama", {"read_layers": 1, "retrieval_heads": ["1.0"]}, "names layer 1"),
+        ("llama", {"block_scorer": lambda *_: None}, "cannot honour block_scorer"),
     ],
 )
-def test_settings_that_it_cannot_honour_are_refused_by_name(family, settings, error, cause):
-    with pytest.raises(error, match=cause):
+def test_settings_that_it_cannot_honour_are_refused_by_name(family, settings, cause):
+    with pytest.raises(ConfigError, match=cause):
         reread(family, **settings)
 
 

@@ -10,7 +10,7 @@ from infllm_plus import InputError, UnsupportedModelError, patch_model
 from infllm_plus.engine.patch import patch_of
 from infllm_plus.models.families import FAMILIES, WRAPPERS
 from tests.support.naive import NaiveModel, calibrated_heads
-from tests.support.runs import assert_close, in_calls, naive_in_calls, patched
+from tests.support.runs import assert_close, feed, in_calls, naive_in_calls, patched
 from tests.support.tiny import (
     EVERY_FAMILY,
     FAMILY_SETTINGS,
@@ -97,7 +97,7 @@ def test_the_other_types_with_every_kind_of_layer(family, kind):
 
 @pytest.mark.parametrize("kind", TYPES)
 def test_alibi_stays_finite_in_float16_past_the_trained_length(kind):
-    assert patched(kind, "mpt").half()(random_ids(400)).logits.isfinite().all()
+    assert feed(patched(kind, "mpt").half(), None, random_ids(400)).isfinite().all()
 
 
 @pytest.mark.parametrize("family", ["mistral", "phi3"])

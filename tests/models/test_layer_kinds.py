@@ -177,9 +177,9 @@ def test_a_pass_that_runs_out_of_memory_is_undone_in_recurrent_layers():
         assert_close(model(ids).logits, expected)
 
 
-@pytest.mark.parametrize("layer", [0, 1, 2])
-def test_a_nan_is_traced_to_its_layer_in_a_hybrid(layer):
-    model = patched(family="nemotron_h")
+@pytest.mark.parametrize(("kind", "layer"), [*product(["inf-llm-plus"], range(3)), ("reread", 1)])
+def test_a_nan_is_traced_to_its_layer_in_a_hybrid(kind, layer):
+    model = patched(kind, "nemotron_h")
     cache = read(model, random_ids(10))
     [*model.model.layers[layer].parameters()][-1].fill_(torch.nan)  # The projection at its end.
     with pytest.raises(NotFiniteError, match=f"first in layer {layer}\\."):
@@ -188,14 +188,6 @@ def test_a_nan_is_traced_to_its_layer_in_a_hybrid(layer):
     # After decoding only what the layers hold is left to look at, and an MLP holds nothing.
     with pytest.raises(NotFiniteError, match="first in layers 2 to 3" if layer == 2 else "first in layers 0 to 1"):
         feed(model, cache, random_ids(5))
-
-
-@pytest.mark.parametrize(("layer", "place"), [(1, "the embeddings or layers 0 to 1"), (3, "layers 2 to 4 or the norm")])
-def test_under_reread_a_nan_is_traced_to_the_layers_between_two_that_attend(layer, place):
-    model = patched("reread", "nemotron_h")
-    [*model.model.layers[layer].parameters()][-1].fill_(torch.nan)
-    with pytest.raises(NotFiniteError, match=f"first in {place}"):
-        model(random_ids(10))
 
 
 def test_settings_that_a_hybrid_cannot_honour_are_refused():
@@ -213,7 +205,7 @@ def test_latent_attention_is_loaded_under_reread_which_the_other_types_name(fami
     document.save(tmp_path / "saved")
     answer = document.ask("Who?", 4)
     assert answer.passages and answer == Document.load(tmp_path / "saved", model, tokenizer).ask("Who?", 4)
-    for kind in TYPES:
+    for kind in set(TYPES) - {"reread"}:
         for attempt in (
             partial(patch_model, model),
             partial(load_model, path=folder),

@@ -30,7 +30,8 @@ def assert_planned(plan, model, **options):
 @pytest.mark.parametrize("sizes", [{}, {"n_init": 0, "n_local": 70, "block_size": 5, "topk": 6, "kv_dtype": "int8"}])
 def test_the_plan_is_what_a_cache_holds(kind, sizes):
     model = calibrated(patched(kind, **sizes))
-    for tokens in (1, 40, 66, 100, 130, 700):
+    # Past its span, reread is planned with a full view and a whole index. test_layer_kinds.py fills both.
+    for tokens in (1, 40, 66) if kind == "reread" else (1, 40, 66, 100, 130, 700):
         assert_planned(plan_memory(model, tokens=tokens), model)
 
 

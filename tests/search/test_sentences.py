@@ -2,8 +2,9 @@
 
 import random
 import re
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch
 from infllm_plus import Config
 from infllm_plus.config import derive_sizes
 from infllm_plus.index.boundaries import Boundary, SentenceBoundaries
-from infllm_plus.search.pack import choose_segments
+from infllm_plus.search.pack import pack
 from tests.support.documents import TOKENIZER
 
 INITIAL, BLOCK, TOPK = 4, 16, 3
@@ -30,7 +31,8 @@ class Ids:
 
 
 def chosen(text, scores, budget):
-    return choose_segments(scores, SIZES, budget, Ids(text), SentenceBoundaries(TOKENIZER))
+    index = SimpleNamespace(ids=Ids(text), retriever=SimpleNamespace(sizes=SIZES))
+    return pack(index, scores, range(INITIAL, SIZES.block_start(len(scores))), budget, SentenceBoundaries(TOKENIZER))
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -41,7 +43,7 @@ def test_a_sentence_takes_half_of_its_score_from_its_paragraph_unless_that_is_lo
     )
     text = "\n\n".join(paragraphs)[: INITIAL + blocks * BLOCK]
     scores = torch.randn(blocks, generator=torch.Generator().manual_seed(seed))
-    best = scores.topk(2 * TOPK).indices.tolist()
+    best = scores.topk(20).indices.tolist()  # Twice the blocks that the budget holds.
 
     def parts(pattern):
         cuts = {INITIAL, len(text), *(match.end() for match in re.finditer(pattern, text) if match.end() > INITIAL)}
@@ -56,8 +58,10 @@ def test_a_sentence_takes_half_of_its_score_from_its_paragraph_unless_that_is_lo
         whole = paragraph if paragraph[1] - paragraph[0] <= 320 else sentence
         if set(blocks_of(*whole)) & set(best):
             expected[sentence] = fmean(float(scores[blocks_of(*part)].mean()) for part in (sentence, whole))
-    segments = chosen(text, scores, len(text))
-    assert {(start, stop): score for start, stop, score in segments} == pytest.approx(expected, abs=1e-5)
+    segments = chosen(text, scores, 10 * BLOCK)
+    ranked = sorted(expected, key=lambda sentence: (-round(expected[sentence], 5), sentence))
+    fitting = ranked[: sum(total <= 10 * BLOCK for total in accumulate(stop - start for start, stop in ranked))]
+    assert {own[:2]: own.score for own in segments} == pytest.approx({own: expected[own] for own in fitting}, abs=1e-5)
     assert all(first.score >= second.score for first, second in pairwise(segments))
 
 

@@ -4,7 +4,7 @@ import torch
 
 from infllm_plus import MemoryCache, patch_model
 from infllm_plus.engine.heads import find_heads
-from infllm_plus.engine.patch import require_patch
+from infllm_plus.engine.patch import patch_of, require_patch
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from tests.support.tiny import TINY, tiny_model
 
@@ -20,6 +20,11 @@ def calibrated(model):
 
 
 def feed(model, cache, ids, **options):
+    """The logits. Past its span, `reread` has only those of a prompt's window and of decoded tokens."""
+    patch, width = patch_of(model), ids.shape[1]
+    if patch and patch.setup.method.rereads and (cache.get_seq_length() if cache else 0) + width > patch.sizes.span:
+        known = patch.sizes.n_local + width - options.get("score_from", width)
+        options.setdefault("logits_to_keep", 1 if options.get("read_only") else known)
     return model(ids, **{CACHE_ARGUMENT: cache}, **options).logits
 
 

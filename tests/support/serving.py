@@ -27,7 +27,7 @@ NAME = "some/tiny"
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PATIENCE = 120  # Seconds, after which a test has hung.
 GREEDY = {"temperature": 0, "max_tokens": 6, "logprobs": True}
-SETUPS = {kind: ("llama", {"type": kind}) for kind in (*TYPES, "reread")}
+SETUPS = {kind: ("llama", {"type": kind}) for kind in TYPES}
 SETUPS |= {"int8": ("llama", {"kv_dtype": "int8"}), "sliding layers": ("gemma3_text", {})}
 SETUPS |= {"hybrid": ("lfm2", {}), "hybrid in a wrapper, reread": ("qwen3_5", {"type": "reread"})}
 

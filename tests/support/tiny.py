@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 TINY = {"n_init": 4, "n_local": 32, "block_size": 8, "topk": 3, "exc_block_size": 8}
-TYPES = ["inf-llm-plus", "inf-llm", "stream-llm", "infinite-lm", "origin"]
+TYPES = ["inf-llm-plus", "inf-llm", "stream-llm", "infinite-lm", "reread", "origin"]
 
 _SHAPE = {
     "vocab_size": 96,
