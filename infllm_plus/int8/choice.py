@@ -54,6 +54,7 @@ def find_fault(kernel: type[Kernel]) -> str | None:
     try:
         with torch.autocast("cpu", enabled=False):
             product = Product(kernel, *round_weight(weight))
+            product.kernel.pack()
             for rows in (states[:1], states[:7], states):
                 expected = rows @ weight.T
                 if not (product(rows) - expected).norm() <= _TOLERANCE * expected.norm():
@@ -71,8 +72,9 @@ def _overflows(kernel: type[Kernel]) -> bool:
     """Multiply the largest inputs by the largest pairs of codes that `round_weight` makes."""
     codes = torch.tensor([[127, 1], [-64, -64]], dtype=torch.int8, device="cpu").repeat(16, 32)
     rows = codes.new_full((8, codes.shape[1]), LARGEST_CODE, dtype=torch.float32)
-    output = kernel(codes, rows.new_ones(len(codes))).multiply(rows, 1.0)
-    return not torch.equal(output, rows @ codes.float().T)
+    matrix = kernel(codes, rows.new_ones(len(codes)))
+    matrix.pack()
+    return not torch.equal(matrix.multiply_steps(rows, 1.0), rows @ codes.float().T)
 
 
 def _seconds(work: Callable[[], Tensor]) -> float:

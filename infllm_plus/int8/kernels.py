@@ -1,4 +1,4 @@
-"""torch's integer matrix products, behind one interface. All compute the same sums."""
+"""torch's integer matrix products, behind one interface."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -7,11 +7,13 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from infllm_plus.int8.rounding import LARGEST_CODE, row_peaks
+
 ZERO_POINT = 128  # The kernels take unsigned inputs, so -127 to 127 are stored as 1 to 255.
 
 
 class Kernel(ABC):
-    """One matrix, from its int8 `codes` [out, in] and its `scales` [out], in the layout that a library wants."""
+    """One matrix, from its int8 `codes` [out, in] and its `scales` [out]."""
 
     name: ClassVar[str]
 
@@ -19,8 +21,21 @@ class Kernel(ABC):
     def __init__(self, codes: Tensor, scales: Tensor) -> None: ...
 
     @abstractmethod
-    def multiply(self, rows: Tensor, step: float) -> Tensor:
+    def pack(self) -> None:
+        """Put the codes into the library's own layout. Call it once, in any thread, before the first product."""
+
+    @abstractmethod
+    def multiply_steps(self, rows: Tensor, step: float) -> Tensor:
         """Round float32 `rows` [..., in] to multiples of `step`, at most 127 of them, and multiply: [..., out]."""
+
+    def multiply(self, rows: Tensor) -> Tensor:
+        """Each row gets a scale of its own, so that it does not depend on the others. `rows` is overwritten."""
+        peaks = row_peaks(rows)
+        return self.multiply_steps(rows.div_(peaks), 1 / LARGEST_CODE).mul_(peaks)
+
+    def multiply_one(self, row: Tensor) -> Tensor:
+        """For a decoded token, where each call of torch costs more than its arithmetic."""
+        return self.multiply(row)
 
 
 class Fbgemm(Kernel):
@@ -35,12 +50,21 @@ class Fbgemm(Kernel):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*quantized tensor creation functions")
             zeros = torch.zeros_like(scales, dtype=torch.long)
-            weight = torch._make_per_channel_quantized_tensor(codes, scales.double(), zeros, 0)
-        self._packed = torch.ops.quantized.linear_prepack(weight, None)
-        self._product = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+            self._weight = torch._make_per_channel_quantized_tensor(codes, scales.double(), zeros, 0)
+        self._with_step = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
+        self._with_own_step = torch.ops.quantized.linear_dynamic.default
 
-    def multiply(self, rows: Tensor, step: float) -> Tensor:
-        return self._product(rows, step, ZERO_POINT, self._packed)
+    def pack(self) -> None:
+        self._weight = torch.ops.quantized.linear_prepack(self._weight, None)
+
+    def multiply_steps(self, rows: Tensor, step: float) -> Tensor:
+        return self._with_step(rows, step, ZERO_POINT, self._weight)
+
+    def multiply_one(self, row: Tensor) -> Tensor:
+        try:
+            return self._with_own_step(row, self._weight)
+        except RuntimeError:  # It refuses a row of NaN, which must reach the logits to be reported there.
+            return self.multiply(row)
 
 
 class OneDnn(Kernel):
@@ -49,11 +73,14 @@ class OneDnn(Kernel):
     name = "oneDNN"
 
     def __init__(self, codes: Tensor, scales: Tensor) -> None:
-        packed = torch.ops.onednn.qlinear_prepack(codes, None)
-        self._weight = packed, scales.contiguous(), torch.zeros_like(scales, dtype=torch.long)
+        self._codes, self._scales, self._zeros = codes, scales, torch.zeros_like(scales, dtype=torch.long)
 
-    def multiply(self, rows: Tensor, step: float) -> Tensor:
+    def pack(self) -> None:
+        self._codes = torch.ops.onednn.qlinear_prepack(self._codes, None)
+
+    def multiply_steps(self, rows: Tensor, step: float) -> Tensor:
         codes = rows.mul(1 / step).round_().add_(ZERO_POINT).to(torch.uint8)
+        weight = self._codes, self._scales, self._zeros
         return torch.ops.onednn.qlinear_pointwise.default(
-            codes, step, ZERO_POINT, *self._weight, None, 1.0, 0, torch.float32, "none", [], ""
+            codes, step, ZERO_POINT, *weight, None, 1.0, 0, torch.float32, "none", [], ""
         )

@@ -1,11 +1,13 @@
 """Which of a model's layers go to 8 bits."""
 
+from collections import Counter
 from typing import Any
 
 from torch import nn
 
 from infllm_plus.int8.kernels import Kernel
 from infllm_plus.int8.linear import Int8Linear, Stack
+from infllm_plus.int8.packing import Packer
 from infllm_plus.int8.rounding import SMALLEST_GROUP, group_size
 
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
@@ -14,24 +16,39 @@ _ROUTERS = ("gate", "router", "shared_expert_gate")  # They are tiny, and roundi
 
 def suits(name: str, module: nn.Module) -> bool:
     """A subclass of `nn.Linear` may compute something else, so it stays as it is."""
-    is_router = any(part in _ROUTERS for part in name.split("."))
-    return type(module) is nn.Linear and group_size(module.in_features) >= SMALLEST_GROUP and not is_router
+    return type(module) is nn.Linear and group_size(module.in_features) >= SMALLEST_GROUP and not _is_router(name)
 
 
 def tied_modules(model: Any) -> set[str]:
     return {name.removesuffix(".weight") for pair in model.all_tied_weights_keys.items() for name in pair}
 
 
-def replace_linears(model: Any, kernel: type[Kernel]) -> None:
+def unquantized_share(model: nn.Module) -> tuple[float, list[str]]:
+    """The share of the multiplied weights that stay in floating point, and the names of the layers that hold them."""
+    total, left = 0, Counter[str]()
+    for name, module in model.named_modules():
+        if isinstance(module, Int8Linear) or suits(name, module):
+            total += module.in_features * module.out_features  # type: ignore[operator, assignment]
+        elif not isinstance(module, nn.Embedding | nn.Conv1d | nn.Conv2d | nn.Conv3d) and not _is_router(name):
+            size = sum(weight.numel() for weight in module.parameters(recurse=False) if weight.ndim > 1)
+            left[name.rpartition(".")[2]] += size
+    return left.total() / max(1, total + left.total()), sorted(+left)
+
+
+def replace_linears(model: Any, kernel: type[Kernel], packer: Packer) -> None:
     """Put an `Int8Linear` in the place of each layer that suits it. The weights may be loaded before or after."""
     tied = tied_modules(model)
     for prefix, parent in list(model.named_modules()):
         path = f"{prefix}." if prefix else ""
         linears = {name: child for name, child in parent.named_children() if suits(path + name, child)}
         for names in _stacks(linears):
-            stack = Stack(kernel, [linears[name].out_features for name in names])
+            stack = Stack(kernel, packer, [linears[name].out_features for name in names])
             for place, name in enumerate(names):
                 setattr(parent, name, Int8Linear(linears[name], stack, place, is_tied=path + name in tied))
+
+
+def _is_router(name: str) -> bool:
+    return any(part in _ROUTERS for part in name.split("."))
 
 
 def _stacks(linears: dict[str, nn.Linear]) -> list[tuple[str, ...]]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.int8.kernels import Kernel
+from infllm_plus.int8.packing import Packer
 from infllm_plus.int8.product import Product
 from infllm_plus.int8.rounding import round_weight
 from infllm_plus.int8.samples import bitsandbytes_samples, evenly_spaced
@@ -18,8 +19,8 @@ class Stack:
     The first layer to be called multiplies for all. The others pick up their columns, if they bring the same tensor.
     """
 
-    def __init__(self, kernel: type[Kernel], widths: list[int]) -> None:
-        self._kernel, self._widths = kernel, widths
+    def __init__(self, kernel: type[Kernel], packer: Packer, widths: list[int]) -> None:
+        self._kernel, self._packer, self._widths = kernel, packer, widths
         self._rounded: dict[int, tuple[Tensor, Tensor]] = {}
         self._product: Product | None = None
         self._waiting: dict[int, tuple[Tensor, Tensor]] = {}  # For each layer, an input and its output.
@@ -34,6 +35,7 @@ class Stack:
         if len(self._rounded) == len(self._widths):
             codes, scales = zip(*(self._rounded.pop(place) for place in sorted(self._rounded)), strict=True)
             self._product = Product(self._kernel, torch.cat(codes), torch.cat(scales))
+            self._packer.pack(self._product.kernel)
 
     def multiply(self, states: Tensor, place: int) -> Tensor:
         if len(self._widths) == 1:

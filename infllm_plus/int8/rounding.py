@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 LARGEST_CODE = 127
-SMALLEST_PEAK = 1e-30  # Stands in for the peak of a row of zeros, so that one can divide by it.
-GROUP, SMALLEST_GROUP = 64, 16
+_SMALLEST_PEAK = 1e-30  # Stands in for the peak of a row of zeros, so that one can divide by it.
+GROUP, SMALLEST_GROUP = 32, 16
 _WEIGHTS_AT_ONCE = 1 << 17  # So that the passes over a piece find it in the processor's cache.
 
 
@@ -30,14 +30,9 @@ def hadamard(size: int) -> Tensor:
         return torch.tensor(signs, dtype=torch.float32, device="cpu") / math.sqrt(size)
 
 
-def rotate(values: Tensor, rotation: Tensor) -> Tensor:
-    """Mix each group of channels of `values` [..., features]. The result is [groups in all, group size]."""
-    return torch.mm(values.reshape(-1, rotation.shape[0]), rotation)
-
-
 def row_peaks(rows: Tensor) -> Tensor:
-    """The largest magnitude in each row, as [rows, 1]. It is NaN for a row that holds one."""
-    return torch.maximum(rows.amax(1, keepdim=True), rows.amin(1, keepdim=True).neg_()).clamp_min_(SMALLEST_PEAK)
+    """The largest magnitude in each row, as [..., 1]. It is NaN for a row that holds one."""
+    return torch.maximum(rows.amax(-1, keepdim=True), rows.amin(-1, keepdim=True).neg_()).clamp_min_(_SMALLEST_PEAK)
 
 
 def round_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,7 +47,7 @@ def round_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
     codes = torch.empty(weight.shape, dtype=torch.int8, device="cpu")
     scales = torch.empty(len(weight), 1, dtype=torch.float32, device="cpu")
     for rows, row_codes, row_scales in zip(weight.split(step), codes.split(step), scales.split(step), strict=True):
-        rows = rotate(rows.float(), rotation).view(-1, features)
+        rows = rows.float().reshape(-1, len(rotation)).mm(rotation).view(-1, features)
         peaks = torch.maximum(row_peaks(rows), row_peaks(rows[:, 0::2] + rows[:, 1::2]))
         torch.div(peaks, LARGEST_CODE, out=row_scales)
         row_codes.copy_(rows.mul_(row_scales.reciprocal()).round_())

@@ -1,14 +1,18 @@
 """`quantization: 8bit` on a CPU, as a quantizer of transformers. Each weight is rounded as soon as it is read."""
 
+import warnings
 from typing import Any
 
+import torch
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.int8.choice import choose_kernel
-from infllm_plus.int8.layers import replace_linears
+from infllm_plus.int8.layers import replace_linears, unquantized_share
+from infllm_plus.int8.packing import Packer
+from infllm_plus.models.quick_norms import use_quick_norms
 
 METHOD = "infllm_plus_int8"
 
@@ -26,10 +30,33 @@ class _Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         kernel = choose_kernel().kernel
         assert kernel is not None
-        replace_linears(model, kernel)
+        _keep_freed_memory()
+        self._packer = Packer()
+        replace_linears(model, kernel, self._packer)
+        share, names = unquantized_share(model)
+        if names:
+            warnings.warn(
+                f"No 8-bit kernel suits these layers, which stay in floating point: {', '.join(names)}. They hold "
+                f"{share:.0%} of the weights that the model multiplies by.",
+                stacklevel=1,
+            )
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        self._packer.finish()
+        use_quick_norms(model)
+        return model
 
     def is_serializable(self) -> bool:
         raise UnsupportedModelError(
             "save_pretrained cannot write the weights of `quantization: 8bit` on a CPU. Keep the original checkpoint: "
             "load_model quantises it as it loads."
         )
+
+
+def _keep_freed_memory() -> None:
+    """glibc keeps free memory of up to twice the largest block that was freed so far, if that was under 32 MiB.
+
+    Otherwise each layer gives its temporary tensors back to the system, and the page faults cost a tenth of a prompt's
+    time. See M_MMAP_THRESHOLD in mallopt(3). The block's pages are never touched.
+    """
+    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
