@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from infllm_plus.cli.haystack import add_haystack_options, haystack_from
 from infllm_plus.cli.options import add_model_options, config_from
+from infllm_plus.cli.precision import with_default_precision
 from infllm_plus.cli.printing import print_memory
 from infllm_plus.cli.terminal import excerpt
 from infllm_plus.files.escaping import printable_name
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     from infllm_plus.engine.patch import require_patch
 
     print(f"Loading {printable_name(str(config.path))}", flush=True)
-    model, tokenizer = load_model(config)
+    model, tokenizer = load_model(with_default_precision(config, arguments))
     patch = require_patch(model)
     wanted = arguments.tokens or 2 * patch.trained_window
     haystack, taken = first_tokens(tokenizer, haystack, wanted)

@@ -1,6 +1,8 @@
 """`infllm-plus doctor`: the versions, the devices, and what each backend does on them."""
 
 import argparse
+from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from infllm_plus.config.counts import at_least
@@ -37,6 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
         dtype = getattr(torch, arguments.dtype) if arguments.dtype else native_dtype([device])
         print(f"\n{_describe(device)}\nBackends for {dtype} and heads of {arguments.head_size}:", flush=True)
         failed += [f"{name} on {device}" for name in _try_backends(device, dtype, arguments.head_size)]
+        for line in _other_kernels(device):
+            print(line, flush=True)
     if failed:
         raise BackendError(
             f"These backends fail: {', '.join(failed)}. `backend: auto` passes over them, and is slower."
@@ -56,6 +60,20 @@ def _describe(device: "torch.device") -> str:
         name = f"{card.name}, {kind}"
     free, total = map(show_bytes, device_memory(device))
     return f"{device}: {name}, {free} free of {total}"
+
+
+def _other_kernels(device: "torch.device") -> Iterator[str]:
+    from infllm_plus.int8.choice import choose_kernel
+
+    if device.type == "cpu":
+        choice = choose_kernel()
+        outcome = "which agrees with float32" if choice.kernel else "so the weights stay in floating point"
+        yield f"8-bit products: {choice}, {outcome}"
+    elif device.type == "cuda" and find_spec("fla") is None:
+        yield (
+            "flash-linear-attention is not installed, so hybrids with a gated delta rule (Qwen3-Next, Qwen3.5) read "
+            "slowly. Install the extra `linear-attention`."
+        )
 
 
 def _try_backends(device: "torch.device", dtype: "torch.dtype", head_dim: int) -> list[str]:

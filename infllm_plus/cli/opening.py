@@ -3,11 +3,11 @@
 import argparse
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from
+from infllm_plus.cli.precision import with_default_precision, with_saved_precision
 from infllm_plus.errors import InputError
 from infllm_plus.files import check_text, read_files
 from infllm_plus.files.escaping import printable_name
@@ -67,8 +67,9 @@ def open_document(
         if arguments.model:
             used.pop("tokenizer_path", None)
             used.pop("revision", None)
-        config = config_from(arguments, default=used)
-        config = replace(config, dtype=config.dtype or used["dtype"])  # The loader's choice depends on the processor.
+        config = with_saved_precision(config_from(arguments, default=used), arguments, used)
+    else:
+        config = with_default_precision(config_from(arguments), arguments)
     model, tokenizer = load_model(config)
     if not paths:
         return model, tokenizer, None

@@ -8,6 +8,7 @@ import xxhash
 from infllm_plus.document.storage import json_digest
 from infllm_plus.engine.patch import Patch
 from infllm_plus.errors import CacheError, UnsupportedModelError
+from infllm_plus.loading.int8 import METHOD as INT8_METHOD
 from infllm_plus.models.fingerprint import weight_samples
 from infllm_plus.models.parallel import count_ranks
 from infllm_plus.text.tokens import encode_text, surrounding_ids
@@ -56,6 +57,8 @@ def describe(model: Any, tokenizer: Any, patch: Patch) -> dict[str, Any]:
             "Spread the model with `device_map: auto` instead."
         )
     remembered = {name: getattr(patch.config, name) for name in _REMEMBERED_SETTINGS}
+    if getattr(model, "quantization_method", None) == INT8_METHOD:  # Even if it was patched again without the setting.
+        remembered["quantization"] = "8bit"
     if patch.setup.method.rereads:  # Its saved index serves only these heads.
         remembered["retrieval_heads"] = patch.setup.retriever.head_names
     return {
@@ -80,7 +83,14 @@ def check_same(saved: dict[str, Any], current: dict[str, Any], folder: str) -> N
     then, now = saved["settings"], current["settings"]
     # Another dtype rounds the weights, so they tell nothing until that is put right.
     parts = ["config", "weights"] if then["dtype"] == now["dtype"] else ["config"]
-    if differing := [part for part in parts if saved["model"][part] != current["model"][part]]:
+    differing = [part for part in parts if saved["model"][part] != current["model"][part]]
+    bits_then, bits_now = (own["remembered"].get("quantization") for own in (saved, current))
+    if differing == ["weights"] and bits_then != bits_now:
+        raise CacheError(
+            f"{folder} was read with quantization={bits_then!r}, and this model has {bits_now!r}. A document keeps "
+            f"its precision: pass quantization={bits_then!r} to load_model, or read the document again."
+        )
+    if differing:
         raise CacheError(
             f"{folder} was read by another model, {saved['model']['name'] or 'which had no name'}: this one differs "
             f"in its {' and '.join(differing)}. Load that model, or read the document again."

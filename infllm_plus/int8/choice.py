@@ -55,7 +55,7 @@ def find_fault(kernel: type[Kernel]) -> str | None:
         with torch.autocast("cpu", enabled=False):
             product = Product(kernel, *round_weight(weight))
             product.kernel.pack()
-            for rows in (states[:1], states[:7], states):
+            for rows in (states[:1], 1e-6 * states[:1], states[:7], states):
                 expected = rows @ weight.T
                 if not (product(rows) - expected).norm() <= _TOLERANCE * expected.norm():
                     return "differs from float32"

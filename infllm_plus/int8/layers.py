@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from infllm_plus.int8.kernels import Kernel
-from infllm_plus.int8.linear import Int8Linear, Stack
+from infllm_plus.int8.linear import Int8Linear, Stack, TiedInt8Linear
 from infllm_plus.int8.packing import Packer
 from infllm_plus.int8.rounding import SMALLEST_GROUP, group_size
 
@@ -44,7 +44,8 @@ def replace_linears(model: Any, kernel: type[Kernel], packer: Packer) -> None:
         for names in _stacks(linears):
             stack = Stack(kernel, packer, [linears[name].out_features for name in names])
             for place, name in enumerate(names):
-                setattr(parent, name, Int8Linear(linears[name], stack, place, is_tied=path + name in tied))
+                layer_class = TiedInt8Linear if path + name in tied else Int8Linear
+                setattr(parent, name, layer_class(linears[name], stack, place))
 
 
 def _is_router(name: str) -> bool:

@@ -10,7 +10,7 @@ from infllm_plus.int8.kernels import Kernel
 from infllm_plus.int8.packing import Packer
 from infllm_plus.int8.product import Product
 from infllm_plus.int8.rounding import round_weight
-from infllm_plus.int8.samples import bitsandbytes_samples, evenly_spaced
+from infllm_plus.int8.samples import CODE_SAMPLES, code_samples, evenly_spaced
 
 
 class Stack:
@@ -63,28 +63,28 @@ class Stack:
 class Int8Linear(nn.Linear):
     """Assigning a matrix to `weight` quantises it. That is how transformers' loader fills the layer.
 
-    The integers live inside the kernel. `weight` then holds only evenly spaced values of the matrix, as a vector: they
-    identify the model, and code that multiplies by `weight` itself fails on the shape. A tied head keeps the
-    embeddings' matrix, which is in memory anyway.
+    The integers live inside the kernel. `weight` then holds only `_Samples`, which identify the model.
     """
 
-    def __init__(self, like: nn.Linear, stack: Stack, place: int = 0, is_tied: bool = False) -> None:
+    def __init__(self, like: nn.Linear, stack: Stack, place: int) -> None:
         nn.Module.__init__(self)
         self.in_features, self.out_features = like.in_features, like.out_features
-        self._stack, self._place, self._is_tied = stack, place, is_tied
-        self.bitsandbytes_samples: Tensor | None = None
+        self._stack, self._place = stack, place
         self.register_parameter("weight", like.weight)
         self.register_parameter("bias", like.bias)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        is_new = name == "weight" and param is not self._parameters.get(name)
-        if is_new and param is not None and param.ndim == 2 and not param.is_meta:
-            self._stack.fill(self._place, param.detach())
-            if not self._is_tied:
-                self.bitsandbytes_samples = bitsandbytes_samples(param.detach())
-                param = nn.Parameter(evenly_spaced(param.detach()).clone(), requires_grad=False)
-                param._is_hf_initialized = True  # type: ignore[attr-defined]
+        if name == "weight" and param is not None and param.ndim == 2 and not param.is_meta:
+            param = self._take(param)
         super().register_parameter(name, param)
+
+    def _take(self, weight: nn.Parameter) -> nn.Parameter:
+        """Quantise `weight`, and return what the layer keeps in its place."""
+        self._stack.fill(self._place, weight.detach())
+        setattr(self, CODE_SAMPLES, code_samples(weight.detach()))
+        kept: Any = nn.Parameter(evenly_spaced(weight.detach()).clone().as_subclass(_Samples), requires_grad=False)
+        kept._is_hf_initialized = True  # Or transformers would fill it with random numbers.
+        return kept
 
     def forward(self, input: Tensor) -> Tensor:
         if input.requires_grad and torch.is_grad_enabled():
@@ -93,6 +93,41 @@ class Int8Linear(nn.Linear):
             output = self._stack.multiply(input, self._place)
         bias = self._parameters["bias"]
         return output if bias is None else output + bias
+
+
+class TiedInt8Linear(Int8Linear):
+    """A head whose `weight` is the embeddings' matrix. It rounds that again when it changes, as by a resize."""
+
+    _rounded_from: tuple | None = None
+
+    def _take(self, weight: nn.Parameter) -> nn.Parameter:
+        state = weight.data_ptr(), weight.shape, 0 if weight.is_inference() else weight._version
+        if state != self._rounded_from:
+            self._stack.fill(self._place, weight.detach())
+            self._rounded_from = state
+        return weight
+
+    def forward(self, input: Tensor) -> Tensor:
+        self._take(self.weight)
+        return super().forward(input)
+
+
+class _Samples(Tensor):
+    """Evenly spaced values of a matrix, as a vector. Code that takes it for the matrix is told so."""
+
+    _ARITHMETIC = frozenset({"add", "iadd", "sub", "isub", "mul", "imul", "linear", "matmul", "mm", "einsum"})
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__.strip("_") in cls._ARITHMETIC:
+            raise UnsupportedModelError(
+                "Under `quantization: 8bit` on a CPU, a layer's weight cannot be read or changed, as is needed to "
+                "merge an adapter. Do that without `quantization`, save the model, and load that copy in 8 bits."
+            )
+        return super().__torch_function__(func, types, args, kwargs)
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return nn.Parameter(self.clone(), requires_grad=False)
 
 
 def packed_bytes(layer: nn.Linear) -> int:

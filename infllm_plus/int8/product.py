@@ -5,15 +5,19 @@ from torch import Tensor
 from infllm_plus.int8.kernels import Kernel
 from infllm_plus.int8.rounding import group_size, hadamard
 
+# FBGEMM takes no step below 6e-5 when it scales a row itself, and early layers have smaller states than that suits.
+# So inputs are multiplied by this, and the weights' scales divided. A power of two changes no digit.
+_GAIN = 2.0**30
+
 
 class Product:
     """`codes` and `scales` are those of `round_weight`. Call `kernel.pack()` before the first product."""
 
     def __init__(self, kernel: type[Kernel], codes: Tensor, scales: Tensor) -> None:
-        self.kernel = kernel(codes, scales)
+        self.kernel = kernel(codes, scales / _GAIN)
         self._outputs, self._features = codes.shape
         self._group = group_size(self._features)
-        self._rotation = hadamard(self._group)
+        self._rotation = hadamard(self._group, _GAIN)
 
     def __call__(self, states: Tensor) -> Tensor:
         """float32 [..., in] to float32 [..., out]."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 LARGEST_CODE = 127
-_SMALLEST_PEAK = 1e-30  # Stands in for the peak of a row of zeros, so that one can divide by it.
+_SMALLEST_PEAK = 1e-15  # Stands in for the peak of a row of zeros, so that one can divide by it.
 GROUP, SMALLEST_GROUP = 32, 16
 _WEIGHTS_AT_ONCE = 1 << 17  # So that the passes over a piece find it in the processor's cache.
 
@@ -23,11 +23,11 @@ def group_size(features: int) -> int:
 
 
 @cache
-def hadamard(size: int) -> Tensor:
-    """Sylvester's matrix [size, size], scaled to be orthogonal. Entry (i, j) has the sign (-1)^popcount(i & j)."""
+def hadamard(size: int, gain: float = 1.0) -> Tensor:
+    """Sylvester's matrix [size, size], orthogonal but for `gain`. Entry (i, j) has the sign (-1)^popcount(i & j)."""
     signs = [[(-1) ** (row & column).bit_count() for column in range(size)] for row in range(size)]
     with torch.inference_mode(False):
-        return torch.tensor(signs, dtype=torch.float32, device="cpu") / math.sqrt(size)
+        return torch.tensor(signs, dtype=torch.float32, device="cpu") * (gain / math.sqrt(size))
 
 
 def row_peaks(rows: Tensor) -> Tensor:

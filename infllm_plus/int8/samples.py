@@ -3,17 +3,19 @@
 import torch
 from torch import Tensor
 
-SAMPLES_PER_WEIGHT = 1024
+_SAMPLES_PER_WEIGHT = 1024
+CODE_SAMPLES = "code_samples"  # The attribute of a linear layer that holds them.
 
 
 def evenly_spaced(weight: Tensor) -> Tensor:
     return weight.reshape(-1)[:: _stride(weight)]
 
 
-def bitsandbytes_samples(weight: Tensor) -> Tensor:
+def code_samples(weight: Tensor) -> Tensor:
     """`evenly_spaced` of the codes that bitsandbytes would make of `weight`: round(127 w / the peak of w's row).
 
-    Documents of formats 1 and 2 that were read in 8 bits know their model by these.
+    With these, a model in 8 bits has one identity on a CPU and on a card, where bitsandbytes holds its weights. They
+    also match the documents of formats 1 and 2, which bitsandbytes read on a CPU too.
     """
     rows = torch.arange(0, weight.numel(), _stride(weight), device=weight.device) // weight.shape[1]
     peaks = torch.maximum(weight.amax(1), -weight.amin(1)).half().float()[rows]
@@ -21,4 +23,4 @@ def bitsandbytes_samples(weight: Tensor) -> Tensor:
 
 
 def _stride(weight: Tensor) -> int:
-    return weight.numel() // SAMPLES_PER_WEIGHT | 1  # Odd, so as not to walk down one column.
+    return weight.numel() // _SAMPLES_PER_WEIGHT | 1  # Odd, so as not to walk down one column.

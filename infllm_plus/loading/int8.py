@@ -4,14 +4,18 @@ import warnings
 from typing import Any
 
 import torch
+from torch import nn
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, register_quantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.int8.choice import choose_kernel
 from infllm_plus.int8.layers import replace_linears, unquantized_share
+from infllm_plus.int8.linear import Int8Linear
 from infllm_plus.int8.packing import Packer
+from infllm_plus.int8.samples import CODE_SAMPLES, code_samples
 from infllm_plus.models.quick_norms import use_quick_norms
 
 METHOD = "infllm_plus_int8"
@@ -43,8 +47,18 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         self._packer.finish()
+        self._sample_like_bitsandbytes(model)
         use_quick_norms(model)
         return model
+
+    def _sample_like_bitsandbytes(self, model: Any) -> None:
+        """It rounds the layers that suit no kernel of ours too, but not the head."""
+        kept = self.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
+        for name, module in model.named_modules():
+            if isinstance(module, Int8Linear) and not should_convert_module(name, kept):
+                setattr(module, CODE_SAMPLES, None)
+            elif type(module) is nn.Linear and should_convert_module(name, kept):
+                setattr(module, CODE_SAMPLES, code_samples(module.weight.detach()))
 
     def is_serializable(self) -> bool:
         raise UnsupportedModelError(

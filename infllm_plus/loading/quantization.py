@@ -10,7 +10,7 @@ from transformers import BitsAndBytesConfig
 from infllm_plus.config import Config
 from infllm_plus.errors import ConfigError, MissingDependencyError, UnsupportedModelError
 from infllm_plus.int8.choice import choose_kernel
-from infllm_plus.loading.checkpoint import Checkpoint
+from infllm_plus.loading.checkpoint import Checkpoint, open_checkpoint
 from infllm_plus.loading.files import find_file
 from infllm_plus.loading.int8 import Int8Config
 from infllm_plus.loading.placement import choose_devices
@@ -45,25 +45,37 @@ def quantization_options(checkpoint: Checkpoint, config: Config, dtype: torch.dt
     return {"quantization_config": four_bit}
 
 
-def uses_int8(config: Config) -> bool:
-    """Whether these settings lead to the kernels of `int8/`."""
-    is_asked = config.quantization == "8bit" and choose_devices(config)[0].type == "cpu"
-    return is_asked and choose_kernel().kernel is not None
+def has_int8_kernel(config: Config) -> bool:
+    """Whether the model goes on a CPU that a kernel of `int8/` suits."""
+    return choose_devices(config)[0].type == "cpu" and choose_kernel().kernel is not None
+
+
+def can_use_int8(config: Config) -> bool:
+    """Whether `quantization: 8bit` would be the fast path, and at odds with neither the settings nor the checkpoint."""
+    checkpoint = open_checkpoint(config)
+    if _stored_method(checkpoint) or checkpoint.runs_remote_code or _int8_obstacle(checkpoint, config):
+        return False
+    return has_int8_kernel(config)
 
 
 def _int8_options(checkpoint: Checkpoint, config: Config) -> dict[str, Any]:
-    if config.tensor_parallel > 1:
-        raise ConfigError("`quantization: 8bit` cannot be split by `tensor_parallel`. Remove one of them.")
-    if find_file(checkpoint.path, "adapter_config.json", checkpoint.revision):
-        raise UnsupportedModelError(
-            f"{checkpoint.path} holds an adapter, which `quantization: 8bit` cannot load on a CPU. Merge it into the "
-            "weights with PEFT's merge_and_unload(), or remove the `quantization` setting."
-        )
+    if obstacle := _int8_obstacle(checkpoint, config):
+        raise ConfigError(f"`quantization: 8bit` on a CPU {obstacle}, or remove the `quantization` setting.")
     if (choice := choose_kernel()).kernel is None:
-        warnings.warn(f"The weights are not quantised, since torch has {choice}.", stacklevel=6)
+        warnings.warn(f"The weights stay in floating point, since torch has {choice}.", stacklevel=6)
         return {}
     # With no card, `device_map: auto` could only offload to the disk, and the kernels keep their weights in memory.
     return {"quantization_config": Int8Config(), "device_map": "cpu"}
+
+
+def _int8_obstacle(checkpoint: Checkpoint, config: Config) -> str | None:
+    if config.tensor_parallel > 1:
+        return "cannot be split by `tensor_parallel`. Use one process"
+    if config.compile_decoding:
+        return "cannot be compiled. Leave `compile_decoding` out"
+    if find_file(checkpoint.path, "adapter_config.json", checkpoint.revision):
+        return f"cannot load the adapter in {checkpoint.path}. Merge it first, with PEFT's merge_and_unload()"
+    return None
 
 
 def keep_stored_layout(model: torch.nn.Module) -> None:

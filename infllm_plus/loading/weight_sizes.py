@@ -15,7 +15,7 @@ from infllm_plus.errors import MissingDependencyError
 from infllm_plus.int8.layers import suits, tied_modules
 from infllm_plus.int8.linear import packed_bytes
 from infllm_plus.int8.samples import evenly_spaced
-from infllm_plus.loading.quantization import uses_int8
+from infllm_plus.loading.quantization import has_int8_kernel
 from infllm_plus.loading.weights import native_class
 from infllm_plus.models.attention_hook import layer_modules
 from infllm_plus.models.decoder import decoder_of
@@ -64,7 +64,7 @@ def planned_shares(
     owners = [number * len(devices) // len(layers) for number in range(len(layers))]
     packing, weights = packing_of(hf_config, config), Counter[int]()
     if config.quantization == "8bit" and devices[0].type == "cpu":
-        packing, weights[0] = None, _int8_change(model, dtype) if uses_int8(config) else 0
+        packing, weights[0] = None, _int8_change(model, dtype) if has_int8_kernel(config) else 0
     for name, weight in model.named_parameters():
         module = model.get_submodule(name.rpartition(".")[0])
         layer = next((number for number, prefix in enumerate(layers) if name.startswith(prefix)), None)

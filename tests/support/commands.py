@@ -15,7 +15,8 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def model_options(checkpoint):
-    return ["--model", checkpoint, *(f"--set={key}={value}" for key, value in SIZES.items())]
+    """In float32, as the library's own default is, so that the two can be compared exactly."""
+    return ["--model", checkpoint, "--set=quantization=null", *(f"--set={key}={value}" for key, value in SIZES.items())]
 
 
 @pytest.fixture(autouse=True)
