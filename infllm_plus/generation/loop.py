@@ -21,6 +21,7 @@ from infllm_plus.engine.patch import require_patch
 from infllm_plus.engine.recovery import is_out_of_memory
 from infllm_plus.engine.sequence import Output, Sequence
 from infllm_plus.errors import MemoryBudgetError
+from infllm_plus.generation.drafting import TOKENS_IN_A_PASS, Drafter
 from infllm_plus.generation.ids import Ids, as_tensor
 from infllm_plus.generation.prefixes import Prefixes
 from infllm_plus.generation.request import Logprob, Progress, Reply, Request, Started, end_tokens
@@ -73,6 +74,9 @@ class Loop:
         # This refuses what was read before the model was moved or patched anew, and will do so for the new prefixes.
         open_cache(self.prefixes.origin, self.patch, self.patch.decoder)[1].placement = placement_of(self.patch.decoder)
         self.boundary = SentenceBoundaries(tokenizer)
+        # A card would lose its CUDA graph, recurrent states are slow to take back, and kv_dtype would round blocks.
+        config, attends = self.patch.config, all(layer.attends for layer in self.patch.setup.layers)
+        self.drafts = model.device.type == "cpu" and attends and not (config.kv_dtype or config.compile_decoding)
         self.runs: dict[Request, Run] = {}
         self.queue = Queue(model, self.prefixes, self.runs, places, is_strict=is_shared)
         self.engine = Engine(self.patch, self.queue.chunk)
@@ -132,6 +136,12 @@ class Loop:
                     if not run.sequences:
                         self.end(request)
 
+    def draft_room(self) -> int:
+        """How many drafted tokens a reply may add to the next pass. None ride along with a prompt, whose pass is full."""
+        if any(run.reader for run in self.runs.values()):
+            return 0
+        return TOKENS_IN_A_PASS // max(1, sum(len(run.sequences) for run in self.runs.values())) - 1
+
     def _start_waiting(self) -> None:
         may_start, self._may_start = self._may_start or not self.runs, False
         for request in list(self.queue.waiting) if may_start else ():
@@ -189,6 +199,8 @@ class _Branch:
     reply: Reply
     sequence: Sequence
     sampler: Sampler | None
+    drafter: Drafter | None
+    draft: list[int] = field(default_factory=list)  # The end of the call under way.
     logits: list[Tensor] = field(default_factory=list)  # Of the call under way, which may take several passes.
 
 
@@ -259,13 +271,14 @@ class Run:
     def _branch_out(self, reader: Sequence, logits: Tensor) -> None:
         request, ids = self._request, self._prompt.ids
         for number, reply in enumerate(request.replies):
-            reply.selections, sampler = list(self._selections), None
+            reply.selections, sampler, drafter = list(self._selections), None, None
             if reply.parser.most_tokens:
                 history = Ids(ids.document, ids.kept, ids.rest + int_array(reply.given))
                 sampler = Sampler(self._loop.model, request.sampling, history, number, logits.device)
+                drafter = Drafter(history, self._selections, self._loop.patch.sizes.span) if self._loop.drafts else None
             # A single given token is scored by the prompt's logits, so its sequence never goes on.
             forks = number and (sampler or len(reply.given) > 1)
-            self._branches.append(_Branch(reply, reader.fork() if forks else reader, sampler, [logits]))
+            self._branches.append(_Branch(reply, reader.fork() if forks else reader, sampler, drafter, [], [logits]))
         self.reader = None
         for branch in list(self._branches):
             self._decode(branch)
@@ -285,17 +298,37 @@ class Run:
             following = [] if len(tokens) < len(logits) else list(unread[:TOKENS_AT_ONCE])
             self._request.listener(Progress(reply, [], logprobs, not following and branch.sampler is None))
         if len(tokens) < len(logits):
-            following = self._take_token(branch, logits[-1])
+            following = self._take_tokens(branch, logits[len(tokens) :])
         if not following:
             self._branches.remove(branch)
             return
         self._loop.queue.admit_more(self._request, self.sequences)
         start, stop = sequence.length, sequence.length + len(following)
-        call = self._call(reply.selections, start, start, stop, is_decoding=True, final_length=stop)
+        undo_from = start + 1 if branch.draft else None
+        call = self._call(reply.selections, start, start, stop, is_decoding=True, final_length=stop, undo_from=undo_from)
         self._add(sequence, call, torch.tensor(following, device="cpu"))
 
-    def _take_token(self, branch: _Branch, logits: Tensor) -> list[int]:
-        """Choose a token and tell the listener. Returns it as the next call's input, or nothing at the reply's end."""
+    def _take_tokens(self, branch: _Branch, logits: Tensor) -> list[int]:
+        """Choose tokens for as long as they equal the draft. Returns the next call's input, or nothing at the end."""
+        reply, sequence, draft = branch.reply, branch.sequence, deque(branch.draft)
+        for row in logits:
+            token = self._take_token(branch, row)
+            if reply.parser.is_done or not draft or token != draft[0]:
+                break
+            draft.popleft()
+        if draft:  # The rest was a wrong guess, and so is whatever was selected for it.
+            sequence.crop(sequence.length - len(draft))
+            reply.selections[:] = [own for own in reply.selections if own.position < sequence.length]
+        if reply.parser.is_done:
+            return []
+        room = min(self._loop.draft_room(), reply.parser.most_tokens - reply.parser.tokens - 1)
+        if renewal := sequence.method.next_renewal(sequence.length):  # A selection for a wrong guess would be wasted.
+            room = min(room, renewal - sequence.length - 1)
+        branch.draft = branch.drafter.draft(room) if branch.drafter else []
+        return [token, *branch.draft]
+
+    def _take_token(self, branch: _Branch, logits: Tensor) -> int:
+        """Choose a token from `logits` [vocabulary], and tell the listener."""
         request, reply, parser = self._request, branch.reply, branch.reply.parser
         assert branch.sampler is not None
         token, has_ended = branch.sampler.choose(logits)
@@ -306,7 +339,9 @@ class Run:
             parser.is_cut &= token not in end_tokens(request.sampling.option(self._loop.model, "eos_token_id"))
             deltas += parser.finish()
         request.listener(Progress(reply, deltas, logprobs, parser.is_done))
-        return [] if parser.is_done else [token]
+        if branch.drafter:
+            branch.drafter.add(token)
+        return token
 
     @property
     def _question_tokens(self) -> int | None:

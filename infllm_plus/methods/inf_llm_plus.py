@@ -91,6 +91,10 @@ class InfLLMPlus(Method):
             self.selector.initial_queries = self.selector.initial_queries.extended(chunk.start, states)
         return self._enter(call, chunk.stop), chunk.stop
 
+    def next_renewal(self, position: int) -> int | None:
+        renew_at = self.selector.state.renew_at
+        return renew_at and max(renew_at, position + 1)
+
     def may_wait_after(self, chunk: Chunk) -> bool:
         """Only after the first token under a new selection, for which the host has just had to wait anyway."""
         state = self.selector.state

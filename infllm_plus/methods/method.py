@@ -103,6 +103,10 @@ class Method:
         """The tokens that have been read or indexed, for a progress bar."""
         return position
 
+    def next_renewal(self, position: int) -> int | None:
+        """The first decoded token after `position` that may need a new selection. A draft should end before it."""
+        return None
+
     def may_wait_after(self, chunk: Chunk) -> bool:
         """Whether to look for NaN after these decoded tokens, which makes the host wait for the device."""
         return chunk.start // _TOKENS_BETWEEN_CHECKS != chunk.stop // _TOKENS_BETWEEN_CHECKS

@@ -121,7 +121,7 @@ class Reread(Method):
         """The layers know only the view, so the chunk and its call count their tokens in that."""
         view, held = self._view, self._held
         shift, behind = position - view.length(position), view.length(position) - held
-        stop = call.prompt_end if phase is Phase.PREFILL else min(call.stop, self._next_renewal(position))
+        stop = call.prompt_end if phase is Phase.PREFILL else min(call.stop, self.next_renewal(position))
         # Ids cannot share a chunk with embeddings.
         count = min(behind if behind and call.is_embedded else behind + stop - position, most_tokens)
         undo_from = None if call.undo_from is None else call.undo_from - shift
@@ -222,9 +222,9 @@ class Reread(Method):
         state = self._states[-1]
         if not max(call.prompt_end, self.setup.sizes.span) <= position < call.stop:
             return False
-        return state.view is None or (position > state.start and self._next_renewal(position - 1) == position)
+        return state.view is None or (position > state.start and self.next_renewal(position - 1) == position)
 
-    def _next_renewal(self, position: int) -> int:
+    def next_renewal(self, position: int) -> int:
         """The first token after `position` at which the view is full, or `renew_every` tokens have passed."""
         state, every = self._states[-1], self.setup.config.renew_every
         if state.view is None:

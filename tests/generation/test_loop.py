@@ -14,6 +14,7 @@ from infllm_plus.generation.worker import Worker
 from infllm_plus.text.prompt import PromptFormat
 from tests.support.chats import forced, turns
 from tests.support.documents import TEXT, TOKENIZER, patched_model, plain_model, read
+from tests.support.serving import SETUPS, Gate, model_of
 
 FORM, PLAIN = PromptFormat(TOKENIZER, None), plain_model()
 
@@ -93,3 +94,25 @@ def test_a_limit_past_the_budgets_fails_only_if_the_answer_gets_there():
     assert document.ask("Who?", 10**6, **forced("Ned")).text == "Ned"
     with pytest.raises(MemoryBudgetError):
         document.ask("Who?", 10**6, min_new_tokens=10**5)
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True}], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("name", ["inf-llm-plus", "inf-llm", "stream-llm", "origin", "reread", "sliding layers"])
+def test_drafts_spare_passes_and_change_no_logit_token_or_passage(name, options, monkeypatch):
+    family, settings = SETUPS[name]
+    document = read(model := model_of(family, settings | {"renew_every": 8, "renew_queries": 4}))
+    gate, few = Gate(model), TOKENIZER.encode("sea. ")  # With few tokens to choose from, drafts are right and wrong.
+
+    def ask():
+        torch.manual_seed(0)
+        gate.passes.clear()
+        seen = []
+        watch = [lambda ids, scores: seen.append(scores[0, few]) or scores]
+        answer = document.ask("Who?", 60, prefix_allowed_tokens_fn=lambda *_: few, logits_processor=watch, **options)
+        return answer.text, [own.text for own in answer.passages], torch.stack(seen), len(gate.passes)
+
+    *drafted, logits, passes = ask()
+    monkeypatch.setattr(Loop, "draft_room", lambda loop: 0)
+    *plain, expected, all_passes = ask()
+    assert drafted == plain and passes < all_passes
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
