@@ -202,12 +202,12 @@ class Document:
         for question in questions:
             check_question(question, prefix)
         model, form, setup = self._model, self._format.varied(None, options), self._patch.setup
-        if form.opening != self._format.opening:
+        if form.opening != self._format.opening and not setup.method.rereads:
             raise InputError(
                 "These chat_template_kwargs change the text before the document, which is already read. "
                 "Give them to Document.read instead."
             )
-        content, is_bounded = self._content, setup.method.is_bounded
+        content, is_bounded = content_under(self, form), setup.method.is_bounded
         prompts = [question_prompt(form, setup.sizes, own, content, prefix, is_bounded) for own in questions]
         requests = [make_request(model, prompt, generation) for prompt in prompts]
         places = PLACES if requests and requests[0].sampling.can_share_a_batch(model) else 1
@@ -224,18 +224,30 @@ def with_prompt(document: Document, system: str | None, options: Options | None,
     if (prompt := document._format.varied(system, options)) is document._format:
         return document
     model, cache = document._model, document._cache
-    content = replace(document._content, system=prompt.system, options=prompt.options)
-    if prompt.opening != document._format.opening:
-        cause = "this system prompt" if prompt.system != document._format.system else "these tools or template options"
-        warnings.warn(
-            f"The text before the document differs under {cause}, so the document is being read again. "
-            "Give the same when it is first read.",
-            stacklevel=3,
-        )
-        ids, starts = prompt.encode_document(content.text)
-        content = replace(content, ids=ids, starts=starts, file=None)
-        cache = read_document(model, ids, progress)
+    content = replace(content_under(document, prompt), system=prompt.system, options=prompt.options)
+    if content.ids is not document._content.ids:
+        if not (rereads := document._patch.setup.method.rereads):
+            is_system = prompt.system != document._format.system
+            cause = "this system prompt" if is_system else "these tools or template options"
+            warnings.warn(
+                f"The text before the document differs under {cause}, so the document is being read again. "
+                "Give the same when it is first read.",
+                stacklevel=3,
+            )
+        cache = read_document(model, content.ids, progress and not rereads)
     return Document(model, document._tokenizer, content, cache)
+
+
+def content_under(document: Document, form: PromptFormat) -> Content:
+    """The document's tokens for a prompt in `form`, which may have another system prompt, tools or template options.
+
+    Past its span, `reread` keeps the tokens as they are, and shows the new opening in place of the old: see `Marks`.
+    """
+    content, setup = document._content, document._patch.setup
+    if form.opening == document._format.opening or (setup.method.rereads and document.tokens > setup.sizes.span):
+        return content
+    ids, starts = form.encode_document(content.text)
+    return replace(content, ids=ids, starts=starts, file=None)
 
 
 def caught_up(document: Document) -> MemoryCache:

@@ -305,7 +305,9 @@ class Run:
         self._loop.queue.admit_more(self._request, self.sequences)
         start, stop = sequence.length, sequence.length + len(following)
         undo_from = start + 1 if branch.draft else None
-        call = self._call(reply.selections, start, start, stop, is_decoding=True, final_length=stop, undo_from=undo_from)
+        call = self._call(
+            reply.selections, start, start, stop, is_decoding=True, final_length=stop, undo_from=undo_from
+        )
         self._add(sequence, call, torch.tensor(following, device="cpu"))
 
     def _take_tokens(self, branch: _Branch, logits: Tensor) -> list[int]:

@@ -127,11 +127,14 @@ def _with_opening(marks: Marks, form: PromptFormat, document: Tokenized) -> Mark
 
     The template's last token may merge with the text's first, so both are cut where both start a token of the text.
     """
-    ids, starts = form.encode_document(document.text[:REJOINED_CHARACTERS])
+    ids, starts = form.encode_document(document.text[: document.starts[0] + REJOINED_CHARACTERS])
     for end in range(bisect_right(starts, starts[0]), len(ids)):
         if ids[:end] == document.ids[:end]:
             return marks._replace(opening_end=end)
         own_end = bisect_left(document.starts, starts[end])
         if starts[end] in document.starts[own_end : own_end + 1]:
             return marks._replace(opening_end=own_end, opening=tuple(ids[:end]))
-    return marks._replace(opening_end=0)
+    # They never do, as in a text of one word or a long run of one character. Then the document's own cut holds.
+    own_end = bisect_right(document.starts, document.starts[0])
+    ids, _ = form.encode_document(document.text[: document.starts[own_end] if own_end < len(document.starts) else None])
+    return marks._replace(opening_end=own_end, opening=None if ids == document.ids[:own_end] else tuple(ids))

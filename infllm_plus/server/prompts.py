@@ -10,6 +10,7 @@ from typing import Any
 
 from infllm_plus.document import Document
 from infllm_plus.document.content import Content
+from infllm_plus.document.document import content_under
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError, UnsupportedModelError
 from infllm_plus.files import check_text
@@ -39,7 +40,7 @@ class Prompts:
             self._content = Content("", (), int_array([]), int_array([]))
         else:
             self._format, self._content = document._format, document._content
-        self._content_after = lru_cache(maxsize=2)(self._encode_document)
+        self._document, self._content_after = document, lru_cache(maxsize=2)(self._encode_document)
 
     def of_chat(self, body: ChatBody) -> tuple[Prompt, Content | None]:
         self._content.check_file()
@@ -121,8 +122,8 @@ class Prompts:
         """The document after another system prompt or other tools."""
         form = copy(self._format)
         form.opening = list(opening)
-        ids, starts = form.encode_document(self._content.text)
-        return replace(self._content, ids=ids, starts=starts, file=None)
+        assert self._document is not None
+        return content_under(self._document, form)
 
     def _refuse_early(self, text: str, name: str) -> None:
         """Without tokenizing all of a text that is far too long."""

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from infllm_plus import Chat, Document, InputError, patch_model
+from infllm_plus.document.document import with_prompt
+from infllm_plus.text.tokens import Encoder
 from tests.support.chats import REWRITING, forced, templated, turns
 from tests.support.documents import SIZES, TEXT, TOKENIZER, patched_model, plain_model, read, scores_of
 from tests.support.tiny import TYPES, tiny_model
@@ -93,6 +95,22 @@ def test_another_system_prompt_reads_the_document_again_and_says_so():
         chat = Chat(model, TOKENIZER, read(model), system="Be brief.", progress=False)
     fresh = Chat(model, TOKENIZER, Document.read(model, TOKENIZER, TEXT, system="Be brief.", progress=False))
     assert_answers_as_if_fresh(chat, fresh, "Who?")
+
+
+@pytest.mark.filterwarnings("error:.*read again")
+def test_reread_shows_all_of_another_system_prompt_without_reading_or_tokenizing_the_text_again(monkeypatch, tmp_path):
+    model, system = patched_model(type="reread"), "Be brief, be kind, and speak like a sailor."
+    document, seen, lengths, window = read(model, TEXT * 9), [], [], Encoder._window
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.extend(inputs[0].flatten().tolist()))
+    monkeypatch.setattr(Encoder, "_window", lambda own, text, *at: lengths.append(len(text)) or window(own, text, *at))
+    with_prompt(document, system, None).save(tmp_path)
+    for ask in (Chat(model, TOKENIZER, document, system=system).send, Document.load(tmp_path, model, TOKENIZER).ask):
+        for options in ({}, {"num_beams": 2}):
+            seen.clear()
+            passages = ask("Who?", 1, **options).passages
+            assert f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n" in TOKENIZER.decode(seen)
+            assert len(seen) < document.tokens / 2 and passages[0].text in document.text
+    assert max(lengths) < len(document.text) / 2
 
 
 @pytest.mark.parametrize("template", [TOKENIZER.chat_template, REWRITING], ids=["chatml", "rewriting"])
