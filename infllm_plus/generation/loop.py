@@ -137,7 +137,7 @@ class Loop:
                         self.end(request)
 
     def draft_room(self) -> int:
-        """How many drafted tokens a reply may add to the next pass. None ride along with a prompt, whose pass is full."""
+        """How many drafted tokens a reply may add to the next pass. A pass with a prompt in it is full."""
         if any(run.reader for run in self.runs.values()):
             return 0
         return TOKENS_IN_A_PASS // max(1, sum(len(run.sequences) for run in self.runs.values())) - 1
