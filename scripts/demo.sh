@@ -3,5 +3,5 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 
-prepare_environment
+prepare_environment pdf,markup
 exec "$PYTHON" -m infllm_plus demo "$@"

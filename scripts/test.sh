@@ -4,6 +4,8 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 
+# In two steps: a dependency of lm-eval asks for chardet 6, though it works with the 7 that `dev` then installs.
+prepare_environment benchmark,lm-eval
 prepare_environment dev
 cd "$ROOT"
 

@@ -80,7 +80,7 @@ def test_it_installs_one_package_with_its_configs_and_type_marker(environment):
     (packages,) = environment.glob("lib/*/site-packages")
     assert {path.name for path in packages.iterdir() if not path.suffix} == {"infllm_plus"}
     assert {path.stem for path in packages.glob("infllm_plus/configs/*.yaml")} == set(shipped_configs())
-    assert (packages / "infllm_plus/py.typed").exists() and (packages / "infllm_plus/files/plain_text.lua").exists()
+    assert (packages / "infllm_plus/py.typed").exists()
 
 
 def test_the_command_answers_without_torch(environment, tmp_path):

@@ -24,6 +24,7 @@ from infllm_plus.cli.options import config_from
 from infllm_plus.config import parse_overrides
 from infllm_plus.config.sources import shipped_configs
 from infllm_plus.question_sets.facts import default_haystack
+from tests.support.office_files import docx, paragraph
 from tests.support.pdfs import pdf_of
 from tests.support.tiny import TINY, random_ids, tiny_model, tiny_tokenizer
 
@@ -53,7 +54,7 @@ def make_inputs(program):
         if path.suffix == ".pdf":
             path.write_bytes(pdf_of(["It was decided to sail."]))
         elif path.suffix == ".docx":
-            pytest.importorskip("pypandoc").convert_text("Ahab objected.", "docx", "markdown", outputfile=path)
+            docx(path, paragraph("Ahab objected."))
         else:
             path.write_text(BOOK, encoding="utf-8")
 

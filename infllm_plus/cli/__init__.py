@@ -3,7 +3,6 @@
 import argparse
 import errno
 import io
-import logging
 import os
 import sys
 import warnings
@@ -34,7 +33,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a narrow console must not lose an answer
-    logging.getLogger("pypdf").handlers = [_NoteHandler()]  # Its complaints quote the file.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
@@ -73,11 +71,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def _show_warning(message: Warning | str, *_where: object, **_more: object) -> None:
     print_note(f"infllm-plus: warning: {message}")
-
-
-class _NoteHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _show_warning(f"{record.name}: {record.getMessage()}")
 
 
 def _drop_output() -> None:

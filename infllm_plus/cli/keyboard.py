@@ -10,8 +10,9 @@ from itertools import count
 from typing import NamedTuple
 
 from infllm_plus.errors import InputError
-from infllm_plus.files.encodings import decode, is_utf8
-from infllm_plus.files.reading import MAX_FILE_BYTES, STANDARD_INPUT, read_bytes, standard_input
+from infllm_plus.files.encodings import decode
+from infllm_plus.files.limits import MAX_FILE_BYTES
+from infllm_plus.files.reading import STANDARD_INPUT, read_bytes, standard_input
 
 FENCE = '"""'
 # Takes a prompt, and gives None at the end of the input.
@@ -92,7 +93,7 @@ def _decoded_lines(encoding: str | None) -> Iterator[str]:
 
 def _lines_of(data: bytes, name: str, encoding: str | None) -> list[str]:
     """`encoding` may have been named for the document, and would garble messages in UTF-8."""
-    return decode(data, name, None if is_utf8(data) else encoding).removesuffix("\n").split("\n")
+    return decode(data, name, encoding, keeps_utf8=True).removesuffix("\n").split("\n")
 
 
 @contextmanager

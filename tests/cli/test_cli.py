@@ -16,12 +16,11 @@ from infllm_plus.document import Answer
 from infllm_plus.document.passages import Extent, cut_passages
 from infllm_plus.files import Source
 from infllm_plus.files.escaping import printable
-from infllm_plus.files.reading import MAX_FILE_BYTES
+from infllm_plus.files.limits import MAX_FILE_BYTES
 from infllm_plus.question_sets.facts import generate_facts
 from tests.support.chats import forced
 from tests.support.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
 from tests.support.documents import SIZES, TEXT
-from tests.support.pdfs import pdf_of
 
 # ruff: noqa: F811
 
@@ -220,9 +219,8 @@ def test_output_to_a_full_disk_is_an_error_without_a_traceback(model_options, ca
     assert "The disk is full" in capsys.readouterr().err
 
 
-def test_a_pdf_cannot_reach_the_terminal_through_its_readers_complaints(tmp_path, capsys):
-    font = b"/BaseFont /Helvetica"
-    (tmp_path / "a.pdf").write_bytes(pdf_of(["One."]).replace(font, b"/Encoding /#1bc".ljust(len(font))))
-    main(["ask", "a.pdf", "-q", "Who?", "--model", "./no-model-here"])
+def test_a_file_cannot_reach_the_terminal_through_a_warning_that_quotes_it(tmp_path, capsys):
+    (tmp_path / "a.eml").write_text("Content-Type: image/png; name*=utf-8''%1bc\n\n\0")
+    main(["ask", "a.eml", "-q", "Who?", "--model", "./no-model-here"])
     error = capsys.readouterr().err
     assert "\\x1bc" in error and "\x1b" not in error

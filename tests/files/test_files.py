@@ -2,14 +2,14 @@ import encodings
 import io
 import pkgutil
 import random
+import subprocess
 import sys
 from contextlib import suppress
 
-import chardet
 import pytest
 
 from infllm_plus import InputError, MissingDependencyError
-from infllm_plus.files import Source, pdf, read_files, read_text, reading
+from infllm_plus.files import Source, limits, read_files, read_text
 from tests.support.pdfs import pdf_of
 
 WESTERN = "“Déjà vu,” said the café’s owner — again.\nA ação custa 5 €; die Größe ist gleich.\n"
@@ -34,25 +34,40 @@ SAMPLES = [
     ("안녕하세요. 오늘 날씨가 참 좋습니다. 우리는 학교에 갑니다.", "euc_kr"),
     ("Była mała, a potem urosła.", "cp1250"),
     ("\x1b[31mA coloured log\x1b[0m with ~{ab~} in it.\n", "utf-8"),
+    ('(format t "~{~a~}" names)\n', "utf-8"),
+    ("氏名,部署,内線\n" + "山田花子,営業部,201\n髙田一郎,総務部,305\n" * 5, "cp932"),
+    (TYPOGRAPHIC, "gb18030"),
+    (TYPOGRAPHIC, "mac_roman"),
+    (CHINESE, "utf-16-le"),
 ]
-HARD_SAMPLES = [(TYPOGRAPHIC, "gb18030"), (TYPOGRAPHIC, "mac_roman"), (CHINESE, "utf-16-le")]
-NEEDS_CHARDET_7 = pytest.mark.skipif(chardet.__version__.startswith("6."), reason="lm-eval holds chardet below 7")
 
 
 @pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize(
-    ("text", "encoding"), SAMPLES + [pytest.param(*sample, marks=NEEDS_CHARDET_7) for sample in HARD_SAMPLES]
-)
+@pytest.mark.parametrize(("text", "encoding"), SAMPLES)
 def test_usual_encodings_and_line_ends_read_alike(tmp_path, text, encoding, line_end):
     assert read_text(written(tmp_path, text.replace("\n", line_end).encode(encoding))) == text
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_named_encoding_needs_no_detector_and_nor_does_utf8(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "chardet", None)
-    for text, encoding in SAMPLES + HARD_SAMPLES:
+def test_a_named_encoding_and_utf8_need_no_warning(tmp_path):
+    for text, encoding in SAMPLES:
         assert read_text(written(tmp_path, text.encode(encoding)), None if encoding == "utf-8" else encoding) == text
+
+
+def test_with_the_old_chardet_of_lm_eval_nothing_is_guessed(tmp_path, monkeypatch):
+    monkeypatch.setattr("chardet.__version__", "6.0.0")
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        assert read_text(written(tmp_path, WESTERN.encode(encoding))) == WESTERN
+    with pytest.raises(InputError, match="--encoding.*pip install --upgrade chardet"):
+        read_text(path := written(tmp_path, WESTERN.encode("cp1252")))
+    assert read_text(path, "cp1252") == WESTERN
+
+
+def test_plain_text_imports_no_converter(tmp_path):
+    program = "import sys; from infllm_plus.files import read_text; read_text(sys.argv[1]); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program, written(tmp_path, b"Text.")], text=True).split()
+    assert not {"anydoc", "lxml", "pypdfium2", "selectolax", "oxmsg", "torch"} & set(loaded)
 
 
 def test_a_code_page_is_detected_from_the_whole_file_and_named(tmp_path):
@@ -106,7 +121,7 @@ def test_every_codec_of_python_gives_text_or_an_input_error(tmp_path):
 def test_limits_are_enforced(tmp_path, monkeypatch, limit, value):
     for name in "ab":
         written(tmp_path, b"0123456789", name)
-    monkeypatch.setattr(reading, limit, value)
+    monkeypatch.setattr(limits, limit, value)
     with pytest.raises(InputError, match="limit"):
         read_files([tmp_path])
 
@@ -145,12 +160,12 @@ def test_a_pdf_keeps_its_page_numbers(tmp_path):
 
 
 def test_unreadable_pdfs_name_the_cause(tmp_path, monkeypatch):
-    causes = {"no text layer": pdf_of([""]), "password": pdf_of(["x"], "secret"), "as a PDF": pdf_of(["x"])[:200]}
+    causes = {"no text layer": pdf_of([""]), "password": pdf_of(["x"], "secret"), "as PDF": pdf_of(["x"])[:200]}
     for cause, data in causes.items():
         with pytest.raises(InputError, match=cause):
             read_text(written(tmp_path, data))
-    monkeypatch.setitem(sys.modules, "pypdf", None)
-    with pytest.raises(MissingDependencyError, match=r"pip install \"pypdf\[crypto\]\"$"):
+    monkeypatch.setitem(sys.modules, "pypdfium2", None)
+    with pytest.raises(MissingDependencyError, match="pip install pypdfium2$"):
         read_text(written(tmp_path, b"%PDF-1.7"))
 
 
@@ -176,10 +191,10 @@ def test_a_pdf_is_read_despite_stray_bytes_and_warns_of_pages_without_text(tmp_p
 
 def test_a_pdf_past_a_limit_is_refused(tmp_path, monkeypatch):
     path = written(tmp_path, pdf_of(["First page.", "Second page."]))
-    monkeypatch.setattr(reading, "MAX_CHARACTERS", 12)
+    monkeypatch.setattr(limits, "MAX_CHARACTERS", 12)
     with pytest.raises(InputError, match="12 characters"):
         read_text(path)
-    monkeypatch.setattr(pdf, "MAX_PAGES", 1)
+    monkeypatch.setattr(limits, "MAX_PAGES", 1)
     with pytest.raises(InputError, match="1 pages"):
         read_text(path)
 
@@ -201,6 +216,6 @@ def test_a_folder_is_read_despite_figures_and_links_and_each_is_named(tmp_path):
     causes = [
         "chapters: it is a link to a folder",
         "moved.txt: it is a broken link",
-        "figure.pdf: it has no text layer",
+        "figure.pdf has no text layer",
     ]
     assert all(cause in str(warning.message) for cause, warning in zip(causes, caught, strict=True))

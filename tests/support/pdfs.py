@@ -46,3 +46,8 @@ def written_pdf(path, contents, extra="null", page_entries="", catalog_entries="
 
 def stream(content, entries=""):
     return f"<</Length {len(content)}{entries}>>\nstream\n{content}\nendstream"
+
+
+def placed(cells, size=12):
+    """A content stream that draws each (x, y, text)."""
+    return " ".join(f"BT /F {size} Tf {x} {y} Td ({text}) Tj ET" for x, y, text in cells)

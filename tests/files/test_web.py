@@ -1,14 +1,14 @@
 import io
 import json
 import sys
-import zipfile
 
 import pytest
 
 from infllm_plus import InputError, MissingDependencyError
-from infllm_plus.files import Source, markup, read_files, read_text
+from infllm_plus.files import Source, limits, read_files, read_text
+from tests.support.office_files import docx, epub, paragraph
 
-pypandoc = pytest.importorskip("pypandoc")
+pytest.importorskip("selectolax")
 pytestmark = pytest.mark.filterwarnings("error")
 
 PICTURE = "iVBORw0KGgoAAAANSUhEUg" * 100
@@ -17,9 +17,7 @@ PAGE = f"""<!DOCTYPE html><html><head><title>Menu</title><style>p {{ color: red 
 <table><tr><th>Drink</th><th>Price</th></tr><tr><td>Tea</td><td>2</td></tr></table>
 <ol start="3"><li>Pay</ol><pre>if x:\n    pass</pre></main>
 <iframe src="other.txt"></iframe><footer>Closed on Mondays</footer></body></html>"""
-PAGE_TEXT = (
-    "Menu\n\nThe café a cup\n\nDrink | Price\nTea | 2\n\n3.  Pay\n\n    if x:\n        pass\n\nClosed on Mondays\n"
-)
+PAGE_TEXT = "Menu\n\nThe café a cup\n\nDrink | Price\nTea | 2\n\n3. Pay\n\nif x:\n    pass\n\nClosed on Mondays\n"
 
 
 @pytest.fixture(autouse=True)
@@ -31,12 +29,6 @@ def written(name, text, encoding="utf-8"):
     with open(name, "w", encoding=encoding) as file:
         file.write(text)
     return name
-
-
-def converted(kind):
-    source = "---\ntitle: Menu\n---\nThe café, snake_case, 中文.[^1]\n\n[^1]: A footnote."
-    pypandoc.convert_text(source, kind, "markdown", ["--standalone"], outputfile=f"menu.{kind}")
-    return f"menu.{kind}"
 
 
 @pytest.mark.parametrize(("name", "encoding"), [("a.html", "utf-8"), ("A.HTM", "utf-16"), ("saved", "utf-8-sig")])
@@ -71,50 +63,18 @@ def test_a_notebook_gives_its_cells_and_one_form_of_each_output():
     ]
     notebook = {"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 4}
     text = read_text(written("a.ipynb", json.dumps(notebook)))
-    assert " ".join(text.split()) == "The café. Boxed Raw if x: show() a table Shown Marked Printed KeyError"
-    assert "    if x:\n    \tshow()" in text
+    assert " ".join(text.split()) == "The café. <div>Boxed</div> Raw if x: show() a table Shown Marked Printed KeyError"
+    assert "if x:\n\tshow()" in text
 
 
-@pytest.mark.parametrize("kind", markup.ARCHIVES)
-def test_a_book_or_a_letter_keeps_its_title_and_footnotes(kind):
-    text = read_text(converted(kind))
-    assert text.startswith("Menu") and "The café, snake_case, 中文." in text and "A footnote." in text
+def test_a_book_gives_its_chapters_in_reading_order(tmp_path):
+    assert read_text(epub(tmp_path / "a.epub", "<script/><p>The café</p>", "<p>中文</p>")) == "The café\n\n中文\n"
 
 
-def test_rtf_is_read_in_the_code_page_of_each_font():
-    fonts = r"{\fonttbl{\f0\fcharset0 Arial;}{\f1\fcharset204 Arial;}{\f2\fcharset134 SimSun;}}"
-    source = r"{\rtf1\ansi\ansicpg1252" + fonts + r"\f0 caf\'e9 \f1 \'e4\'e0 \f2 \'d6\'d0 \u-10179?\u-8704?}"
-    assert read_text(written("a.rtf", source)) == "café да 中 😀"
-
-
-def test_parts_that_are_not_read_are_warned_of():
-    with zipfile.ZipFile(converted("docx"), "a") as archive:
-        archive.writestr("word/header1.xml", "<w:hdr xmlns:w='w'><w:t>Draft</w:t></w:hdr>")
-    for name in ("menu.docx", written("a.rtf", r"{\rtf1 Text{\footnote Below}}")):
-        with pytest.warns(UserWarning, match=f"{name} has page headers.*not read"):
-            read_text(name)
-
-
-@pytest.mark.parametrize(
-    ("kind", "part", "start", "added"),
-    [
-        ("docx", "word/document.xml", "<w:body>", "<w:p><w:fldSimple><w:r><w:t>Lost</w:t></w:r></w:fldSimple></w:p>"),
-        (
-            "odt",
-            "content.xml",
-            "<office:text>",
-            "<text:p><draw:frame><draw:text-box><text:p>Lost</text:p></draw:text-box></draw:frame></text:p>",
-        ),
-    ],
-)
-def test_a_word_that_pandoc_leaves_out_is_named(kind, part, start, added):
-    with zipfile.ZipFile(converted(kind)) as old, zipfile.ZipFile(f"new.{kind}", "w") as new:
-        for name in old.namelist():
-            new.writestr(
-                name, old.read(name).decode().replace(start, start + added) if name == part else old.read(name)
-            )
-    with pytest.warns(UserWarning, match="not read, such as the word 'Lost'"):
-        assert "Lost" not in read_text(f"new.{kind}")
+def test_tags_that_never_close_lose_no_text_and_too_many_are_refused():
+    assert read_text(written("a.html", "<font><div>x" * 2000)).split() == ["x"] * 2000
+    with pytest.raises(InputError, match="nested past the limit"):
+        read_text(written("a.html", "<div>" * 100_000))
 
 
 @pytest.mark.parametrize(
@@ -138,15 +98,16 @@ def test_a_picture_inside_plain_text_is_warned_of():
 
 
 def test_without_the_extra_the_source_is_read_with_a_warning(monkeypatch):
-    converted("docx")
-    monkeypatch.setitem(sys.modules, "pypandoc", None)
-    with pytest.warns(UserWarning, match="pip install pypandoc-binary"):
+    docx("menu.docx", paragraph("Text"))
+    for module in ("anydoc", "selectolax.lexbor"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.warns(UserWarning, match="pip install firecrawl-anydoc"):
         assert read_text(written("a.html", PAGE)) == PAGE
-    with pytest.raises(MissingDependencyError, match="menu.docx.*pip install pypandoc-binary"):
+    with pytest.raises(MissingDependencyError, match="menu.docx.*pip install firecrawl-anydoc"):
         read_text("menu.docx")
 
 
-@pytest.mark.parametrize("name", ["a.ipynb", "a.docx", "a.epub", "a.mhtml"])
+@pytest.mark.parametrize("name", ["a.ipynb", "a.mhtml"])
 def test_a_damaged_file_is_named(name):
     with pytest.raises(InputError, match=f"{name} could not be read as"):
         read_text(written(name, '{"cells": ['))
@@ -166,8 +127,8 @@ def test_a_page_that_only_a_script_fills_is_not_dropped_in_silence():
 
 
 def test_markup_past_the_limit_is_refused_but_pictures_do_not_count(monkeypatch):
-    monkeypatch.setattr(markup, "MAX_MARKUP_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_MARKUP_BYTES", 1000)
     assert read_text(written("a.html", PAGE)) == PAGE_TEXT
-    for name in (written("b.html", PAGE * 3), converted("docx")):
+    for name in (written("b.html", PAGE * 3), docx("a.docx", paragraph("Text") * 20)):
         with pytest.raises(InputError, match="limit"):
             read_text(name)
