@@ -1,4 +1,4 @@
-"""The text in which `demo` and `calibrate` plant facts."""
+"""The text in which `demo` plants facts."""
 
 import argparse
 

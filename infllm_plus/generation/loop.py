@@ -381,7 +381,7 @@ def _show_reading(run: Run | None, bar: tqdm | None, least: int) -> tqdm | None:
             bar.update(0 if run is None else bar.total - bar.n)
             bar.close()
         return None
-    left = run.read_end - run.reader.length
+    left = max(0, run.read_end - run.reader.progress)
     if bar is None:
         return tqdm(total=left, desc="Reading", unit="token") if left > least else None
     bar.update(bar.total - left - bar.n)

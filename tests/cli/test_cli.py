@@ -174,8 +174,7 @@ def test_control_characters_do_not_reach_the_terminal():
         (["ask", "book.txt", "-q", "Who?", "--set", "top_k=2"], "topk"),
         (["ask", "book.txt", "saved", "-q", "Who?"], "pass it first"),
         (["ask", "saved", "-q", "Who?"], "truncated"),
-        (["demo", "--file", "empty.txt"], "empty.txt is empty"),
-        (["calibrate", "--file", "empty.txt", "--encoding", "cp1252"], "empty.txt is empty"),
+        (["demo", "--file", "empty.txt", "--encoding", "cp1252"], "empty.txt is empty"),
         (["demo", "--facts", "9999"], "distinct facts"),
     ],
 )

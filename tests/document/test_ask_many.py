@@ -37,7 +37,7 @@ def test_a_batch_gives_the_answers_and_passages_of_ask(kind):
     document = read(model := patched_model(type=kind))
     rows = batches_of(model)
     assert_as_alone(document, QUESTIONS, 9, repetition_penalty=1.5)
-    assert max(rows) == len(QUESTIONS) or kind == "reread"
+    assert max(rows) == len(QUESTIONS)
 
 
 def test_a_row_that_has_ended_gains_no_text_and_no_passage():

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from infllm_plus import InputError, UnsupportedModelError, patch_model
 from infllm_plus.engine.patch import patch_of
 from infllm_plus.models.families import FAMILIES, WRAPPERS
+from infllm_plus.models.setups import describe_setup
 from tests.support.naive import NaiveModel, calibrated_heads
 from tests.support.runs import assert_close, feed, in_calls, naive_in_calls, patched
 from tests.support.tiny import (
@@ -215,3 +216,10 @@ def test_an_unlisted_family_that_differs_when_patched_is_refused():
     with pytest.raises(UnsupportedModelError, match="differs from its unpatched output"):
         patch_model(model, TINY, allow_unlisted=True)
     assert torch.equal(model(ids).logits, expected)
+
+
+def test_retrieval_layers_confine_the_heads_in_a_model_and_in_its_plan():
+    model = tiny_model(num_hidden_layers=4)
+    for named, searched in [(None, [0, 1, 2]), ([0, -2], [0, 2])]:
+        patch = patch_of(patch_model(model, TINY, retrieval_layers=named))
+        assert describe_setup(model.config, patch.config).retriever.layers == patch.setup.retriever.layers == searched
