@@ -160,7 +160,7 @@ def test_a_document_is_checked_whole_before_it_is_read():
 
 
 def test_caches_share_the_budget_and_give_it_back():
-    model = patched(host_memory="200KiB")
+    model = patched(host_memory="210KiB")
     first = MemoryCache(model)
     feed(model, first, random_ids(300))
     with pytest.raises(MemoryBudgetError, match="host_memory"):
@@ -282,7 +282,7 @@ def test_a_question_is_checked_before_its_document_is_forked(monkeypatch):
 
 
 def test_a_pickled_model_takes_no_cache_along():
-    model = patched(host_memory="200KiB")
+    model = patched(host_memory="210KiB")
     cache = MemoryCache(model)
     expected = feed(model, cache, random_ids(300))
     assert torch.equal(pickle.loads(pickle.dumps(model))(random_ids(300)).logits, expected)

@@ -157,6 +157,8 @@ def test_one_layer_of_real_width_allocates_what_is_planned(config_of, name, monk
     step, tokens = row.setup.sizes.exc_block_size, 5120 if name == "qwen-72b" else 9216
     heads = (hf_config.num_attention_heads, *[hf_config.num_key_value_heads] * 2)
     states = [torch.zeros(count, step, 128, dtype=torch.bfloat16) for count in heads]
+    if selects:
+        row.index.extend(torch.zeros(tokens, dtype=torch.long))
     for start in range(0, tokens, step):
         row.layers[0].attend(Step(call, start, step, tokens), *states, Scoring(1.0))
 
