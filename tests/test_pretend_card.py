@@ -13,10 +13,15 @@ from torch.utils._device import _device_constructors
 
 import infllm_plus
 from infllm_plus import Chat, Document, MemoryBudgetError, MemoryCache, load_model, patch_model, plan_memory
-from infllm_plus.calibration import score_layers
+from infllm_plus.engine.patch import require_patch
+from infllm_plus.index.heads import Head, Queries
+from infllm_plus.index.pieces import IndexedLayer
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
+from infllm_plus.ops import fused, reference
+from infllm_plus.ops.backends import REFERENCE
+from infllm_plus.ops.partial import Band, Scoring
 from infllm_plus.ops.self_test import SelfTest
-from infllm_plus.question_sets.facts import default_haystack
+from infllm_plus.search.scoring import score_blocks
 from tests.support.pretend_card import pretend_card
 from tests.support.runs import assert_close, feed, in_calls
 from tests.support.serving import served
@@ -33,9 +38,9 @@ TEXT_SETTINGS = {**SETTINGS, "n_init": 12, "n_local": 40, "exc_block_size": 32}
 
 
 @cache
-def stock_model(family):
+def stock_model(family, **shape):
     with torch.device("cpu"):
-        return tiny_model(family, vocab_size=len(TOKENIZER), max_position_embeddings=512)
+        return tiny_model(family, vocab_size=len(TOKENIZER), max_position_embeddings=512, **shape)
 
 
 def model_on(device, family="llama", dtype=torch.float32, **settings):
@@ -137,11 +142,6 @@ def serve(device, folder):
         return [(reply.logprobs, cached) for reply, cached in (server.reply(TEXT + end, **options) for end in "?!")]
 
 
-def calibrate(device, folder):
-    model = model_on(device, n_local=160, block_size=16, exc_block_size=160)
-    return score_layers(model, TOKENIZER, default_haystack()[:900], facts=1)
-
-
 def harness(device, folder):
     pytest.importorskip("lm_eval", reason="needs the lm-eval extra")
     from lm_eval.api.instance import Instance
@@ -201,7 +201,7 @@ FLOWS = {
     "experts": partial(read_and_decode, family="qwen3_moe"),
     **{
         flow.__name__: flow
-        for flow in (loss, score_from, fork_crop_and_reset, spill, document, chat, calibrate, harness, load, unlisted)
+        for flow in (loss, score_from, fork_crop_and_reset, spill, document, chat, harness, load, unlisted)
     },
 }
 
@@ -240,10 +240,78 @@ def test_16_bit_models_run_on_the_cards_that_people_have(description, dtype, bac
     assert_close(got[0].float(), expected[0], tolerance)
 
 
-def test_triton_s_kernels_get_only_tensors_on_the_card(no_self_test):
+@pytest.mark.parametrize("kind", TYPES)
+def test_a_deeper_model_renews_batches_saves_and_serves_as_on_the_cpu(kind, tmp_path, no_self_test):
+    """It has a layer that no search runs, so its passes differ in depth."""
+
+    def run(device):
+        model = deepcopy(stock_model("llama", num_hidden_layers=3)).to(device)
+        patch_model(model, TEXT_SETTINGS, type=kind, read_layers=2, renew_every=6, renew_early=False)
+        scored = feed(model, None, IDS[:, :118].to(device), score_from=110)  # A renewal inside one call.
+        Document.read(model, TOKENIZER, TEXT, progress=False).save(tmp_path)
+        answers = Document.load(tmp_path, model, TOKENIZER).ask_many(["Who?", "Why so?"], 8)
+        with served(model) as server:
+            reply, _ = server.reply(TEXT + "?", max_tokens=2)
+        return scored, reply.logprobs, [[passage.start for passage in answer.passages] for answer in answers]
+
+    expected = run("cpu")
+    with pretend_card(default_device=True):
+        got = run("cuda")
+    assert_close(got, expected, 1e-3)
+
+
+def test_reread_indexes_many_pieces_in_a_pass_and_its_waits_do_not_grow_with_the_text(no_self_test):
+    def read(words):
+        card.waits.clear()
+        widths.clear()
+        Document.read(model, TOKENIZER, "sea " * words, progress=False)
+        return len(card.waits)
+
+    with pretend_card() as card:
+        model, widths = model_on("cuda", **TEXT_SETTINGS, type="reread", read_layers=2), []
+        model.model.layers[0].register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+        read(100)  # It calibrates.
+        assert read(200) == read(3000)
+        assert max(widths) > 8000 and len(widths) <= 4
+
+
+def test_scoring_ten_million_tokens_takes_under_500_launches():
+    """Triton scans a slab in one launch. Its interpreter would take hours, so `scan` stands in for it."""
+    heads, blocks = [Head(0, 0), Head(1, 1), *(Head(1, n, torch.zeros(64, 16)) for n in (0, 2, 3))], 10**7 // 32
+
+    def scan(queries, codes, ranges):
+        return ranges.new_zeros(len(codes), 1, queries.shape[1])
+
+    with pretend_card() as card:
+        model = model_on("cuda", block_size=32, n_local=64)
+        setup, backend, layers = require_patch(model).setup, REFERENCE._replace(scan=scan), {}
+        setup.retriever.heads = tuple(heads)
+        setup.allocator.limit_index(model.device, 1 << 30)
+        for layer in (0, 1):
+            index = setup.retriever.new_index(layer, setup.allocator)
+            for part, width in zip(index._parts, [(2, 32, 1), (2, 32, 1), (4,)], strict=True):
+                part.extend(torch.zeros(1, *width, dtype=torch.uint8, device="cuda").expand(blocks, *width))
+            layers[layer] = IndexedLayer(index, backend, torch.zeros(2, 0, 16, device="cuda"))
+        queries = dict.fromkeys(layers, Queries(torch.ones(4, 24, 16, device="cuda"), 1.0))
+        card.launches = 0
+        assert len(score_blocks(setup.retriever, queries, layers, setup.sizes.block_start(blocks)).blocks) == blocks
+        assert 5 < card.launches < 500
+
+
+def test_heads_of_512_avoid_the_flash_kernel():
+    states = torch.randn(2, 5, 512, generator=torch.Generator().manual_seed(0)).half()
+    expected = reference.attend(states, states, states, Band(0), Scoring(0.01)).output
+    with pretend_card():
+        states = states.cuda()
+        got = fused.attend(states, states, states, Band(0), Scoring(0.01)).output
+    assert_close(got.float(), expected, 1e-2)
+
+
+@pytest.mark.parametrize("kind", ["inf-llm-plus", "reread"])
+def test_triton_s_kernels_get_only_tensors_on_the_card(kind, no_self_test):
     def run(device, backend):
-        model = model_on(device, backend=backend, n_local=8, topk=1, exc_block_size=8)
-        return in_calls(model, IDS[:1, :37].to(device), [36, 1])
+        model = model_on(device, type=kind, backend=backend, n_local=8, topk=1, exc_block_size=8)
+        return in_calls(model, IDS[:1, :38].to(device), [37, 1])
 
     expected = run("cpu", "reference")
     with pretend_card(triton=True, processors=4):

@@ -18,6 +18,8 @@ from infllm_plus.plan.shape import Workload
 
 # A document's last tokens are left for the question's call, since they may merge with what follows.
 UNREAD_TOKENS = 4
+# Each call ends by waiting for the device. A card indexes this many chunks in about a second.
+_CHUNKS_IN_A_CALL = 64
 
 
 def read_into(
@@ -39,7 +41,8 @@ def read_into(
         find_heads(patch, state.setup, chunk, progress)  # Here, so that its progress does not show within ours.
     step = sizes.exc_block_size
     whole = len(ids) - len(ids) % step
-    cuts = sorted({*range(0, whole, max(1, sizes.chunk_size // step) * step), whole, len(ids)})
+    chunks = _CHUNKS_IN_A_CALL if state.setup.method.rereads and model.device.type != "cpu" else 1
+    cuts = sorted({*range(0, whole, max(1, chunks * sizes.chunk_size // step) * step), whole, len(ids)})
     with torch.no_grad(), tqdm(total=len(ids), desc="Reading", unit="token", disable=not progress) as bar:
         for start, end in pairwise(cuts):
             piece = torch.tensor([ids[start:end]], device=model.device)

@@ -88,7 +88,7 @@ class Sampler:
         )
         if stops := sampling.option(model, "stop_strings"):  # A custom loop is not given the tokenizer for these.
             self._criteria.append(StopStringCriteria(sampling.options["tokenizer"], stops))
-        seed = sampling.seed
+        seed = sampling.seed if self._samples else None
         self._generator = None if seed is None else torch.Generator(device).manual_seed((seed + number) % 2**64)
 
     def choose(self, logits: Tensor) -> tuple[int, bool]:

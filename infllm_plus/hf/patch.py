@@ -21,6 +21,7 @@ from infllm_plus.index.boundaries import BoundaryBetween
 from infllm_plus.models import families
 from infllm_plus.models.attention_hook import redirect_attention, take_over_history
 from infllm_plus.models.decoder import decoder_of, unwrap
+from infllm_plus.models.hub_kernels import switch_off_hub_kernels
 from infllm_plus.models.overrides import Overrides
 from infllm_plus.models.parallel import Ranks
 from infllm_plus.models.placement import layer_devices
@@ -73,6 +74,7 @@ def _install(model: PreTrainedModel, config: Config, identity: object, boundary:
     decoder, overrides = decoder_of(model), Overrides()
     slopes = families.alibi_slopes(decoder.config)
     try:
+        switch_off_hub_kernels(model, overrides)
         with _evaluating(model):
             expected = None if families.is_listed(decoder.config) else sample_output(decoder)
             redirect_attention(decoder, overrides)

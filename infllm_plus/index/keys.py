@@ -15,6 +15,7 @@ from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.reference import numbers_in_a_tile
 
 BIAS_BYTES = 4
+BLOCKS_IN_A_SLAB = 8192  # At most. A scan launches a kernel for each slab and head, so a long text needs large ones.
 # Codes [blocks, KV heads, block size, head_dim / 2], their ranges [..., 2], and each block's bias [blocks, heads].
 Entries = tuple[Tensor, Tensor, Tensor]
 _NAMES = ("codes", "ranges", "bias")
@@ -40,7 +41,7 @@ class KeyIndex:
         self._heads = list(kv_head_of)
         self._kv_heads = sorted(set(kv_head_of.values()))
         self._places = [self._kv_heads.index(kv_head) for kv_head in kv_head_of.values()]
-        self._parts = [Slabs(allocator, is_index=True) for _ in range(3)]  # As in `Entries`.
+        self._parts = [Slabs(allocator, is_index=True, most=BLOCKS_IN_A_SLAB) for _ in range(3)]  # As in `Entries`.
 
     def __len__(self) -> int:
         return len(self._parts[0])

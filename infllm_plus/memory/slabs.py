@@ -14,19 +14,19 @@ _MOST_ENTRIES = 256
 _MOST_BYTES = 1 << 26
 
 
-def slab_entries(earlier: int, entry_bytes: int, is_index: bool) -> int:
-    """The length of the slab that follows `earlier` entries. Its bytes just fit a power of two."""
+def slab_entries(earlier: int, entry_bytes: int, is_index: bool, most: int = _MOST_ENTRIES) -> int:
+    """The length of the slab that follows `earlier` entries: about half as many, in bytes that fit a power of two."""
     unit = 1 if is_index else entry_bytes  # An index's arrays are scanned together, so their slabs must match.
-    wanted = min(_MOST_BYTES, unit * min(_MOST_ENTRIES, max(_FEWEST_ENTRIES, earlier // 2)))
+    wanted = min(_MOST_BYTES, unit * min(most, max(_FEWEST_ENTRIES, earlier // 2)))
     return max(1, (1 << wanted.bit_length() - 1) // unit)
 
 
-def slabs_bytes(entries: int, entry_bytes: int, is_index: bool = False) -> int:
+def slabs_bytes(entries: int, entry_bytes: int, is_index: bool = False, most: int = _MOST_ENTRIES) -> int:
     """What `Slabs` allocates for that many entries."""
     room = total = 0
     while room < entries:
-        length = slab_entries(room, entry_bytes, is_index)
-        slabs = -(-(entries - room) // length) if length == slab_entries(entries, entry_bytes, is_index) else 1
+        length = slab_entries(room, entry_bytes, is_index, most)
+        slabs = -(-(entries - room) // length) if length == slab_entries(entries, entry_bytes, is_index, most) else 1
         room += slabs * length
         total += slabs * length * entry_bytes
     return total
@@ -35,9 +35,10 @@ def slabs_bytes(entries: int, entry_bytes: int, is_index: bool = False) -> int:
 class Slabs:
     """Entries are written once and never changed. The allocator says where each slab lives."""
 
-    def __init__(self, allocator: Allocator, is_index: bool = False) -> None:
+    def __init__(self, allocator: Allocator, is_index: bool = False, most: int = _MOST_ENTRIES) -> None:
         self._allocator = allocator
         self._is_index = is_index
+        self._most = most  # Entries in a slab.
         self._slabs: list[Slab] = []
         self._firsts: list[int] = []
         self._count = 0
@@ -91,7 +92,7 @@ class Slabs:
         wanted = min(expected - self._first_own, own + min(own, _MOST_ENTRIES))
         room = own + self._room + sum(len(slab.tensor) for slab in self._ahead)
         while _FEWEST_ENTRIES <= room < wanted:
-            length = slab_entries(room, entry_bytes, self._is_index)
+            length = slab_entries(room, entry_bytes, self._is_index, self._most)
             if not self._allocator.has_room(length * entry_bytes):
                 return
             self._ahead.append(self._allocator.new_slab((length, *like.shape[1:]), like, self._is_index))
@@ -131,7 +132,7 @@ class Slabs:
 
     def _add_slab(self, like: Tensor) -> None:
         own = self._count - self._first_own
-        length = slab_entries(own, like[0].nbytes, self._is_index)
+        length = slab_entries(own, like[0].nbytes, self._is_index, self._most)
         if self._first_own and own < _FEWEST_ENTRIES:
             length = min(length, len(like))  # Beams fork at every token, and spare room would be wasted.
         shape = (length, *like.shape[1:])

@@ -1,7 +1,7 @@
 """Attributes that the patch sets on one model's own objects, and how to take them off again."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from inspect import Signature, signature
 from typing import Any, cast
 
@@ -35,21 +35,27 @@ class Replacement:
 
 class Overrides:
     def __init__(self) -> None:
-        self._made: list[tuple[nn.Module, str, Any, Any]] = []
+        self._undoings: list[Callable[[], None]] = []  # Partials, which follow their module through `copy.deepcopy`.
 
     def set(self, module: nn.Module, name: str, value: Any) -> None:
-        self._made.append((module, name, value, vars(module).get(name)))
+        self.on_undo(partial(_take_off, module, name, value, vars(module).get(name)))
         vars(module)[name] = value
 
     def install(self, replacement: Replacement) -> None:
         self.set(replacement.module, replacement.method, replacement)
 
+    def on_undo(self, undoing: Callable[[], None]) -> None:
+        self._undoings.append(undoing)
+
     def undo(self) -> None:
-        while self._made:
-            module, name, value, previous = self._made.pop()
-            if vars(module).get("_old_forward") is value:  # accelerate has since wrapped ours.
-                vars(module)["_old_forward"] = cast(Replacement, value).stock
-            elif previous is None:
-                vars(module).pop(name, None)
-            else:
-                vars(module)[name] = previous
+        while self._undoings:
+            self._undoings.pop()()
+
+
+def _take_off(module: nn.Module, name: str, value: Any, previous: Any) -> None:
+    if vars(module).get("_old_forward") is value:  # accelerate has since wrapped ours.
+        vars(module)["_old_forward"] = cast(Replacement, value).stock
+    elif previous is None:
+        vars(module).pop(name, None)
+    else:
+        vars(module)[name] = previous

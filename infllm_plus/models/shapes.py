@@ -60,6 +60,7 @@ def describe_shape(hf_config: Any, dtype: torch.dtype, shares: tuple[Share, ...]
         sliding_heads=HeadShape(
             heads // ranks, kv_heads(hf_config, sliding) // ranks, head_dim(hf_config, sliding), dtype
         ),
+        is_latent=families.is_latent(hf_config),
     )
 
 

@@ -12,6 +12,7 @@ from infllm_plus.ops.partial import Band, Partial, Scoring, merge, nothing_seen
 from infllm_plus.ops.steps import Stairs
 
 _BIAS_ALIGNMENT = 16
+_WIDEST_FLASH_HEAD = 256  # Gemma 4 has heads of 512, which only the memory-efficient kernel takes.
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: Scoring) -> Partial:
@@ -130,4 +131,5 @@ def _memory_efficient(
 
 def _has_cuda_flash(queries: Tensor) -> bool:
     is_built = torch.backends.cuda.is_flash_attention_available()  # The wheels for Windows lack it.
-    return is_built and queries.dtype in (torch.float16, torch.bfloat16) and is_ampere_or_later(queries.device)
+    is_suited = queries.dtype in (torch.float16, torch.bfloat16) and queries.shape[-1] <= _WIDEST_FLASH_HEAD
+    return is_built and is_suited and is_ampere_or_later(queries.device)

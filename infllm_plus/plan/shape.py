@@ -36,6 +36,7 @@ class Shape:
     routed_weights: int = 0  # Bytes of the experts through which one token goes in one layer.
     always_copies_experts: bool = False  # The model was loaded with experts_implementation="batched_mm".
     sliding_heads: HeadShape | None = None  # Of the layers with a window of their own, where they may differ.
+    is_latent: bool = False  # Then the attention hook copies queries, keys and values into the usual layout.
 
     @property
     def of_heads(self) -> HeadShape:

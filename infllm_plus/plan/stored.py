@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from infllm_plus.index.heads import MOST_HEADS
-from infllm_plus.index.keys import BIAS_BYTES
+from infllm_plus.index.keys import BIAS_BYTES, BLOCKS_IN_A_SLAB
 from infllm_plus.memory.slabs import slabs_bytes
 from infllm_plus.memory.token_ids import token_ids_bytes
 from infllm_plus.methods.context import LayerSetup
@@ -65,7 +65,7 @@ def _retrieval(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
     queries = layers * min(tokens, setup.initial_queries) * shape.heads * shape.head_dim * shape.dtype.itemsize
     ids = token_ids_bytes(tokens) if setup.method.selects_by_heads and share is shape.shares[0] else 0
     blocks = setup.method.indexed_blocks(setup.sizes, tokens)
-    return Stored(indexed=slabs_bytes(blocks, entry, is_index=True), blocks=queries + ids)
+    return Stored(indexed=slabs_bytes(blocks, entry, is_index=True, most=BLOCKS_IN_A_SLAB), blocks=queries + ids)
 
 
 def selection_bytes(shape: Shape, setup: Setup, work: Workload) -> int:

@@ -14,6 +14,8 @@ from infllm_plus.plan.working import activation_bytes, logit_bytes
 
 # Room is kept for a second window, since a question is put to a fork of its document.
 _ROWS_EXPECTED = 2
+# `reread` indexes in pieces of 528 tokens. With only one in a pass, a card would wait for the launches.
+_TOKENS_THAT_FILL_A_CARD = 8192
 
 
 class DeviceUsage(NamedTuple):
@@ -76,9 +78,12 @@ def fit_block_cache(shape: Shape, setup: Setup, budgets: Budgets) -> Setup:
 
 def _chunks(shape: Shape, setup: Setup) -> Iterator[int]:
     config, chunk, step = setup.config, setup.sizes.chunk_size, setup.sizes.exc_block_size
-    yield chunk
     # Ranks must cut their chunks alike, and each sees other free memory.
-    while config.chunk_size is None and chunk > step and (shape.ranks == 1 or config.device_memory is not None):
+    may_shrink = config.chunk_size is None and (shape.ranks == 1 or config.device_memory is not None)
+    if may_shrink and setup.method.rereads and not shape.on_cpu:
+        chunk = _TOKENS_THAT_FILL_A_CARD
+    yield chunk
+    while may_shrink and chunk > step:
         yield (chunk := max(1, chunk // 2 // step) * step)
 
 

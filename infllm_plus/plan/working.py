@@ -3,7 +3,7 @@
 from collections import Counter
 
 from infllm_plus.index.heads import MOST_HEADS, NULL_QUERIES
-from infllm_plus.index.keys import blocks_in_a_tile
+from infllm_plus.index.keys import BLOCKS_IN_A_SLAB, blocks_in_a_tile
 from infllm_plus.index.pieces import piece_sizes
 from infllm_plus.memory.slabs import slab_entries
 from infllm_plus.memory.tiers import window_tokens
@@ -41,7 +41,7 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
     mlp = tokens * (shape.hidden + shape.mlp_states) * size + shape.unpacked_weight
     mlp += expert_copy_bytes(shape, work.rows, max(tokens, work.rows))
     projections = tokens * (4 * queries + 3 * states)  # With the temporaries of the model's own rotation.
-    attention = tokens * (2 * queries + 2 * states)
+    attention = tokens * (2 * queries + 2 * states + shape.is_latent * (queries + 2 * states))
     attention += _step_bytes(shape, setup, seen, step, tokens)
     mixer = tokens * max((layer.state.working for layer in setup.layers if layer.state), default=0) * _FLOAT32
     kept, scoring = scoring_bytes(shape, setup, work)
@@ -102,7 +102,8 @@ def scoring_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]
     together = min(asking, queries_at_once(config, blocks))
     width = max(together, NULL_QUERIES, shape.head_dim)
     tile = min(blocks, blocks_in_a_tile(width, sizes.block_size, shape.on_cpu))
-    keys = min(tile, max(slab_entries(evicted, 0, is_index=True), sizes.blocks_in_view)) * sizes.block_size
+    slab = slab_entries(evicted, 0, is_index=True, most=BLOCKS_IN_A_SLAB)
+    keys = min(tile, max(slab, sizes.blocks_in_view)) * sizes.block_size
     in_view = sizes.blocks_in_view * sizes.block_size
     # A plan may be for a card that is not here to be asked, so any card is taken to have int8.
     may_scan_in_int8 = shape.dtype.itemsize == 2 and (not shape.on_cpu or cpu_has_int8())

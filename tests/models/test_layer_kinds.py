@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from infllm_plus import (
     CacheError,
@@ -258,3 +259,14 @@ def test_a_saved_document_answers_as_it_did(wrapper, tmp_path):
     answers = [own.ask("Who?", 4) for own in (document, Document.load(tmp_path / "saved", model, tokenizer))]
     assert answers[0] == answers[1]
     assert require_patch(model).setup.retriever.heads
+
+
+def test_a_hybrid_loaded_with_transformers_defaults_stays_patched_through_train_and_eval(tmp_path):
+    tiny_model("qwen3_5_text").save_pretrained(tmp_path)
+    model, ids = AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False), random_ids(30)
+    expected, had_kernels = model(ids).logits, model.use_kernels
+    assert_close(patch_model(model, TINY).train().eval()(ids).logits, expected)
+    with pytest.raises(UnsupportedModelError, match="Hub kernels"):
+        model.use_kernels = True
+    assert unpatch_model(model).use_kernels == had_kernels
+    assert torch.equal(model(ids).logits, expected)

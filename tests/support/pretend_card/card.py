@@ -42,6 +42,7 @@ class Card:
     def __post_init__(self):
         self.waits = []  # Those of the thread that made the card, which is taken to run the model.
         self.background_waits = []
+        self.launches = 0  # Operators that would start a kernel on it. Views and empty tensors start none.
         self.pinned = PinnedMemory(self.pin_limit)
         self.peak_bytes = self.allocated_bytes = 0
         self.thread = _ThreadState()

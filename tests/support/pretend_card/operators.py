@@ -23,6 +23,8 @@ def run(card, operator, args, kwargs):
     on_host = [tensor for tensor in tensors if not card.holds(tensor)]
     if len(on_host) == len(tensors):
         return operator(*args, **kwargs)
+    is_launch = not (operator.is_view or "empty" in name)
+    card.launches += is_launch
     if name in ("copy_", "_foreach_copy_"):
         _note_copies(card, *args, **kwargs)
         return operator(*args, **kwargs)
@@ -39,7 +41,7 @@ def run(card, operator, args, kwargs):
         card.wait(_WAITING[name])
     elif operator is torch.ops.aten.repeat_interleave.Tensor and kwargs.get("output_size") is None:
         card.wait(name)
-    if card.thread.launch_error and not (operator.is_view or "empty" in name):
+    if card.thread.launch_error and is_launch:
         status, card.thread.launch_error = card.thread.launch_error, None
         raise torch.AcceleratorError(f"CUDA error: {status.text}")
 
