@@ -8,13 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from
 from infllm_plus.cli.precision import with_default_precision, with_saved_precision
+from infllm_plus.cli.printing import print_note
 from infllm_plus.errors import InputError
-from infllm_plus.files import check_text, read_files
+from infllm_plus.files import Source, check_text, read_files, updating
 from infllm_plus.files.escaping import printable_name
 from infllm_plus.files.folders import is_saved_document
+from infllm_plus.files.reading import listed
 
 if TYPE_CHECKING:
     from infllm_plus.document import Document
+
+_LISTED_CHANGES = 20
 
 
 def add_document_options(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +31,7 @@ def add_document_options(parser: argparse.ArgumentParser) -> None:
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     add_encoding_option(parser)
-    parser.add_argument("--raw", action="store_true", help="keep the source of HTML, notebooks and RTF")
+    parser.add_argument("--raw", action="store_true", help="keep the source of HTML, notebooks, mail, CSV and RTF")
     for option, meaning in {"--include": "read only the files", "--exclude": "leave out the files"}.items():
         explanation = f"in a folder, {meaning} that match; may be repeated"
         parser.add_argument(option, action="append", default=[], metavar="GLOB", help=explanation)
@@ -53,7 +57,7 @@ def open_document(
     files = paths[1:] if saved else paths
     config = None if saved else config_from(arguments)
     choices = {key: getattr(arguments, key) for key in ("encoding", "raw", "include", "exclude", "ignore")}
-    text, sources = read_files(files, **choices, follows_text=bool(saved)) if files else ("", [])
+    text, sources = read_files(files, **choices) if files else ("", [])
 
     # Only now, so that a bad file or setting is refused without the wait for torch.
     from infllm_plus import Document, load_model
@@ -77,10 +81,26 @@ def open_document(
         check(model, tokenizer, text)
     if saved:
         document = with_prompt(Document.load(saved, model, tokenizer), arguments.system, None)
-        document = document.extend(text, sources) if files else document
+        document = _updated(document, text, sources, files, arguments) if files else document
     else:
         document = Document.read(model, tokenizer, text, sources=sources, system=arguments.system)
     if arguments.save is not None:
         document.save(arguments.save)
         print(f"Saved in {printable_name(arguments.save)}", file=sys.stderr)
     return model, tokenizer, document
+
+
+def _updated(
+    document: "Document", text: str, sources: list[Source], paths: list[str], arguments: argparse.Namespace
+) -> "Document":
+    """`document` in step with the files and folders `paths`, which gave `text`. It says what changed."""
+    gone = updating.removed_files(document.sources, sources, paths, arguments.exclude, arguments.ignore)
+    changes = updating.merge(document.text, document.sources, text, sources, gone).changes
+    notes = [f"{kind.capitalize()}: {listed(names, _LISTED_CHANGES)}" for kind, names in changes.items() if names]
+    print_note("\n".join(notes) or "No file has changed among those that were read.")
+    document = document.update(text, sources, remove=gone)
+    read = {source.name for source in sources}
+    others = {source.name: source for source in document.sources if source.name not in read}
+    if stale := [name for name, source in others.items() if source.is_stale()]:
+        print_note(f"Kept as they were, though they have changed or gone: {listed(stale, _LISTED_CHANGES)}")
+    return document

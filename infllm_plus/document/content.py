@@ -1,6 +1,7 @@
 """A document's text and tokens."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -24,9 +25,12 @@ class Content:
     options: dict[str, Any] | None = None
     file: TensorFile | None = None  # Of a loaded document, whose blocks lie in it.
     read_at: datetime | None = None  # A template that prints the date goes on printing this one.
+    check_model: Callable[[], None] | None = None  # Refuses a model whose adapters have been switched since.
 
     def check_file(self) -> None:
         """To be called before anything reads the document's blocks."""
+        if self.check_model is not None:
+            self.check_model()
         if self.file is not None:
             self.file.check()
 

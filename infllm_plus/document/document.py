@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
@@ -10,15 +10,16 @@ from typing import Any
 
 from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.document import identity, storage
+from infllm_plus.document.adapters import adapter_layers, adapters_of, check_adapters
 from infllm_plus.document.answer import Answer, answer_of
 from infllm_plus.document.content import Content
 from infllm_plus.document.passages import Passage
-from infllm_plus.document.reading import UNREAD_TOKENS, catch_up, read_document
+from infllm_plus.document.reading import UNREAD_TOKENS, catch_up, read_changed, read_document
 from infllm_plus.document.search import check_can_search, passages_of, search_segments
 from infllm_plus.document.turn import passages_in_view
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
-from infllm_plus.files import Source, check_question, check_text
+from infllm_plus.files import Source, check_question, check_text, updating
 from infllm_plus.files.escaping import printable_name
 from infllm_plus.generation import Loop, make_request
 from infllm_plus.generation.ids import as_tensor
@@ -38,6 +39,9 @@ class Document:
     """Make one with `Document.read` or `Document.load`. Asking never changes it."""
 
     def __init__(self, model: Any, tokenizer: Any, content: Content, cache: MemoryCache) -> None:
+        if content.check_model is None:
+            then = adapters_of(model)
+            content = replace(content, check_model=lambda: check_adapters(then, adapters_of(model), "The document"))
         self._model, self._tokenizer, self._content, self._cache = model, tokenizer, content, cache
         self._patch = require_patch(model)
         config = self._patch.config
@@ -84,6 +88,13 @@ class Document:
         if saved["cache"]:  # Before format 3, only the cache of `reread` had ids of its own.
             state.setdefault("ids", as_tensor(ids)[: saved["cache"]["tokens"]])
         cache = MemoryCache.import_state(model, state, saved["cache"]) if saved["cache"] else MemoryCache(model)
+        if saved["identity"]["adapters"] is None and adapter_layers(model):
+            warnings.warn(
+                f"{printable_name(folder)} does not say under which adapter it was read, so it is being read again. "
+                "Save it anew.",
+                stacklevel=2,
+            )
+            cache = read_document(model, ids, progress=True)
         # It keeps its template options, but for those that the config has changed since.
         then, now = saved["configured_options"] or {}, dict(require_patch(model).config.chat_template_kwargs or {})
         changes = {key: value for key, value in now.items() if (key, value) not in then.items()}
@@ -102,6 +113,25 @@ class Document:
         moved = tuple(replace(source, start=len(old.text) + source.start) for source in sources)
         content = replace(old, text=whole, sources=old.sources + moved, ids=ids, starts=starts)
         cache = read_document(self._model, ids, progress, self._cache, kept)
+        return Document(self._model, self._tokenizer, content, cache)
+
+    def update(
+        self, text: str, sources: Sequence[Source], *, remove: Collection[str] = (), progress: bool = True
+    ) -> "Document":
+        """A new document in which `sources` replace those of the same name or file, as in `update(*read_files(paths))`.
+
+        Other files are added, and those named in `remove` go. What lies before the first change is not read again.
+        """
+        old = self._content
+        check_text(text, "The new text", may_be_blank=True)
+        new = updating.merge(old.text, old.sources, text, sources, [remove] if isinstance(remove, str) else remove)
+        check_text(new.text, "The document")
+        old.check_file()
+        content, cache = replace(old, sources=new.sources), self._cache
+        if new.text != old.text:
+            ids, starts = self._format.encode_document(new.text)
+            content = replace(content, text=new.text, ids=ids, starts=starts)
+            cache = read_changed(self._model, ids, progress, cache, old.ids)
         return Document(self._model, self._tokenizer, content, cache)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -184,6 +214,10 @@ class Document:
         return self._content.text
 
     @property
+    def sources(self) -> tuple[Source, ...]:
+        return self._content.sources
+
+    @property
     def tokens(self) -> int:
         """The document's length, with the opening of the chat template."""
         return len(self._content.ids)
@@ -252,16 +286,15 @@ def content_under(document: Document, form: PromptFormat) -> Content:
 
 def caught_up(document: Document) -> MemoryCache:
     """The cache on which a question about `document` starts. It must not be changed."""
+    document._content.check_file()
     if document._cache.get_seq_length() >= document.tokens - UNREAD_TOKENS:
         return document._cache
-    document._content.check_file()
     catch_up(cache := document._cache.fork(), document._model, document._content.ids)
     return cache
 
 
 def prefixes_of(document: Document, most: int = 0) -> Prefixes:
     """A prefix cache that starts with `document`, and may keep `most` later prompts."""
-    document._content.check_file()
     return Prefixes(caught_up(document), document._content.ids, most)
 
 

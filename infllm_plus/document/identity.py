@@ -5,6 +5,7 @@ from typing import Any
 
 import xxhash
 
+from infllm_plus.document.adapters import adapters_of, check_adapters
 from infllm_plus.document.storage import json_digest
 from infllm_plus.engine.patch import Patch
 from infllm_plus.errors import CacheError, UnsupportedModelError
@@ -63,6 +64,7 @@ def describe(model: Any, tokenizer: Any, patch: Patch) -> dict[str, Any]:
         remembered["retrieval_heads"] = patch.setup.retriever.head_names
     return {
         "remembered": remembered,
+        "adapters": adapters_of(model),
         "retrieval_heads": patch.setup.retriever.head_names,
         "settings": stored_settings(patch) | {"dtype": str(model.dtype).removeprefix("torch.")},
         "model": {"name": _name(model), "config": _config_digest(model), "weights": _weights_digest(model)},
@@ -80,6 +82,8 @@ def config_of(saved: dict[str, Any]) -> dict[str, Any]:
 
 def check_same(saved: dict[str, Any], current: dict[str, Any], folder: str) -> None:
     """Names are for messages only: a moved checkpoint is the same model, and one retrained in place is not."""
+    if saved["adapters"] is not None:
+        check_adapters(saved["adapters"], current["adapters"], folder)
     then, now = saved["settings"], current["settings"]
     # Another dtype rounds the weights, so they tell nothing until that is put right.
     parts = ["config", "weights"] if then["dtype"] == now["dtype"] else ["config"]

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from infllm_plus.config import Sizes
@@ -29,6 +29,7 @@ class Passage:
     Otherwise that is its best block's score, or under inf-llm the share of selections that took the block.
     `peak` is the document's character in the middle of the passage's best block.
     `line` is that of `start` within its file, counted from 1. A PDF or a converted file has none.
+    In a sheet, `row` takes its place. `is_stale` says that the file had changed or gone when the passage was cited.
     """
 
     start: int
@@ -40,15 +41,19 @@ class Passage:
     page: int | None = None
     peak: int | None = None
     line: int | None = None
+    slide: int | None = None
+    sheet: str | None = None
+    row: int | None = None
+    is_stale: bool = False
 
     @property
     def place(self) -> str:
         """Where the passage lies, in words."""
-        page = None if self.page is None else f"page {self.page}"
-        line = f"from line {self.line}" if self.source and self.line else None
-        return ", ".join(
-            filter(None, [printable_name(self.source or ""), page, f"characters {self.start:,} to {self.end:,}", line])
-        )
+        within = {"page": self.page, "slide": self.slide, "sheet": self.sheet, "row": self.row}
+        parts = [self.source, *(f"{kind} {value}" for kind, value in within.items() if value is not None)]
+        parts.append(f"characters {self.start:,} to {self.end:,}")
+        parts.append(f"from line {self.line}" if self.source and self.line else None)
+        return printable_name(", ".join(filter(None, parts))) + " (the file has since changed or gone)" * self.is_stale
 
 
 class Extent(NamedTuple):
@@ -119,6 +124,10 @@ def _passages_of(
         peak = None if best is None else first + (max(start, best.start) + min(end, best.end)) // 2
         line = text.count("\n", body, first + start) + 1 if has_lines else None
         passage = Passage(first + start, first + end, own[start:end], score, is_selected, name, page, peak, line)
+        if source is not None:
+            blanks = len(passage.text) - len(passage.text.lstrip())
+            row = source.row and source.row + own.count("\n", 0, start + blanks)
+            passage = replace(passage, slide=source.slide, sheet=source.sheet, row=row, is_stale=source.is_stale())
         yield passage, 0.0 if best is None else shares[best]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from tqdm.auto import tqdm
 
@@ -77,6 +78,16 @@ def read_document(
     return cache if _can_take_back(cache, edge) else before
 
 
+def read_changed(model: Any, ids: array, progress: bool, earlier: MemoryCache, earlier_ids: array) -> MemoryCache:
+    """A cache for a document's `ids`, which shares with `earlier` all that lies before the first token that differs."""
+    patch, length = require_patch(model), min(len(ids), len(earlier_ids))
+    is_same = np.asarray(ids)[:length] == np.asarray(earlier_ids)[:length]
+    kept = length if is_same.all() else int(is_same.argmin())
+    # Going back would bring stored blocks into the window rounded, and the answers would not be a fresh reading's.
+    is_rounded = patch.config.kv_dtype and min(kept, len(ids) - UNREAD_TOKENS) < earlier.get_seq_length()
+    return read_document(model, ids, progress, None if is_rounded and not patch.setup.method.rereads else earlier, kept)
+
+
 def catch_up(cache: MemoryCache, model: Any, ids: array) -> None:
     """Read what `cache` lacks of a document's `ids`, but for the last few."""
     if missing := ids[cache.get_seq_length() : -UNREAD_TOKENS]:
@@ -89,7 +100,7 @@ def fork_at(cache: MemoryCache, model: Any, length: int) -> MemoryCache:
     if length >= fork.get_seq_length() or _crop(fork, length):
         return fork
     warnings.warn(
-        "The new text changes how the document's end is read, and this cache cannot go back that far, "
+        "The new text changes what was read before the document's end, and this cache cannot go back that far, "
         "so the whole document is being read again.",
         stacklevel=1,
     )

@@ -12,6 +12,7 @@ from infllm_plus.files.escaping import printable_name
 
 SAVED_MANIFEST = "infllm-document.json"
 SAVED_FILE = re.compile(r"infllm-[0-9a-f]{32}\.(safetensors|tmp)")
+UNWANTED = _IGNORED, _EXCLUDED = "is ignored by git. Pass --no-ignore to have it read", "matches --exclude"
 _NEVER_MISSED = (".git", ".gitignore", ".DS_Store", "__pycache__")
 # To pathspec, `!build/` takes back all that is in the folder; to git, only the folder. A mark at the end of both
 # pattern and path makes a pattern match only the entry itself.
@@ -34,9 +35,9 @@ def walk(top: Path, include: Sequence[str], exclude: Sequence[str], ignore: bool
         if path.name.startswith("."):
             return "is hidden. Name it too, to have it read"
         if _is_ignored(real_top / relative, is_folder, rules):
-            return "is ignored by git. Pass --no-ignore to have it read"
+            return _IGNORED
         if unwanted.match_file(relative.as_posix() + "/" * is_folder):
-            return "matches --exclude"
+            return _EXCLUDED
         if is_folder and os.path.islink(path):
             return "is a link to a folder. Name it too, to have it read"
         if is_folder:  # A save holds a second copy of some text.

@@ -7,23 +7,24 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from infllm_plus.errors import InputError, MissingDependencyError
 from infllm_plus.files import folders, formats, limits
 from infllm_plus.files.encodings import BinaryFileError
 from infllm_plus.files.escaping import printable_name
-from infllm_plus.files.source import Part, Source, heading
+from infllm_plus.files.source import STREAM_NAMES, Source, digest_of, heading, location
 
 STANDARD_INPUT = "-"
-_LISTED_FILES = 5
 
 PathLike = str | os.PathLike[str]
 
 
 def read_text(path: PathLike, encoding: str | None = None, *, raw: bool = False) -> str:
     """The text of one file; `-` is standard input. `raw` keeps the source of a page, notebook, mail, CSV or RTF."""
-    return "".join(text for text, _ in _read_parts(path, encoding, raw)[1])
+    return "".join(
+        text for text, _ in formats.read_parts(read_bytes(path), _name(path), _shown(path), encoding, raw)[1]
+    )
 
 
 def read_files(
@@ -45,13 +46,21 @@ def read_files(
     paths = [paths] if isinstance(paths, str | os.PathLike) else paths
     include, exclude = ([patterns] if isinstance(patterns, str) else patterns for patterns in (include, exclude))
     skipped: dict[str, list[PathLike]] = defaultdict(list)
-    files = [entry for path in paths for entry in _expand(path, include, exclude, ignore, skipped)]
+    files: dict[str, tuple[PathLike, bool]] = {}  # A file that is named twice, or also lies in a folder, is read once.
+    for path, from_folder in (entry for top in paths for entry in _expand(top, include, exclude, ignore, skipped)):
+        first, was_from_folder = files.get(key := location(path), (path, True))
+        files[key] = first, from_folder and was_from_folder
+    is_among_others = len(files) > 1 or follows_text
     texts: list[str] = []
     sources: list[Source] = []
     length, converted = 0, []
-    for path, from_folder in files:
+    for key, (path, from_folder) in files.items():
+        name = _name(path)
         try:
-            kind, parts = _read_parts(path, encoding, raw, among_others=len(files) > 1 or follows_text)
+            data = read_bytes(
+                path
+            )  # An encoding that is named for several files is meant for those that are not UTF-8.
+            kind, parts = formats.read_parts(data, name, _shown(path), encoding, raw, keeps_utf8=is_among_others)
         except (InputError, MissingDependencyError) as error:
             if not from_folder:
                 raise
@@ -64,18 +73,21 @@ def read_files(
             continue
         if from_folder and kind in ("html", "ipynb"):
             converted.append(path)
-        title = heading(_name(path), not (texts or follows_text)) if len(files) > 1 or follows_text else ""
+        title = heading(name, not (texts or follows_text)) if is_among_others else ""
+        whole: dict[str, Any] = {"characters": sum(len(text) for text, _ in parts)}
+        if not name.startswith(STREAM_NAMES) and os.path.isfile(path):
+            whole |= {"path": key, "digest": digest_of(data)}
         for text, place in parts:
-            sources.append(Source(length, _name(path), **place))
+            sources.append(Source(length, name, **place, **whole))
             texts.append(title + text)
             length += len(texts[-1])
             title = ""
         limits.check_length(length, "The text of these files")
-    notes = [f"Skipped {_listed(some)}: {'each' if some[1:] else 'it'} {why}." for why, some in skipped.items()]
+    notes = [f"Skipped {listed(some)}: {'each' if some[1:] else 'it'} {why}." for why, some in skipped.items()]
     if not texts:
         raise InputError(" ".join(["There is no text file to read. Pass a file, or a folder that holds some.", *notes]))
     if converted:  # In a folder of code, the markup may be what matters.
-        notes.append(f"Read only the text of {_listed(converted)}. Pass --raw to keep markup and scripts.")
+        notes.append(f"Read only the text of {listed(converted)}. Pass --raw to keep markup and scripts.")
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return "".join(texts), sources
@@ -106,9 +118,9 @@ def standard_input() -> BinaryIO:
     return sys.stdin.buffer
 
 
-def _listed(paths: Sequence[PathLike]) -> str:
-    more = len(paths) - _LISTED_FILES
-    return ", ".join(map(_shown, paths[:_LISTED_FILES])) + f" and {more:,} more" * (more > 0)
+def listed(paths: Sequence[PathLike], most: int = 5) -> str:
+    more = len(paths) - most
+    return ", ".join(map(_shown, paths[:most])) + f" and {more:,} more" * (more > 0)
 
 
 def _expand(
@@ -129,13 +141,6 @@ def _expand(
             )
         else:
             yield file, True
-
-
-def _read_parts(
-    path: PathLike, encoding: str | None, raw: bool, among_others: bool = False
-) -> tuple[str | None, list[Part]]:
-    # An encoding that is named for several files is meant for those that are not UTF-8.
-    return formats.read_parts(read_bytes(path), _name(path), _shown(path), encoding, raw, keeps_utf8=among_others)
 
 
 def read_bytes(path: PathLike) -> bytes:

@@ -2,7 +2,8 @@
 
 1. The text, its token ids, and the keys and values. The fields of `_ADDED_FIELDS` came one by one.
 2. Under `reread`, the ids and the index stand in place of keys and values.
-3. The setting `calibrated_layers` is gone.
+3. The setting `calibrated_layers` is gone. The identity names the adapters at work. A source may have a slide, a sheet
+   and a row, and the path and checksum of its file; `Source` has defaults for these.
 """
 
 from collections.abc import Mapping
@@ -24,7 +25,8 @@ def upgrade_manifest(content: Mapping[str, Any]) -> dict[str, Any]:
     identity = content["identity"]
     settings = {"kv_dtype": None} | identity["settings"]  # The first saves always kept the model's own dtype.
     remembered = upgrade_settings(identity.get("remembered", {}), identity["model"]["name"])
-    return {**_ADDED_FIELDS, **content, "identity": identity | {"settings": settings, "remembered": remembered}}
+    identity = {"adapters": None} | identity | {"settings": settings, "remembered": remembered}  # None is "not known".
+    return {**_ADDED_FIELDS, **content, "identity": identity}
 
 
 def upgrade_tensors(tensors: Mapping[str, Tensor], setup: Setup) -> dict[str, Tensor]:

@@ -10,21 +10,21 @@ from infllm_plus.files import read_files
 from infllm_plus.methods.method import Method
 from infllm_plus.text.prompt import PromptFormat
 from tests.support.chats import merging_tokenizer, random_text
-from tests.support.documents import SIZES, TEXT, TOKENIZER, assert_same_answers, patched_model, read, scores_of
+from tests.support.documents import (
+    CASES,
+    SIZES,
+    TEXT,
+    TOKENIZER,
+    assert_same_answers,
+    patched_model,
+    read,
+    scores_of,
+    tokens_run_by,
+)
 from tests.support.runs import assert_close
-from tests.support.tiny import TYPES, tiny_model
+from tests.support.tiny import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error:.*read again")
-CASES = {kind: ("llama", {"type": kind}) for kind in TYPES}
-CASES |= {"int8": ("llama", {"kv_dtype": "int8"}), "sliding layers": ("gemma3_text", {"exc_block_size": 32})}
-
-
-def tokens_run_by(model, work):
-    """How many tokens `work` sends into the model, and its result."""
-    counts = []
-    with model.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].shape[1])):
-        result = work()
-    return sum(counts), result
 
 
 @pytest.mark.parametrize("case", CASES)
