@@ -18,15 +18,16 @@ from benchmark.replies import Reply, generate_replies
 from infllm_plus import Config, Document, MemoryCache, patch_model
 from infllm_plus.config import Sizes, derive_sizes
 from infllm_plus.document.content import Content
-from infllm_plus.document.document import UNREAD_TOKENS
 from infllm_plus.document.identity import stored_settings
 from infllm_plus.document.passages import Extent, attended_tokens, cut_passages
+from infllm_plus.document.reading import UNREAD_TOKENS
 from infllm_plus.document.search import search_segments
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.generation import Loop, make_request
 from infllm_plus.generation.prefixes import Prefixes
 from infllm_plus.generation.prompt import question_prompt
-from infllm_plus.hf.cache import CACHE_ARGUMENT, Selection
+from infllm_plus.hf.state import Selection
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.reply import ReplyParser
 from infllm_plus.text.templates import stop_ids

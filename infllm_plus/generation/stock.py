@@ -8,7 +8,8 @@ from transformers import StoppingCriteriaList
 
 from infllm_plus.generation.ids import as_tensor
 from infllm_plus.generation.request import Progress, Request, end_tokens
-from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache
+from infllm_plus.hf.cache import MemoryCache
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.text.reply import Delta, ReplyParser
 
 

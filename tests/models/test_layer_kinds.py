@@ -21,7 +21,7 @@ from infllm_plus import (
     unpatch_model,
 )
 from infllm_plus.engine.patch import require_patch
-from infllm_plus.hf.cache import CACHE_ARGUMENT
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from tests.support.naive import NaiveModel
 from tests.support.peaks import PeakMemory
 from tests.support.runs import assert_close, calibrated, feed, in_calls, naive_in_calls, patched
