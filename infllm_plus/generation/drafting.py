@@ -12,7 +12,7 @@ from infllm_plus.generation.ids import Ids
 from infllm_plus.hf.state import Selection
 
 TOKENS_IN_A_PASS = 8  # With their drafts, for all replies together.
-_DRAFT_LENGTHS = {4: 7, 3: 3, 2: 3, 1: 2}  # By the number of the reply's last tokens that were found.
+_DRAFT_LENGTHS = {4: 7, 2: 3}  # By the number of the reply's last tokens that were found. One alone does not pay.
 _GAP = chr(0x10FFFF)  # No token has this id.
 
 
