@@ -69,6 +69,7 @@ def print_answer(answer: "Answer", passages: int) -> None:
 def print_json(answer: "Answer") -> None:
     record = {"version": JSON_VERSION, "question": answer.question, "answer": answer.text, "is_cut": answer.is_cut}
     record |= {"reasoning": answer.reasoning} if answer.reasoning else {}
+    record |= {} if answer.parsed is None else {"parsed": answer.parsed}
     print(json.dumps(record | {"passages": [asdict(passage) for passage in answer.passages]}), flush=True)
 
 

@@ -1,7 +1,9 @@
 """The options of `ask` and `chat` that go to `generate()`."""
 
 import argparse
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from infllm_plus.cli.options import positive_integer
@@ -25,6 +27,7 @@ def add_sampling_options(parser: argparse.ArgumentParser, max_new_tokens: int) -
     group.add_argument("--top-p", type=_between(0, 1), metavar="P", help="sample from this share of the probability")
     group.add_argument("--top-k", type=positive_integer, metavar="N", help="sample from the N likeliest tokens")
     group.add_argument("--repetition-penalty", type=_between(0.01, 100), metavar="X", help="1 is none")
+    group.add_argument("--schema", metavar="JSON", help="a JSON schema that each answer will fit, or a file with one")
     group.add_argument("--seed", type=int, help="makes sampling repeatable")
 
 
@@ -41,6 +44,8 @@ def sampling_from(arguments: argparse.Namespace) -> dict[str, Any]:
     options = options | {"do_sample": True} if options and options.get("temperature") != 0 else {}
     if arguments.repetition_penalty is not None:
         options["repetition_penalty"] = arguments.repetition_penalty
+    if arguments.schema is not None:
+        options["schema"] = _schema_in(arguments.schema)
     limit = arguments.max_new_tokens or DefaultLimit(arguments.default_tokens)
     return options | {"max_new_tokens": limit, "max_reasoning_tokens": arguments.max_reasoning_tokens}
 
@@ -50,6 +55,18 @@ def seed_sampling(arguments: argparse.Namespace) -> None:
 
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed % 2**64)
+
+
+def _schema_in(given: str) -> Any:
+    """It is checked now, so that a bad one is refused before a model loads."""
+    from infllm_plus.text.grammars import json_rule
+
+    try:
+        schema = json.loads(given if given.lstrip().startswith("{") else Path(given).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"--schema cannot be read: {error}. Give a JSON schema, or a file that holds one.") from None
+    json_rule(schema)
+    return schema
 
 
 def _between(least: float, most: float) -> Callable[[str], float]:

@@ -15,7 +15,8 @@ class Answer:
     """`text` is what the model wrote after any `answer_prefix`. `passages` are ordered best first.
 
     `is_cut` says that the reply reached a limit before the model ended it. If that was in its `reasoning`, there is
-    no text. `tool_calls` are as a message holds them.
+    no text. `tool_calls` are as a message holds them. Under a `schema`, `parsed` is the pydantic object or the JSON
+    value of an answer that is not cut.
     """
 
     question: str
@@ -26,6 +27,7 @@ class Answer:
     is_cut: bool = False
     reasoning: str = field(default="", repr=False)
     tool_calls: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    parsed: Any = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return self.text
@@ -54,7 +56,8 @@ class Answer:
 
 
 def answer_of(reply: ReplyParser, question: str, passages: list[Passage], length: int, prefix: str = "") -> Answer:
-    return Answer(question, reply.text, passages, length, prefix, reply.is_cut, reply.reasoning, reply.tool_calls)
+    parts = (reply.is_cut, reply.reasoning, reply.tool_calls, reply.parsed)
+    return Answer(question, reply.text, passages, length, prefix, *parts)
 
 
 def _details(passage: Passage, is_open: bool) -> str:

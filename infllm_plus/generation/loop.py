@@ -326,7 +326,9 @@ class Run:
         room = min(self._loop.draft_room(), reply.parser.most_tokens - reply.parser.tokens - 1)
         if renewal := sequence.method.next_renewal(sequence.length):  # A selection for a wrong guess would be wasted.
             room = min(room, renewal - sequence.length - 1)
-        branch.draft = branch.drafter.draft(room) if branch.drafter else []
+        if branch.drafter:
+            constraint = branch.sampler and branch.sampler.constraint
+            branch.draft = (constraint.forced()[: max(0, room)] if constraint else []) or branch.drafter.draft(room)
         return [token, *branch.draft]
 
     def _take_token(self, branch: _Branch, logits: Tensor) -> int:
@@ -335,10 +337,12 @@ class Run:
         assert branch.sampler is not None
         token, has_ended = branch.sampler.choose(logits)
         deltas, logprobs = parser.feed([token]), []
-        if request.top_logprobs is not None and token not in parser.end_ids:
+        if request.top_logprobs is not None and (reply.given or token not in parser.end_ids):
             reply.logprobs += (logprobs := _logprobs(logits[None], [token], request.top_logprobs))
         if has_ended or parser.is_done:
             parser.is_cut &= token not in end_tokens(request.sampling.option(self._loop.model, "eos_token_id"))
+            if (constraint := branch.sampler.constraint) and not parser.tool_calls:
+                parser.is_cut = constraint.is_broken_off or (parser.is_cut and not constraint.is_complete)
             deltas += parser.finish()
         request.listener(Progress(reply, deltas, logprobs, parser.is_done))
         if branch.drafter:

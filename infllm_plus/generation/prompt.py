@@ -45,6 +45,11 @@ class Prompt:
     cue: str | None = None  # The template's text at the end, which may have opened the model's reasoning.
     answer_prefix: str = ""
 
+    @property
+    def tools(self) -> Sequence[Message]:
+        """Those that the model is shown."""
+        return self.form.options.get("tools", ()) if self.form else ()
+
 
 def plain_prompt(tokenizer: Any, sizes: Sizes, ids: array) -> Prompt:
     """A text to be continued, with no template."""

@@ -1,21 +1,29 @@
 """A prompt with its options, and the replies that the loop fills in. Nothing here holds a tensor."""
 
+import json
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from pydantic import ValidationError
 
 from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
+from infllm_plus.generation.constraint import make_grammar
 from infllm_plus.generation.prompt import Prompt
 from infllm_plus.generation.sampling import Sampling
 from infllm_plus.hf.state import Selection
+from infllm_plus.text.grammars import is_pydantic_class
+from infllm_plus.text.messages import Message
 from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS, Delta, ReplyParser
 from infllm_plus.text.templates import stop_ids
 
+_JSON_TOKENS = 1024  # The default limit under a schema, since JSON that is cut is of no use.
 _RESERVED = {"inputs", "input_ids", "inputs_embeds", "attention_mask", "cache", "past_key_values", "use_cache"}
 _RESERVED |= {"question_tokens", "return_dict_in_generate"}
 
@@ -92,13 +100,23 @@ def make_request(
     stops: Sequence[str] = (),
     sampling: Sampling = Sampling(),  # noqa: B008
     most_calls: int | None = None,
+    must_call: Sequence[Message] = (),
 ) -> Request:
-    """For `n` replies. `given` are the keywords of `Document.ask`, with `max_new_tokens`. Text ends before `stops`."""
+    """For `n` replies. `given` are the keywords of `Document.ask`, with `max_new_tokens`.
+
+    The text ends before any of `stops`. With `must_call`, the answer is one call to one of those tools.
+    """
     given, form = dict(given), prompt.form
     callbacks = {"text": given.pop("stream", None), "reasoning": given.pop("stream_reasoning", None)}
-    budget = given.pop("max_reasoning_tokens", None)
+    budget, schema = given.pop("max_reasoning_tokens", None), given.pop("schema", None)
+    if schema is not None and isinstance(given["max_new_tokens"], DefaultLimit):
+        given["max_new_tokens"] = DefaultLimit(_JSON_TOKENS)
     ends = stop_ids(model, prompt.tokenizer, require_patch(model).config.conv_type)
     sampling = replace(sampling, options=_over_defaults(given, ends))
+    if not sampling.needs_generate(model):
+        sampling = replace(sampling, grammar=make_grammar(prompt, ends, schema, must_call))
+    elif schema is not None:
+        raise InputError("A schema cannot be combined with beams, an assistant or a streamer. Leave one out.")
     limit, has_beams = sampling.options["max_new_tokens"], (sampling.option(model, "num_beams") or 1) > 1
     if (sampling.option(model, "num_return_sequences") or 1) > 1:
         raise InputError("There is one answer a call, so num_return_sequences must be 1. Ask again for another sample.")
@@ -115,7 +133,7 @@ def make_request(
         parser = ReplyParser(
             prompt.tokenizer,
             prompt.cue,
-            tools=form.options.get("tools") if form else None,
+            tools=must_call or prompt.tools or None,
             stops=[*(form.template.stops if form else ()), *stops],
             # An end token of the caller's own ends the reply too, but is part of its text.
             end_ids={*end_tokens(sampling.option(model, "eos_token_id"))} & {*ends},
@@ -123,6 +141,8 @@ def make_request(
             max_reasoning_tokens=budget,
             follows_text=form is None or bool(prompt.answer_prefix),
             most_calls=most_calls,
+            is_one_call=bool(must_call),
+            read_json=None if schema is None else partial(_read_json, schema),
         )
         return Reply(parser)
 
@@ -148,6 +168,14 @@ def scoring_request(prompt: Prompt, continuations: Sequence[Sequence[int]], top:
 
 def end_tokens(eos_token_id: Any) -> list[int]:
     return [] if eos_token_id is None else torch.as_tensor(eos_token_id, device="cpu").flatten().tolist()
+
+
+def _read_json(schema: Any, text: str) -> Any:
+    try:
+        return schema.model_validate_json(text) if is_pydantic_class(schema) else json.loads(text)
+    except ValidationError as error:  # A class may have validators that no JSON schema can express.
+        warnings.warn(f"The answer fits the schema, but its class refuses it, so parsed is None. {error}", stacklevel=1)
+        return None
 
 
 def _over_defaults(given: dict[str, Any], ends: list[int]) -> dict[str, Any]:

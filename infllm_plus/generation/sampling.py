@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StopStringCriteria
 
+from infllm_plus.generation.constraint import Constraint, Grammar
 from infllm_plus.generation.ids import Ids, as_tensor
 from infllm_plus.text.tokens import int_array
 
@@ -36,6 +37,7 @@ class Sampling:
     presence_penalty: float = 0
     frequency_penalty: float = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    grammar: Grammar | None = None
 
     def option(self, model: Any, name: str) -> Any:
         """The value in force: a keyword's, then that of a given config, then the checkpoint's."""
@@ -79,6 +81,8 @@ class Sampler:
         processors = LogitsProcessorList(sampling.options.get("logits_processor") or [])
         if sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias:
             processors.append(_Penalties(sampling, self._counts))
+        self.constraint = sampling.grammar and Constraint(sampling.grammar)
+        processors += [self.constraint] if self.constraint else []
         # generate() checks and merges the options as usual, and hands a custom loop what it has built from them.
         self._processors, self._criteria, self._samples = model.generate(
             self._ids,
@@ -100,7 +104,9 @@ class Sampler:
             chosen = scores.argmax(-1, keepdim=True)
         self._ids = torch.cat([self._ids, chosen], 1)
         self._counts[token := int(chosen)] += 1
-        return token, bool(self._criteria(self._ids, None))
+        if self.constraint:
+            self.constraint.accept(token)
+        return token, bool(self._criteria(self._ids, None)) or bool(self.constraint and self.constraint.is_complete)
 
 
 class _Penalties:

@@ -25,12 +25,12 @@ def checked_messages(messages: Any, name: str = "messages") -> list[Message]:
 
 
 def check_tools(tools: Any) -> None:
-    if not isinstance(tools, list) or not all(map(_function_of, tools)):
+    if not isinstance(tools, list) or not all(map(function_of, tools)):
         raise InputError('tools must be a list of {"type": "function", "function": {"name": ..., "parameters": ...}}.')
 
 
 def tool_call(call: Any, name: str = "A tool call") -> Message:
-    if not (function := _function_of(call)):
+    if not (function := function_of(call)):
         raise InputError(f'{name} must be {{"type": "function", "function": {{"name": ..., "arguments": ...}}}}.')
     arguments = function.get("arguments") or {}
     try:
@@ -77,7 +77,7 @@ def _text_of(part: Any, name: str) -> str:
     return part[kind]
 
 
-def _function_of(entry: Any) -> Any:
+def function_of(entry: Any) -> Any:
     """Of a tool or a call. transformers also takes the function alone."""
     function = entry.get("function", entry) if isinstance(entry, Mapping) else None
     return function if isinstance(function, Mapping) and isinstance(function.get("name"), str) else None

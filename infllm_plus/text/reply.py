@@ -1,15 +1,17 @@
 """From generated tokens to a reply's reasoning, text and tool calls, whole or as they come."""
 
 import json
+import re
 import secrets
 from bisect import bisect_left
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from infllm_plus.text.detokenizer import Detokenizer
-from infllm_plus.text.messages import Message, tool_call
+from infllm_plus.text.messages import Message
 from infllm_plus.text.reply_formats import KINDS, reply_format
 from infllm_plus.text.tokens import any_of
+from infllm_plus.text.tool_calls import calls_in
 
 DEFAULT_REASONING_TOKENS = 4096
 # Put inside a fence that the model spelt with ordinary tokens, as when it quotes the document, so that it stays text.
@@ -27,7 +29,8 @@ class ReplyParser:
     """Feed it the tokens until `is_done`, and call `finish`. The deltas add up to `reasoning`, `text` and `tool_calls`.
 
     `cue` is the template's text at the end of the prompt, which may have opened the reasoning. With None, all is text.
-    Calls are looked for only if there are `tools`. One that is cut or malformed is given as text.
+    Calls are looked for only if there are `tools`. One that is cut or malformed is given as text. If the answer
+    `is_one_call`, it is plain JSON with no tags. `read_json` makes `parsed` from the text of a reply that has ended.
     The reply ends before any of `stops`, at one of `end_ids`, or with `most_calls`. `max_reasoning_tokens` gives
     reasoning a budget of its own, and with None it counts towards `max_new_tokens`. `is_cut` says that one of those
     two limits ended the reply.
@@ -45,14 +48,18 @@ class ReplyParser:
         max_reasoning_tokens: int | None = None,
         follows_text: bool = False,
         most_calls: int | None = None,
+        is_one_call: bool = False,
+        read_json: Callable[[str], Any] | None = None,
     ) -> None:
-        form, added = reply_format(tokenizer, cue, bool(tools)), tokenizer.added_tokens_decoder
+        form, added = reply_format(tokenizer, cue, bool(tools) and not is_one_call), tokenizer.added_tokens_decoder
         self._parser = tokenizer.get_response_parser(form.template, prefix=form.prefix, tools=tools)
         self.tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer, follows_text)
         self._fences = {token: added[token].content for token in tokenizer.convert_tokens_to_ids(list(form.fences))}
         self._unspoken = any_of([_BREAK, *(text for token, text in self._fences.items() if added[token].special)])
         self._spellings, self._stops = _Watch(form.fences), _Watch(stops)
-        self.end_ids, self._most_calls = end_ids, most_calls
+        self.end_ids, self._most_calls, self._read_json = end_ids, most_calls, read_json
+        self._tools, self._calls, self._closings = tools or (), form.calls, _Watch(form.calls.closings)
+        self._plain_call: str | None = "" if is_one_call else None
         self._limits = (max_new_tokens, max_reasoning_tokens if form.may_reason else None)
 
         self.tokens = self.reasoning_tokens = 0
@@ -81,6 +88,11 @@ class ReplyParser:
     @property
     def text(self) -> str:
         return "".join(value for kind, value in self._deltas if kind == "text")
+
+    @property
+    def parsed(self) -> Any:
+        is_whole = self.is_done and not self.is_cut and not self.tool_calls
+        return self._read_json(self.text) if self._read_json and is_whole else None
 
     def message(self) -> Message:
         """The reply as a later prompt takes it. A model can emit a NUL byte, which no message may hold."""
@@ -113,6 +125,8 @@ class ReplyParser:
         if self.is_cut and self._call is not None:
             self._give_up_call()
         self._parse("", is_last=True)
+        if self._plain_call is not None:
+            self._end_plain_call(self._plain_call)
         if self._kind == "text":
             self._emit_text(self._space or "", is_last=True)
         self.is_done = True
@@ -132,19 +146,20 @@ class ReplyParser:
             self.is_done = self.is_cut = is_spent or self.tokens - self.reasoning_tokens >= most
 
     def _as_text(self, piece: str, is_last: bool = False) -> str:
-        return self._spellings.pattern.sub(
-            lambda m: m[0][0] + _BREAK + m[0][1:], self._spellings.pass_on(piece, is_last)
-        )
+        return self._spellings.pattern.sub(_broken, self._spellings.pass_on(piece, is_last))
 
     def _parse(self, piece: str, is_last: bool = False) -> None:
+        piece = self._closings.pass_on(piece, is_last)
         if self._parser is None:
             self._emit("text", piece)
             return
+        if self._call is not None:
+            piece = self._closings.pattern.sub(self._as_text_in_a_string, piece)
         was_in_call = self._call is not None
         if self._call is not None:
             self._call += piece
         try:
-            for event in self._parser.finalize()[1] if is_last else self._parser.feed(piece):
+            for event in self._parser.feed(piece) + (self._parser.finalize()[1] if is_last else []):
                 kind = KINDS.get(event["field"])
                 if kind != "tool_call":
                     if event["type"] == "region_chunk" and kind:
@@ -153,11 +168,23 @@ class ReplyParser:
                 elif event["type"] == "region_open":
                     self._call, self.is_reasoning, was_in_call = "", False, False
                 elif event["type"] == "region_close":
-                    self._emit_calls(event["value"])
+                    self._emit_calls(self._calls.read(_without_breaks(event["value"])))
                 elif not was_in_call:
                     self._call += event["text"]
-        except (ValueError, KeyError, RecursionError):
+        except (ValueError, KeyError, TypeError, SyntaxError, RecursionError, MemoryError):  # The last is from `ast`.
             self._give_up_call()
+
+    def _as_text_in_a_string(self, closing: re.Match[str]) -> str:
+        """A closing tag inside an argument, as in `{"page": "a </tool_call> b"}`, does not end the call."""
+        is_quoted = self._calls.ends_in_a_string(f"{self._call}{closing.string[: closing.start()]}")
+        return _broken(closing) if is_quoted else closing[0]
+
+    def _end_plain_call(self, text: str) -> None:
+        self._plain_call = None
+        try:
+            self._emit_calls(None if self.is_cut else json.loads(text))
+        except (ValueError, RecursionError):
+            self._emit("text", text)
 
     def _give_up_call(self) -> None:
         """The parser cannot go on after a failure, so the rest of the reply is text too."""
@@ -165,12 +192,8 @@ class ReplyParser:
         self._parser = self._call = None
 
     def _emit_calls(self, value: Any) -> None:
-        value = json.loads(json.dumps(value, ensure_ascii=False).replace(_BREAK, ""))
         # Mistral's template wants an id of nine letters or digits.
-        calls = [
-            tool_call(call) | {"id": secrets.token_hex(5)[:9]}
-            for call in (value if isinstance(value, list) else [value])
-        ]
+        calls = [call | {"id": secrets.token_hex(5)[:9]} for call in calls_in(value, self._tools)]
         self._switch("tool_call")
         self._call = None
         if self._stops.has_matched:
@@ -183,6 +206,10 @@ class ReplyParser:
     def _emit(self, kind: str, piece: str) -> None:
         """White space beside a fence is layout, and is dropped. A reply without fences keeps every character."""
         piece = self._unspoken.sub("", piece)
+        if kind == "text" and self._plain_call is not None:
+            self._plain_call += piece
+            self.is_reasoning &= not piece.strip()
+            return
         if not (words := piece.rstrip()):
             if kind == self._kind and self._space is not None:
                 self._space += piece
@@ -213,6 +240,14 @@ class ReplyParser:
     def _take(self) -> list[Delta]:
         new, self._taken = self._deltas[self._taken :], len(self._deltas)
         return new
+
+
+def _broken(fence: re.Match[str]) -> str:
+    return fence[0][0] + _BREAK + fence[0][1:]
+
+
+def _without_breaks(value: Any) -> Any:
+    return json.loads(json.dumps(value, ensure_ascii=False).replace(_BREAK, ""))
 
 
 class _Watch:

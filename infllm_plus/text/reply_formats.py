@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from infllm_plus.text.messages import REASONING_KEYS
 from infllm_plus.text.tokens import control_tokens
+from infllm_plus.text.tool_calls import CallFormat, call_format, named_call
 
 _FENCES = (
     ("<think>", "</think>"),
@@ -17,57 +18,15 @@ _FENCES = (
     ("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
     ("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
 )
-_NAMED_CALL = {"transform": {"function": {"name": "{name}", "arguments": "{content}"}}, "content": "json"}
-
-
-def _tagged_call(opening: str, closing: Any, argument: str) -> dict[str, Any]:
-    arguments = {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
-    return _NAMED_CALL | {"open_pattern": opening, "close": closing} | arguments
-
-
-# The first whose key stands in the chat template.
-_CALLS: dict[str, dict[str, Any]] = {
-    "<function=": _tagged_call(  # Qwen3.5, Qwen3-Coder, Nemotron, Seed-OSS
-        r"(?:<tool_call>|<seed:tool_call>)\s*<function=(?P<name>[^>\n]+)>",
-        ["</tool_call>", "</seed:tool_call>"],
-        r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
-    ),
-    "<arg_key>": _tagged_call(  # GLM
-        r"<tool_call>(?P<name>[^<\s]+)",
-        "</tool_call>",
-        r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
-    ),
-    "<|tool_call>": _NAMED_CALL  # Gemma 4
-    | {
-        "open_pattern": r"<\|tool_call>call:(?P<name>[^{\s]+)",
-        "close": "<tool_call|>",
-        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-    },
-    "[ARGS]": _NAMED_CALL  # Mistral 3
-    | {"open_pattern": r"\[TOOL_CALLS\](?P<name>[^[\s]+)\[ARGS\]", "close_pattern": r"(?=\[TOOL_CALLS\])|</s>"},
-    "[TOOL_CALLS]": {"open": "[TOOL_CALLS]", "close": "</s>", "content": "json"},  # Earlier Mistrals: one list.
-    "ipython": _NAMED_CALL  # Llama 3.1 to 3.3, whose whole reply is the call.
-    | {
-        "open_pattern": r'\A\s*(?:<\|python_tag\|>)?\{(?:"type": "\w+", )?"name": "(?P<name>[^"]+)", "parameters":',
-        "close_pattern": r"\}\s*(?:<\|eot_id\|>|<\|eom_id\|>)",
-    },
-    "": {  # Hermes, Qwen2.5, Qwen3 and many more.
-        "open": "<tool_call>",
-        "close": "</tool_call>",
-        "content": "json",
-        "transform": {"function": "{content}"},
-    },
-}
 
 # gpt-oss writes several messages, each with a header that names its channel or the function that it goes to.
 _START, _REST_OF_HEADER = r"(?:<\|start\|>assistant)?", r"(?:[^<]|<\|constrain\|>|<\|channel\|>)*"
 _CHANNELS = {
     # Where two fields match alike, the parser takes the first by name. So a call is not taken for text.
-    "calls": _NAMED_CALL
-    | {
-        "open_pattern": rf"{_START}(?:<\|channel\|>\w+)? to=functions\.(?P<name>[^<\s]+){_REST_OF_HEADER}<\|message\|>",
-        "close": ["<|call|>", "<|end|>"],
-    },
+    "calls": named_call(
+        rf"{_START}(?:<\|channel\|>\w+)? to=functions\.(?P<name>[^<\s]+){_REST_OF_HEADER}<\|message\|>",
+        close=["<|call|>", "<|end|>"],
+    ),
     "reasoning": {"open_pattern": rf"{_START}<\|channel\|>analysis{_REST_OF_HEADER}<\|message\|>", "close": "<|end|>"},
     "final": {
         "open_pattern": rf"{_START}<\|channel\|>(?:final|commentary){_REST_OF_HEADER}<\|message\|>",
@@ -89,6 +48,18 @@ class ReplyFormat(NamedTuple):
     prefix: str
     fences: tuple[str, ...]
     may_reason: bool
+    calls: CallFormat = CallFormat({})
+
+
+class ReasoningFrame(NamedTuple):
+    """What a reply may write around its reasoning, and must write before its answer. Each may be empty.
+
+    With a `closing` and no `opening`, the prompt has opened the reasoning.
+    """
+
+    opening: str = ""
+    closing: str = ""
+    answer_opening: str = ""
 
 
 def reply_format(tokenizer: Any, cue: str | None, has_tools: bool) -> ReplyFormat:
@@ -103,7 +74,9 @@ def reply_format(tokenizer: Any, cue: str | None, has_tools: bool) -> ReplyForma
     if own := getattr(tokenizer, "response_template", None):
         names = [name for name in own["fields"] if has_tools or name != "tool_calls"]
         fields = {name: own["fields"][name] | {"optional": True} for name in names}  # A reply may be cut anywhere.
-        return ReplyFormat(own | {"fields": fields}, cue, controls, may_reason and "reasoning" in map(KINDS.get, names))
+        may_reason &= "reasoning" in map(KINDS.get, names)
+        calls = CallFormat(fields.get("tool_calls", {}), string=call_format(tokenizer).string)
+        return ReplyFormat(own | {"fields": fields}, cue, controls, may_reason, calls)
     if _has_channels(controls):
         fields = dict(_CHANNELS)
     elif closing in controls:
@@ -111,12 +84,27 @@ def reply_format(tokenizer: Any, cue: str | None, has_tools: bool) -> ReplyForma
     else:  # As ordinary text, the tag counts only at the very start.
         fields = {"reasoning": {"open_pattern": rf"\A\s*{re.escape(opening)}", "close": closing}}
         may_reason &= fence is not None
+    calls = CallFormat(fields.get("calls", {}))
     if has_tools and "calls" not in fields:
-        fields["tool_calls"] = next(field for sign, field in _CALLS.items() if sign in str(tokenizer.chat_template))
-    spelt = str(fields).replace("\\", "")
+        fields["tool_calls"] = (calls := call_format(tokenizer)).field
+    spelt = str(fields).replace("\\", "") + calls.inner_tokens
     prefix = opening + "\n" if cue.rstrip().endswith(opening) else ""
     fences = tuple(token for token in controls if token in spelt)
-    return ReplyFormat(plain | {"fields": plain["fields"] | fields}, prefix, fences, may_reason)
+    return ReplyFormat(plain | {"fields": plain["fields"] | fields}, prefix, fences, may_reason, calls)
+
+
+def reasoning_frame(tokenizer: Any, cue: str | None) -> ReasoningFrame:
+    """For a prompt that ends in `cue`. With None, the reply is all text."""
+    if cue is None or cue.endswith("<|message|>"):
+        return ReasoningFrame()
+    if _has_channels(controls := control_tokens(tokenizer)):
+        return ReasoningFrame("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", _FINAL_CHANNEL)
+    opening, closing = _fence_of(tokenizer, controls) or ("", "")
+    if cue.rstrip().endswith(_FENCES[0][0]):
+        return ReasoningFrame("", _FENCES[0][1])
+    if cue.rstrip().endswith(closing):
+        return ReasoningFrame()
+    return ReasoningFrame("" if cue.rstrip().endswith(opening) else opening, closing)
 
 
 def answer_opening(tokenizer: Any, cue: str) -> str:

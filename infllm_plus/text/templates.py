@@ -1,6 +1,7 @@
 """A whole conversation in the tokenizer's chat template, in that of `conv_type`, or as plain questions and answers."""
 
 import inspect
+import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,9 @@ from typing import Any
 
 from infllm_plus.errors import ConfigError, InputError, UnsupportedModelError
 from infllm_plus.text.conv_types import CONV_TYPES, ConvType
-from infllm_plus.text.messages import Message, check_tools, turns
+from infllm_plus.text.messages import Message, check_tools, function_of, turns
 from infllm_plus.text.tokens import Piece, any_of, control_tokens, encode, encode_text, leading_ids
+from infllm_plus.text.tool_calls import HERMES, call_format
 
 Options = Mapping[str, Any]  # chat_template_kwargs. Any tools are among them, under "tools".
 _PLACEHOLDER = "INFLLM-PLUS-MESSAGE"
@@ -20,6 +22,10 @@ _PROBE = "INFLLM-PLUS-SYSTEM"
 # Replaced in the source, since transformers lets a template have no function of ours.
 _DATE_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])(.*?)\1\s*\)""")
 _COMPLETION = ConvType("", "\nAnswer:", "{system}\n\n", " {reply}\n\nQuestion: ")
+
+
+class ToolsNotShownError(InputError):
+    """The chat template has no place for tools."""
 
 
 class ChatTemplate:
@@ -82,13 +88,21 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message]) -> str:
         """The model is to speak next."""
-        if any("tool_calls" in message for message in messages) and "tool_calls" not in self.source:
-            warnings.warn("The chat template in use leaves out tool_calls. Put them in the content.", stacklevel=1)
+        if "tool_calls" not in self.source:
+            messages = [self._with_calls_as_text(message) for message in messages]
         if not self.source:
             return self._in_frames(messages)
         if any(message["role"] == "system" for message in messages) and not self._has_system_role:
             messages = _joined([_as_user(message) for message in messages], "user")
         return self._apply(_joined(messages, "system"))
+
+    def _with_calls_as_text(self, message: Message) -> Message:
+        """A template like SmolLM3's shows only the content. So the calls go there, as the model wrote them."""
+        if "tool_calls" not in message:
+            return message
+        write = call_format(self._tokenizer).write or HERMES.write
+        calls = write([call["function"] for call in message["tool_calls"]])  # type: ignore[misc]
+        return message | {"content": f"{message['content']}\n{calls}" if message["content"] else calls}
 
     @cached_property
     def _has_system_role(self) -> bool:
@@ -107,8 +121,13 @@ class ChatTemplate:
             raise InputError(f"chat_template_kwargs cannot set {' or '.join(named)}. Leave that out.")
         if "tools" in self._options:
             check_tools(self._options["tools"])
-            if "tools" in self.unused_options:
-                raise InputError("The chat template in use cannot show tools. Leave them out, or use another model.")
+            # Some templates know the word only as a key of a message, so the sure test is to look for a tool's name.
+            name = function_of(self._options["tools"][0])["name"] if self._options["tools"] else ""
+            shown = "tools" not in self.unused_options and self.render(turns("x"))
+            if not shown or not (name in shown or json.dumps(name)[1:-1] in shown):
+                raise ToolsNotShownError(
+                    "The chat template in use cannot show tools. Leave them out, or use another model."
+                )
 
     def _in_frames(self, messages: Sequence[Message]) -> str:
         if any(message["role"] == "tool" for message in messages):

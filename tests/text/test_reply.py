@@ -129,6 +129,15 @@ ARGUMENTS = '{"city": "007", "days": 2}'
         (["[TOOL_CALLS]", "[ARGS]"], "[ARGS]", f"[TOOL_CALLS]find[ARGS]{ARGUMENTS}" * 2, 2),
         (["[TOOL_CALLS]"], "[TOOL_CALLS]", f'[TOOL_CALLS] [{{"name": "find", "arguments": {ARGUMENTS}}}]', 1),
         (["<|eot_id|>"], "ipython", f'{{"name": "find", "parameters": {ARGUMENTS}}}<|eot_id|>', 1),
+        (["<|eot|>"], "ipython", f'{{"name": "find", "parameters": {ARGUMENTS}}}<|eot|>', 1),
+        (["<|tool_call|>"], "<|tool_call|>", f'<|tool_call|>[{{"name": "find", "arguments": {ARGUMENTS}}}]', 1),
+        (
+            ["<|observation|>", "<|assistant|>"],
+            "<|observation|>",
+            f"find\n{ARGUMENTS}<|assistant|>find\n{ARGUMENTS}",
+            2,
+        ),
+        ([], "directly-answer", f'Action: ```json\n[{{"tool_name": "find", "parameters": {ARGUMENTS}}}]\n```', 1),
         (CHANNELS, "x", f"<|channel|>commentary to=functions.find <|constrain|>json<|message|>{ARGUMENTS}<|call|>", 1),
         (CHANNELS, "x", f" to=functions.find<|channel|>commentary json<|message|>{ARGUMENTS}<|call|>", 1),
     ],
@@ -136,6 +145,83 @@ ARGUMENTS = '{"city": "007", "days": 2}'
 def test_each_familys_tool_calls(added, template, reply, count):
     calls = [("find", {"city": "007", "days": 2})] * count
     assert parsed(thinking_tokenizer(added, template), reply, tools=TOOLS) == ("", "", calls)
+
+
+DEEPSEEK = [
+    "<｜tool▁calls▁begin｜>",
+    "<｜tool▁calls▁end｜>",
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁sep｜>",
+    "<｜tool▁call▁end｜>",
+]
+JSON = '{"city": "CITY", "days": 2}'
+ENCLOSED = [  # The opening, the closing, what lies between them, and any other sign or tokens.
+    ("<tool_call>", "</tool_call>", f'{{"name": "find", "arguments": {JSON}}}', []),
+    ("<TOOLCALL>", "</TOOLCALL>", f'[{{"name": "find", "arguments": {JSON}}}]', []),
+    ("<|tools_prefix|>", "<|tools_suffix|>", f'[{{"find": {JSON}}}]', []),
+    ("<|START_ACTION|>", "<|END_ACTION|>", f'[{{"tool_call_id": "0", "tool_name": "find", "parameters": {JSON}}}]', []),
+    ("<|tool_call_start|>", "<|tool_call_end|>", "[find(city='CITY', days=2)]", []),
+    ("<function_calls>", "</function_calls>", 'find(city="CITY", days=2)\n', []),
+    ("<|tool_call>", "<tool_call|>", 'call:find{city:<|"|>CITY<|"|>,days:2}', ['<|"|>']),
+    (
+        "<tool_call>",
+        "</tool_call>",
+        "\n<function=find>\n<parameter=city>\nCITY\n</parameter>\n<parameter=days>\n2\n</parameter>\n</function>\n",
+        [],
+    ),
+    (
+        "<minimax:tool_call>",
+        "</minimax:tool_call>",
+        '\n<invoke name="find">\n<parameter name="city">CITY</parameter>\n'
+        '<parameter name="days">2</parameter></invoke>',
+        [],
+    ),
+    (*DEEPSEEK[:2], "{2}find{3}JSON{4}".format(*DEEPSEEK).replace("JSON", JSON), DEEPSEEK[2:]),
+    (*DEEPSEEK[:2], "{2}function{3}find\n```json\nJSON\n```{4}".format(*DEEPSEEK).replace("JSON", JSON), DEEPSEEK[2:]),
+]
+
+
+@pytest.mark.parametrize("are_tokens", [True, False])
+@pytest.mark.parametrize(("opening", "closing", "body", "inner"), ENCLOSED)
+def test_a_closing_tag_inside_a_string_does_not_end_the_call(opening, closing, body, inner, are_tokens):
+    tokenizer = thinking_tokenizer([opening, closing, *inner] * are_tokens, opening + body.replace("{", ""))
+    for city in ("007", f"a {closing} b"):
+        reply = f"So.{opening}{body.replace('CITY', city)}{closing}"
+        assert parsed(tokenizer, reply * 2, tools=TOOLS) == (
+            "",
+            "So.\n\nSo.",
+            [("find", {"city": city, "days": 2})] * 2,
+        )
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "expected"),
+    [
+        ({"$ref": "#/$defs/count"}, "2", 2),
+        ({"allOf": [{"$ref": "#/$defs/count"}]}, "2.0", 2),
+        ({"enum": [1, 2]}, "2", 2),
+        ({"const": True}, "True", True),
+        ({"anyOf": [{"$ref": "#/$defs/count"}, {"type": "null"}]}, "null", None),
+        ({"$ref": "#/$defs/tree"}, '{"size": "1", "more": [{"size": "2"}]}', {"size": 1, "more": [{"size": 2}]}),
+        ({"type": "array", "items": {"type": "string"}}, "[75001, 'a']", ["75001", "a"]),
+        ({"enum": ["1", "2"]}, "2", "2"),
+        ({"$ref": "#/$defs/count"}, "many", "many"),
+        ({"$ref": "#/properties/x"}, "2", "2"),
+    ],
+)
+def test_arguments_get_their_schemas_types_however_that_is_written(schema, written, expected):
+    tree = {"size": {"$ref": "#/$defs/count"}, "more": {"type": "array", "items": {"$ref": "#/$defs/tree"}}}
+    definitions = {"count": {"type": "integer"}, "tree": {"type": "object", "properties": tree}}
+    tools = [{"name": "f", "parameters": {"properties": {"x": schema}, "$defs": definitions}}]
+    reply = f"<tool_call><function=f><parameter=x>{written}</parameter></function></tool_call>"
+    [(_, arguments)] = parsed(thinking_tokenizer(THINK, "<function="), reply, tools=tools)[2]
+    assert repr(arguments) == repr({"x": expected})
+
+
+def test_a_call_in_python_is_never_run():
+    tokenizer = thinking_tokenizer(["<function_calls>", "</function_calls>"], "<function_calls>")
+    for call in ("find(city=print('x'))", "find('x')", "import os", "find(**{})", "(" * 500, "find(city={1})"):
+        assert parsed(tokenizer, f"<function_calls>{call}</function_calls>", tools=TOOLS)[1:] == (call, [])
 
 
 def test_a_call_that_cannot_be_made_is_text():
