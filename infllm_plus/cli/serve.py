@@ -21,6 +21,8 @@ _LIMITS = {
     "running": "replies generated at once, and so the largest n",
     "requests": "that run or wait; the next gets a 429",
     "caches": "kept for later requests, if the memory budgets allow",
+    "stall_seconds": "for which a client may leave its reply unread",
+    "shutdown_seconds": "that running requests get after SIGTERM",
 }
 
 

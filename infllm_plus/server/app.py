@@ -19,14 +19,17 @@ from infllm_plus.generation.worker import Worker
 from infllm_plus.hf.cache import MemoryCache
 from infllm_plus.models.parallel import count_ranks
 from infllm_plus.server.bodies import Body, ChatBody, CompletionBody, parse_body
+from infllm_plus.server.completions import Wire
 from infllm_plus.server.errors import ApiError, failure
 from infllm_plus.server.exchange import Exchange
 from infllm_plus.server.guard import Guard, error_response, json_response, read_body
-from infllm_plus.server.job import Job, make_jobs
+from infllm_plus.server.job import Job, Jobs
 from infllm_plus.server.limits import Limits
 from infllm_plus.server.metrics import Metrics
 from infllm_plus.server.names import KnownNames
 from infllm_plus.server.prompts import Prompts
+from infllm_plus.server.responses import OWN_NAMES, ResponsesBody, ResponsesWire
+from infllm_plus.server.spellings import Spellings
 
 
 def make_app(
@@ -44,9 +47,11 @@ def make_app(
     patch = require_patch(model)
     if count_ranks(patch.model) > 1:
         raise UnsupportedModelError("The server runs in one process. Use device_map in place of tensor parallelism.")
-    prompts = Prompts(model, tokenizer, document, system, limits)
+    make_jobs = Jobs(model, tokenizer, Prompts(model, tokenizer, document, system, limits), limits).of
+    spellings = Spellings(tokenizer)
     prefixes = prefixes_of(document, limits.caches) if document else Prefixes(MemoryCache(model), most=limits.caches)
     app = FastAPI(openapi_url=None)
+    app.state.limits = limits
     app.state.worker = worker = Worker(model, tokenizer, prefixes, limits.running, failure)
     metrics = Metrics(worker, patch.setup.allocator)
     app.add_middleware(Guard, api_key=api_key, limits=limits, metrics=metrics)
@@ -62,15 +67,19 @@ def make_app(
     async def answer(request: Request, kind: type[Body]) -> Response:
         exchange = Exchange(worker, metrics, watchers)
 
-        def prepare(data: bytearray) -> list[Job]:
-            check_name((body := parse_body(data, kind)).model)
-            return make_jobs(body, prompts, model, tokenizer, limits, exchange.emit)
+        def prepare(data: bytearray) -> tuple[list[Job], Wire, bool]:
+            asked: Any = parse_body(data, kind, limits.prompt_tokens)
+            check_name(asked.model)
+            body = asked.as_chat() if kind is ResponsesBody else asked
+            parts = (body, jobs := make_jobs(body, exchange.emit), name, spellings)
+            return jobs, ResponsesWire(asked, *parts) if kind is ResponsesBody else Wire(*parts), body.stream
 
         try:
-            jobs = await run_in_threadpool(prepare, await read_body(request, limits))
-            return await exchange.respond(request, jobs, name)
+            return await exchange.respond(request, *await run_in_threadpool(prepare, await read_body(request, limits)))
         except Exception as error:
             refusal = failure(error)
+            if kind is ResponsesBody:
+                refusal.param = OWN_NAMES.get(refusal.param or "", refusal.param)
             metrics.failures.inc(refusal.status >= 500)
             return error_response(refusal)
 
@@ -81,6 +90,10 @@ def make_app(
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         return await answer(request, CompletionBody)
+
+    @app.post("/v1/responses")
+    async def respond(request: Request) -> Response:
+        return await answer(request, ResponsesBody)
 
     @app.get("/v1/models")
     async def list_models() -> Response:
@@ -105,7 +118,7 @@ def make_app(
 
     @app.exception_handler(HTTPException)
     async def refuse_route(_: Request, error: HTTPException) -> Response:
-        routes = "POST /v1/chat/completions or /v1/completions, or GET /v1/models, /health or /metrics"
+        routes = "POST /v1/chat/completions, /v1/responses or /v1/completions, or GET /v1/models, /health or /metrics"
         return error_response(ApiError(f"{error.detail}. Use {routes}.", status=error.status_code))
 
     return app

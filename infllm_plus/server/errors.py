@@ -2,10 +2,12 @@
 
 import logging
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from infllm_plus.engine.recovery import is_out_of_memory
-from infllm_plus.errors import InfLLMError, MemoryBudgetError
+from infllm_plus.errors import InfLLMError, InputError, MemoryBudgetError, UnsupportedModelError
 from infllm_plus.generation.waiting import TooLargeError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -33,9 +35,20 @@ def failure(error: Exception) -> ApiError:
         return ApiError(str(error), error.param, error.status, error.code)
     if isinstance(error, TooLargeError):
         return ApiError(str(error), code="context_length_exceeded")
+    if isinstance(error, InputError):  # Such as a schema that proves too complex, or too long a system prompt.
+        return ApiError(str(error))
     name, stack = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
     message = str(error) if isinstance(error, InfLLMError) else f"The server failed with {name}. Its log has the stack."
     if is_out_of_memory(error):
         message = "The server ran out of memory. Try again later, or start it with lower device_memory and host_memory."
     logging.getLogger("infllm_plus").error("A request failed. %s\n%s", message, stack)
     return ApiError(message, status=503 if is_out_of_memory(error) or isinstance(error, MemoryBudgetError) else 500)
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Bad input inside is the fault of the option `name`."""
+    try:
+        yield
+    except (InputError, UnsupportedModelError) as error:
+        raise ApiError(str(error), name) from None

@@ -43,10 +43,12 @@ class Guard:
             refusal = ApiError(f"This server already has its {self._requests} requests. Try again later.", None, 429)
             return await error_response(refusal)(scope, receive, counting)
         self._requests += is_post
+        self._metrics.requests.set(self._requests)
         try:
             return await self._app(scope, receive, counting)
         finally:
             self._requests -= is_post
+            self._metrics.requests.set(self._requests)
 
     def _has_key(self, scope: Scope) -> bool:
         """Digests are compared, so that not even the key's length shows in the time taken."""

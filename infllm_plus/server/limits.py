@@ -12,3 +12,5 @@ class Limits:
     requests: int = 64  # Those that run and those that wait.
     caches: int = 16  # Idle ones.
     body_seconds: float = 60
+    stall_seconds: float = 30  # For which a client may leave its reply unread.
+    shutdown_seconds: float = 30  # From SIGTERM until the requests that are left are cut off.

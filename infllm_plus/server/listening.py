@@ -1,5 +1,6 @@
 """The socket, and uvicorn on it. It imports no torch, so a port that is taken is refused before a model loads."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from infllm_plus.errors import InputError
 
@@ -43,7 +45,7 @@ def url_of(bound: socket.socket) -> str:
 
 
 def serve(app: "FastAPI", bound: socket.socket) -> None:
-    """Until SIGTERM or Ctrl-C, which let the requests that have arrived finish. A second Ctrl-C does not wait."""
+    """Until SIGTERM or Ctrl-C, which give running requests some time to finish. A second Ctrl-C does not wait."""
     server = _server(app)
     # uvicorn passes the signal on to this handler when it has finished. The default one would end with a failure.
     previous = signal.signal(signal.SIGTERM, server.handle_exit)
@@ -80,4 +82,27 @@ def _listen(bound: socket.socket) -> None:
 
 def _server(app: "FastAPI") -> uvicorn.Server:
     """With no access log, since a careless client may put its key or its prompt in a URL."""
-    return uvicorn.Server(uvicorn.Config(app, access_log=False, log_config=None, lifespan="off", ws="none"))
+    limits = app.state.limits
+
+    class Impatient(H11Protocol):
+        """Drops a client that has read nothing for `stall_seconds`. Its request then ends as if it had left."""
+
+        _timer: asyncio.TimerHandle | None = None
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._check(sys.maxsize)
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            if self._timer:
+                self._timer.cancel()
+
+        def _check(self, unsent_before: int) -> None:
+            if (unsent := self.transport.get_write_buffer_size()) >= unsent_before:
+                self.transport.abort()  # close() would wait for the buffer to empty.
+            elif unsent:
+                self._timer = self.loop.call_later(limits.stall_seconds, self._check, unsent)
+
+    options: dict = {"http": Impatient, "timeout_graceful_shutdown": limits.shutdown_seconds}
+    return uvicorn.Server(uvicorn.Config(app, access_log=False, log_config=None, lifespan="off", ws="none", **options))

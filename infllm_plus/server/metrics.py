@@ -19,6 +19,7 @@ class Metrics:
         self.cached_tokens = Counter("cached_tokens", "Prompt tokens that did not have to be read.", **own)
         self.generated_tokens = Counter("generated_tokens", "Tokens in all replies.", **own)
         self.first_token = Histogram("first_token_seconds", "From a request to its token.", buckets=_SECONDS, **own)
+        self.requests = Gauge("requests", "Requests that hold one of the places of --max-requests.", **own)
         gauges = {
             "running": ("Prompts that are being read or answered.", lambda: len(worker.loop.runs)),
             "waiting": ("Prompts in the queue.", lambda: len(worker.loop.queue.waiting)),

@@ -1,7 +1,6 @@
 """From a request's messages or text to tokens."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache
@@ -12,15 +11,14 @@ from infllm_plus.document import Document
 from infllm_plus.document.content import Content
 from infllm_plus.document.document import content_under
 from infllm_plus.engine.patch import require_patch
-from infllm_plus.errors import InputError, UnsupportedModelError
 from infllm_plus.files import check_text
 from infllm_plus.generation.prompt import Prompt, chat_prompt, plain_prompt
 from infllm_plus.server.bodies import ChatBody
-from infllm_plus.server.errors import ApiError
+from infllm_plus.server.errors import ApiError, blaming
 from infllm_plus.server.limits import Limits
 from infllm_plus.text.messages import Message, checked_messages
 from infllm_plus.text.prompt import PromptFormat
-from infllm_plus.text.templates import ChatTemplate, merged_options
+from infllm_plus.text.templates import ChatTemplate, ToolsNotShownError, merged_options
 from infllm_plus.text.tokens import Piece, encoder_of, int_array, leading_ids
 
 
@@ -33,7 +31,7 @@ class Prompts:
         patch = require_patch(model)
         self._tokenizer, self._config, self._sizes, self._limits = tokenizer, patch.config, patch.sizes, limits
         self.vocabulary = patch.decoder.get_input_embeddings().num_embeddings
-        self._has_document = document is not None
+        self.has_document = document is not None
         if document is None:
             options = merged_options(patch.config.chat_template_kwargs, None)
             self._format = PromptFormat(tokenizer, patch.config.conv_type, system, options)
@@ -44,21 +42,34 @@ class Prompts:
 
     def of_chat(self, body: ChatBody) -> tuple[Prompt, Content | None]:
         self._content.check_file()
-        with _blaming("messages"):
+        with blaming("messages"):
             messages = checked_messages(body.messages)
             self._refuse_early("\n".join(message["content"] for message in messages), "messages")
+        prefix, continues = "", body.continue_final_message
+        if body.add_generation_prompt is continues:
+            raise ApiError(
+                "add_generation_prompt must be the opposite of continue_final_message.", "add_generation_prompt"
+            )
+        if continues:
+            if (
+                len(messages) < 2
+                or messages[-1].keys() - {"name"} != {"role", "content"}
+                or messages[-1]["role"] != "assistant"
+            ):
+                raise ApiError(
+                    "Only an assistant's text after another message can be continued.", "continue_final_message"
+                )
+            prefix = messages.pop()["content"]
         # Only a message that stays among the others can be a passage, and a system prompt may hold the long text.
         system = None if messages[0]["role"] == "system" else self._format.system
-        if self._has_document:
+        if self.has_document:
             system, messages = self._about_the_document(messages)
         form = self._format_for(body, system)
-        if any("tool_calls" in message for message in messages) and "tool_calls" not in form.template.source:
-            raise ApiError("The chat template in use cannot show tool_calls. Put them in the content.", "messages")
-        is_as_read = not self._has_document or form.opening == self._format.opening
-        with _blaming("messages"):
+        is_as_read = not self.has_document or form.opening == self._format.opening
+        with blaming("messages"):
             content = self._content if is_as_read else self._content_after(tuple(form.opening))
-            document = content if self._has_document else None
-            prompt = chat_prompt(form, self._sizes, messages, document, has_next_turn=True)
+            document = content if self.has_document else None
+            prompt = chat_prompt(form, self._sizes, messages, document, answer_prefix=prefix, has_next_turn=True)
         self._check_length(length := len(prompt.ids), "messages")
         # With nothing to select, the question's start changes nothing, and the later it is the more can be shared.
         last_step = length - self._sizes.exc_block_size
@@ -77,7 +88,7 @@ class Prompts:
             return plain_prompt(self._tokenizer, self._sizes, int_array(given)), None
         if not isinstance(given, str):
             raise ApiError("prompt must be a text, a list of token ids, or a list of several of those.", "prompt")
-        with _blaming("prompt"):
+        with blaming("prompt"):
             check_text(given, "The prompt", may_be_blank=True)
         self._refuse_early(given, "prompt")
         lead = int_array(leading_ids(self._tokenizer))
@@ -99,23 +110,23 @@ class Prompts:
         return "\n\n".join(system) if system else self._format.system, rest
 
     def _format_for(self, body: ChatBody, system: str | None) -> PromptFormat:
-        if any(isinstance(own := tool.get("function"), dict) and own.get("strict") for tool in body.tools):
-            raise ApiError("This server cannot honour strict in tools: it does not constrain a reply.", "tools")
         given: dict[str, dict[str, Any]] = {
-            "tools": {"tools": body.tools} if body.tools and body.tool_choice != "none" else {},
             "reasoning_effort": {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {},
             "chat_template_kwargs": body.chat_template_kwargs,
         }
         options, conv_type = self._format.options, self._config.conv_type
         for name, changes in given.items():
-            with _blaming(name):
+            with blaming(name):
                 unused = ChatTemplate(self._tokenizer, conv_type, merged_options(None, changes)).unused_options
             if unused:
                 raise ApiError(f"The chat template in use has no option {unused[0][:64]}. Leave it out.", name)
             options = merged_options(options, changes)
         # A template may print the date. Before a document, that stays the day on which it was read.
-        now = self._format.template.now if self._has_document else None
-        with _blaming("chat_template_kwargs" if body.chat_template_kwargs else "tools" if body.tools else "messages"):
+        now = self._format.template.now if self.has_document else None
+        if body.tools and body.tool_choice != "none":
+            with blaming("tools"), suppress(ToolsNotShownError):  # The reply then says that they went unused.
+                return PromptFormat(self._tokenizer, conv_type, system, {**options, "tools": body.tools}, now)
+        with blaming("chat_template_kwargs" if body.chat_template_kwargs else "messages"):
             return PromptFormat(self._tokenizer, conv_type, system, options, now)
 
     def _encode_document(self, opening: tuple[Piece, ...]) -> Content:
@@ -135,11 +146,3 @@ class Prompts:
         if tokens > (most := self._limits.prompt_tokens):
             message = f"The prompt is longer than this server's limit of {most:,} tokens. Shorten it."
             raise ApiError(message, name, code="context_length_exceeded")
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, UnsupportedModelError) as error:
-        raise ApiError(str(error), name) from None

@@ -13,7 +13,7 @@ from infllm_plus import InputError
 from infllm_plus.cli import _parser, main, serve
 from tests.support.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
 from tests.support.documents import TEXT, TOKENIZER, patched_model
-from tests.support.serving import CHAT, NAME, Server, listening_url, served
+from tests.support.serving import CHAT, NAME, WORDY, Server, as_messages, listening_url, served
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "serving.md").read_text(encoding="utf-8")
@@ -25,12 +25,16 @@ def test_it_serves_a_document_logs_no_secret_and_lets_a_request_finish(model_opt
     monkeypatch.setenv(serve.KEY_VARIABLE, KEY)
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     command = [sys.executable, "-m", "infllm_plus", "serve", *model_options, "--port", "0", "--document", "book.txt"]
-    command += ["--served-name", NAME, "--max-new-tokens", "150"]
+    command += ["--served-name", NAME, "--max-new-tokens", "150", "--allow-host", "llm.example"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         try:
             url, log = listening_url(process.stdout)
             server = Server(url, KEY)
             assert url.startswith("http://127.0.0.1:") and Server(url).raw(f"/v1/models?key={KEY}")[0] == 401
+            assert [server.raw("/health", None, {"Host": own})[0] for own in ("llm.example", "page.example")] == [
+                200,
+                403,
+            ]
             assert server.raw(CHAT, {"messages": PROMPT})[0] == 400
             assert server.raw(CHAT, {"messages": [{"role": "user", "content": PROMPT}], "max_tokens": 151})[0] == 400
             options = {"max_tokens": 150, "logit_bias": {str(TOKENIZER.eos_token_id): -100}}
@@ -42,6 +46,15 @@ def test_it_serves_a_document_logs_no_secret_and_lets_a_request_finish(model_opt
     assert process.returncode == 0 and usage.completion_tokens == 150
     assert usage.prompt_tokens_details.cached_tokens > len(TEXT.encode())
     assert KEY not in log and PROMPT not in log and "warning" not in log
+
+
+def test_a_shutdown_does_not_wait_for_ever():
+    body = {"messages": as_messages("Hi"), "stream": True, "max_tokens": 30_000} | WORDY
+    with served(patched_model(type="stream-llm"), shutdown_seconds=0.1, stall_seconds=10**6) as server:
+        stalled = server.stall(body)
+        server.wait_for(running=1)
+    stalled.close()  # Leaving `served` asks uvicorn to end, as SIGTERM does, and waits for it.
+    assert not server.worker._thread.is_alive()
 
 
 @pytest.fixture

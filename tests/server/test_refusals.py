@@ -8,11 +8,13 @@ import openai
 import pytest
 
 from infllm_plus import patch_model
+from infllm_plus.server import bodies
 from infllm_plus.server.bodies import ChatBody, CompletionBody
+from infllm_plus.server.responses import ResponsesBody
 from infllm_plus.text.tokens import Encoder
 from tests.support.documents import patched_model
 from tests.support.runs import calibrated
-from tests.support.serving import CHAT, COMPLETIONS, Gate, Server, as_messages, served
+from tests.support.serving import CHAT, COMPLETIONS, RESPONSES, Gate, Server, as_messages, served
 from tests.support.thinking import TOOLS, thinking_tokenizer
 from tests.support.tiny import tiny_model
 
@@ -25,7 +27,6 @@ BAD_CHATS = [
     ("messages", None),
     ("messages", [{"role": "wizard", "content": "x"}]),
     ("messages", [{"role": "user", "content": [IMAGE]}]),
-    ("messages", [*as_messages("Hi"), CALLED, *as_messages("So?")]),
     ("messages", as_messages("\ud800")),
     ("messages", as_messages("a" * 500)),
     ("messages", as_messages("a") * 10_001),
@@ -39,9 +40,14 @@ BAD_CHATS = [
     ("stop", ["x"] * 17),
     ("logit_bias", {"259": 1}),
     ("logit_bias", {"-1": 1}),
-    ("response_format", {"type": "json_object"}),
+    ("response_format", {"type": "json_schema"}),
+    ("response_format", {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}),
+    ("response_format", {"type": "json_schema", "json_schema": {"schema": {"$ref": "schemas/a.json"}}}),
     ("tool_choice", "required"),
-    ("tools", TOOLS),
+    ("tool_choice", {"type": "function", "function": {"name": "absent"}}),
+    ("tools", [{"type": "custom"}]),
+    ("continue_final_message", True),
+    ("add_generation_prompt", False),
     ("reasoning_effort", "low"),
     ("chat_template", "{{ messages }}"),
     ("chat_template_kwargs", {"chat_template": "{{ messages }}"}),
@@ -51,7 +57,10 @@ BAD_CHATS = [
     ("\ud800", 1),
 ]
 BAD_COMPLETIONS = [("prompt", own) for own in (None, "", [], [259], [True], [["a"]], {}, [5] * 501, ["a", 1], "\0")]
-BAD_COMPLETIONS += [("echo", True), ("suffix", "x"), ("best_of", 2), ("logprobs", 21)]
+BAD_COMPLETIONS += [("max_tokens", 0), ("prompt", ["a"] * 2049), ("suffix", "x"), ("best_of", 2), ("logprobs", 21)]
+BAD_RESPONSES = [("previous_response_id", "resp_1"), ("conversation", "c"), ("store", True), ("background", True)]
+BAD_RESPONSES += [("input", [own]) for own in ({"type": "item_reference"}, {"role": "user", "content": [IMAGE]}, {}, 1)]
+BAD_RESPONSES += [("tools", [{"type": "web_search"}]), ("text", {"format": {}}), ("max_output_tokens", 101)]
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +82,8 @@ def test_an_option_that_cannot_be_honoured_is_named(server):
         assert refusal(server.raw(CHAT, HI | {name: value})) == (400, name), value
     for name, value in BAD_COMPLETIONS:
         assert refusal(server.raw(COMPLETIONS, {"prompt": "Hi", name: value})) == (400, name), value
-    assert refusal(server.raw(COMPLETIONS, {"prompt": ["a"] * 3, "n": 2})) == (400, "n")
+    for name, value in BAD_RESPONSES:
+        assert refusal(server.raw(RESPONSES, {"input": "Hi", name: value})) == (400, name), value
     assert refusal(server.raw(COMPLETIONS, {"prompt": [5], "passages": 1})) == (400, "passages")
     assert refusal(server.raw(CHAT, HI | {"max_completion_tokens": 2})) == (400, "max_tokens")
 
@@ -94,6 +104,16 @@ def test_bodies_routes_and_models_that_do_not_exist(server):
 def test_a_body_past_the_limit_is_refused_before_it_has_arrived(server):
     assert refusal(server.raw(CHAT, b"", {"Content-Length": str(1 << 40)}))[0] == 413
     assert refusal(server.raw(CHAT, iter([b" " * (1 << 19)] * 3)))[0] == 413
+
+
+def test_a_body_of_very_many_small_values_is_refused_unparsed_and_a_text_full_of_brackets_is_not(server, monkeypatch):
+    text = json.dumps(HI | {"metadata": ['\\"[{,' * 90_000, "[" * 300_000 + "\\"]})
+    monkeypatch.setattr(bodies, "_BYTES_AT_ONCE", 99_999)
+    assert server.raw(CHAT, text)[0] == 200
+    monkeypatch.setattr(bodies, "json", None)
+    for value in ("[]", "{}", '""', "0"):
+        wide = '{"user": "\\\\", "metadata": [' + f"{value}," * 250_000 + "0]}"
+        assert refusal(server.raw(CHAT, wide))[0] == 413
 
 
 def test_a_prompt_far_past_the_limit_is_not_tokenized_to_its_end(server, monkeypatch):
@@ -174,11 +194,18 @@ def test_no_misshapen_request_is_a_500():
         return twin
 
     requests = [(CHAT, chat | {name: spoilt(chat[name])}) for name in [*chat, "messages", "tools"] for _ in range(15)]
-    for path, kind, body in [(CHAT, ChatBody, HI), (COMPLETIONS, CompletionBody, {"prompt": "x", "passages": 1})]:
+    forced = chat | {"tool_choice": {"type": "function", "function": {"name": "find"}}}
+    requests += [(CHAT, forced | {name: spoilt(forced[name])}) for name in ("tools", "tool_choice") for _ in range(15)]
+    items = [messages[1], {"type": "reasoning", "content": [{"text": "R"}]}]
+    items += [
+        {"type": "function_call", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "output": "T"},
+    ]
+    requests += [(RESPONSES, {"input": spoilt(items)}) for _ in range(30)]
+    kinds = [(COMPLETIONS, CompletionBody, {"prompt": "x", "passages": 1}), (RESPONSES, ResponsesBody, {"input": "x"})]
+    for path, kind, body in [(CHAT, ChatBody, HI), *kinds]:
         requests += [(path, body | {name: value}) for name in kind.model_fields for value in rng.sample(junk, 3)]
     with served(patch_model(tiny_model(vocab_size=len(tokenizer)), type="origin"), tokenizer, new_tokens=1) as server:
         statuses = [server.raw(path, body)[0] for path, body in requests]
         assert set(statuses) - {404} == {200, 400}, requests[statuses.index(max(statuses))]
-        strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
-        assert refusal(server.raw(CHAT, HI | {"tools": strict})) == (400, "tools")
         assert not server.metrics()["failures_total"]

@@ -126,7 +126,7 @@ def test_every_chat_is_about_a_preloaded_document(name, tmp_path):
     briefly = generated(model, ids, start // STEP * STEP, question_tokens=len(ids) - start)
     with served(model, document=document, caches=1) as server:
         for message in ("Who?", f"{TEXT}\n\nWho?"):
-            response = server.chat(message, extra_body={"passages": 9})
+            response = server.chat(message, temperature=None, extra_body={"passages": 9})
             assert response.choices[0].message.content == answer.text
             assert response.choices[0].passages[0]["start"] == answer.passages[0].start
             assert response.usage.prompt_tokens_details.cached_tokens == document.tokens - 4

@@ -13,7 +13,7 @@ from infllm_plus.server import exchange
 from tests.support.documents import SIZES, TEXT, TOKENIZER, patched_model
 from tests.support.mixed_load import CACHES, MixedLoad
 from tests.support.runs import calibrated
-from tests.support.serving import CHAT, Gate, as_messages, generated_for_one_message, served
+from tests.support.serving import CHAT, COMPLETIONS, WORDY, Gate, as_messages, generated_for_one_message, served
 
 ENDLESS = {"max_tokens": 30_000, "logit_bias": {str(TOKENIZER.eos_token_id): -100}}
 
@@ -60,6 +60,39 @@ def test_a_client_that_leaves_frees_its_memory(phase, stream):
                 server.wait_for(waiting=0, running=1)
         server.wait_for(running=0, sequences=0, stored_bytes=0)
         assert server.metrics()["generated_tokens_total"] < 30_000
+
+
+def test_a_client_that_stops_reading_loses_its_place():
+    body = {"messages": as_messages("Hi"), "stream": True, "max_tokens": 30_000} | WORDY
+    with served(patched_model(type="stream-llm"), requests=1, stall_seconds=0.2) as server, server.stall(body):
+        server.wait_for(running=1)
+        server.wait_for(running=0)
+        assert server.metrics()["generated_tokens_total"] < 30_000 and server.chat("Hi").choices
+
+
+def test_a_large_waiting_request_lets_small_ones_pass_until_it_waits_only_for_them():
+    hi = {"messages": as_messages("Hi"), "max_tokens": 1}
+    with served(patched_model(type="stream-llm"), running=4) as server:
+        first = server.send(CHAT, hi | ENDLESS)
+        server.wait_for(running=1)
+        large = server.send(CHAT, hi | {"n": 4})
+        server.wait_for(waiting=1)
+        assert server.raw(CHAT, hi)[0] == 200
+        with closing(server.send(CHAT, hi | ENDLESS)):
+            server.wait_for(running=2)
+            first.close()
+            server.wait_for(running=1)
+            late = server.send(CHAT, hi)
+            server.wait_for(running=1, waiting=2)
+        assert [own.getresponse().status for own in (large, late)] == [200, 200]
+
+
+def test_many_prompts_in_one_request_do_not_fill_the_queue():
+    with served(patched_model(type="stream-llm"), running=2) as server:
+        with closing(server.send(COMPLETIONS, {"prompt": ["a"] * 500, "max_tokens": 9, "ignore_eos": True})):
+            server.wait_for(running=2)
+            assert server.chat("Hi").choices and server.metrics()["generated_tokens_total"] < 500 * 9
+        server.wait_for(running=0, waiting=0)
 
 
 def test_a_request_waits_for_the_memory_that_another_holds():

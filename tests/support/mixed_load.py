@@ -14,15 +14,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from tests.support.documents import TEXT
-from tests.support.serving import CHAT, SETUPS, as_messages, generated_for_one_message, model_of, served
+from tests.support.serving import CHAT, SETUPS, WORDY, as_messages, generated_for_one_message, model_of, served
 
 CACHES = 4
-_BAD = [{"n": 0}, {"temperature": "hot"}, {"messages": []}, {"response_format": {"type": "json_object"}}, {"x": 1}]
+_BAD = [{"n": 0}, {"temperature": "hot"}, {"messages": []}, {"response_format": {"type": "json"}}, {"x": 1}]
 
 
 class MixedLoad:
-    def __init__(self, texts, setup):
-        """There are more texts than caches, so caches come and go."""
+    def __init__(self, texts, setup, is_harsh=False):
+        """There are more texts than caches, so caches come and go. If it `is_harsh`, clients also stall and overask."""
+        self._is_harsh, self.stalled = is_harsh, []
         self.model, self.counts = model_of(*SETUPS[setup]), Counter()
         self._prompts = [
             "Hi",
@@ -35,6 +36,7 @@ class MixedLoad:
 
         def client(seed):
             rng, actions = random.Random(seed), [self.ask, self.stream, self.leave, self.leave_a_stream, self.bad]
+            actions += [self.stall, self.oversize] * self._is_harsh
             for _ in turns():
                 (action := rng.choice(actions))(server, rng.choice(self._prompts), rng)
                 yield action.__name__
@@ -61,14 +63,26 @@ class MixedLoad:
         with server.chat(text, stream=True, max_tokens=2000, temperature=1) as stream:
             next(stream)
 
+    def stall(self, server, text, rng):
+        """Its socket stays open, so the server has to free the place by itself."""
+        if rng.random() < 0.15:  # Each takes some thousand tokens to fill the kernel's buffers.
+            self.stalled.append(
+                server.stall({"messages": as_messages(text), "stream": True, "max_tokens": 9000} | WORDY)
+            )
+
+    def oversize(self, server, text, rng):
+        wide = '{"metadata": [' + "[]," * 10**6 + "0]}"
+        body, status = rng.choice([(wide, 413), ({"messages": as_messages(text * 50_000)}, 400)])
+        assert server.raw(CHAT, body)[0] == status
+
     def bad(self, server, text, rng):
         status, body = server.raw(CHAT, rng.choice([b"{", *({"messages": as_messages(text)} | own for own in _BAD)]))
         assert status == 400 and json.loads(body)["error"]["message"]
 
 
 def main(seconds, setup="inf-llm-plus"):
-    load = MixedLoad(6, setup)
-    with served(load.model, caches=CACHES) as server:
+    load = MixedLoad(6, setup, is_harsh=True)
+    with served(load.model, caches=CACHES, prompt_tokens=9000, stall_seconds=2) as server:
         for part in range(1, 11):
             end = time.monotonic() + seconds / 10
 
@@ -83,6 +97,8 @@ def main(seconds, setup="inf-llm-plus"):
                 f"{stored:.1f} MiB stored, {resident:.1f} MiB resident",
                 flush=True,
             )
+        server.wait_for(requests=0)
+    print(f"{len(load.stalled)} stalled clients never left, and no place is taken.")
     print(f"No wrong reply and no failure in {dict(load.counts)}")
 
 

@@ -1,6 +1,7 @@
 """A real server on loopback, the official client for it, and the replies that `generate()` gives."""
 
 import json
+import socket
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -24,9 +25,10 @@ from tests.support.runs import feed
 from tests.support.tiny import TYPES, tiny_model
 
 NAME = "some/tiny"
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 PATIENCE = 120  # Seconds, after which a test has hung.
 GREEDY = {"temperature": 0, "max_tokens": 6, "logprobs": True}
+WORDY = {"n": 4, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}  # 6 kB for each step.
 SETUPS = {kind: ("llama", {"type": kind}) for kind in TYPES}
 SETUPS |= {"int8": ("llama", {"kv_dtype": "int8"}), "sliding layers": ("gemma3_text", {})}
 SETUPS |= {"hybrid": ("lfm2", {}), "hybrid in a wrapper, reread": ("qwen3_5", {"type": "reread"})}
@@ -76,6 +78,17 @@ class Server:
         connection, data = self.connect(), json.dumps(body) if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", path, data, self._headers | (headers or {}))
         return connection
+
+    def stall(self, body):
+        """A socket on which `body` has been sent. Its window is small, and nobody reads from it."""
+        stalled, data = socket.socket(), json.dumps(body).encode()
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        stalled.connect(("127.0.0.1", int(self.url.rpartition(":")[2])))
+        head = (
+            f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(data)}"
+        )
+        stalled.sendall(head.encode() + b"\r\n\r\n" + data)
+        return stalled
 
     def raw(self, path, body=None, headers=None):
         with closing(self.send(path, body, headers)) as connection:
