@@ -15,6 +15,7 @@ from infllm_plus.errors import ConfigError
 LARGEST_FILE_BYTES = 64 * 1024
 _MOST_COPIES = 12  # Copies of copies multiply: 12 can repeat a value 256 times, and 60 a trillion times.
 _DEEPEST = 8
+_SECTION = re.compile(r"\$\{\.*(?:model\.)?")  # Once `model` is flattened, ${model.topk} and ${.topk} mean ${topk}.
 _OPENING = (
     yaml.BlockMappingStartToken,
     yaml.BlockSequenceStartToken,
@@ -41,10 +42,10 @@ def read_yaml(path: Path) -> dict[Any, Any]:
 
 def resolve(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A file's flattened settings with `overrides` merged in, so that `${model.topk}` follows an overridden `topk`."""
-    # With the section `model` flattened, ${model.topk}, ${.topk} and ${topk} are one.
-    flat = {key: _replaced(r"\$\{\.*(?:model\.)?", "${", value) for key, value in settings.items()}
-    # A reference sees an override as text, in which ${ is escaped: what the caller passed is never a template.
-    texts = {key: _replaced(r"(\\*)\$\{", r"\1\1\\${", value and str(value)) for key, value in overrides.items()}
+    if found := re.search(r"\$\{(?![\w.]+\})[^'\"]{0,80}", repr(settings)):  # Such as the resolver ${oc.env:HOME}.
+        raise ConfigError(f"{found[0]} names no setting, and a config never reads the environment. Write it out.")
+    flat = {key: _SECTION.sub("${", value) if isinstance(value, str) else value for key, value in settings.items()}
+    texts = {key: None if value is None else _escaped(str(value)) for key, value in overrides.items()}
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.merge(flat, texts), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
@@ -54,14 +55,15 @@ def resolve(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
     return {**resolved, **overrides}
 
 
-def _replaced(pattern: str, replacement: str, value: Any) -> Any:
-    return re.sub(pattern, replacement, value) if isinstance(value, str) else value
+def _escaped(text: str) -> str:
+    """OmegaConf then takes `${` literally: what the caller passed is never a template."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _screened(text: str) -> str:
     """`text` with its numbers in quotes, since YAML would make 13.1 of the head 13.10, and 52 of the size 064.
 
-    It also refuses what OmegaConf would obey at any cost: resolvers such as `oc.env`, deep nesting and many copies.
+    It also refuses what OmegaConf would obey at any cost: deep nesting and many copies.
     """
     pieces, copied, depth, copies = [], 0, 0, 0
     for token in yaml.scan(text):
@@ -72,11 +74,6 @@ def _screened(text: str) -> str:
             raise ConfigError("the values are nested too deeply. Put settings at the top level or under `model`.")
         if copies > _MOST_COPIES:
             raise ConfigError(f"the file has over {_MOST_COPIES} aliases and references. Write some values out.")
-        if re.search(r"\$\{(?![\w.]+\})", value):
-            raise ConfigError(
-                f"{value[:80]!r} names no other setting, as ${{model.topk}} would, and a config never reads the "
-                "environment. Write the value out."
-            )
         if re.fullmatch(r"[-+.]?[0-9][\w.:+-]*", value) and getattr(token, "plain", False):
             pieces.append(f'{text[copied : token.start_mark.index]}"{value}"')
             copied = token.end_mark.index

@@ -95,7 +95,8 @@ def test_overrides_are_merged_before_references_are_resolved(tmp_path):
         assert load_config(path, path=name, **given) == Config(
             path=name, max_cached_block=9, spill_dir=f"spill/{name}", **given
         )
-    assert load_config(path, path="mine", topk=None).max_cached_block is None
+    for topk in (None, 0):
+        assert load_config(path, path="mine", topk=topk, retrieval_layers=None).max_cached_block == topk
 
 
 def test_an_omegaconf_node_and_its_file_give_the_same_settings(tmp_path):
