@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -9,6 +10,21 @@ if not torch.cuda.is_available():
 
 # The test models are too small to gain from threads.
 torch.set_num_threads(1)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing makes over a million lasting objects. Unless they are frozen, each full collection visits them all."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # At exit, Triton would report its frozen objects as leaks.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -61,19 +61,35 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["wheel", "git URL"])
-def environment(request, repository, tmp_path_factory):
-    """It borrows the dependencies of the running environment, which would take minutes to install."""
-    folder = tmp_path_factory.mktemp("environment").resolve()
+def install(repository, folder, as_a_wheel):
+    """A new environment. It borrows the dependencies of the running one, which would take minutes to install."""
     venv.create(folder, symlinks=True)
     borrowed = [path for path in sys.path if path and not Path(path, "infllm_plus").exists()]
     (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text("\n".join(borrowed))
     pip, source = [folder / "bin/python", "-m", "pip"], f"git+{repository.as_uri()}"
-    if request.param == "wheel":
+    if as_a_wheel:
         run(*pip, "wheel", *OFFLINE, repository, cwd=folder)
         (source,) = folder.glob("*.whl")
     run(*pip, "install", *OFFLINE, "--ignore-installed", "--no-compile", source, cwd=folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def environment(repository, tmp_path_factory):
+    return install(repository, tmp_path_factory.mktemp("environment").resolve(), as_a_wheel=True)
+
+
+def installed_files(environment):
+    (package,) = environment.glob("lib/*/site-packages/infllm_plus")
+    paths = (path for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc")
+    return {path.relative_to(package): path.read_bytes() for path in paths}
+
+
+def test_a_git_url_installs_the_same_files_and_command_as_a_wheel(environment, repository, tmp_path):
+    from_git = install(repository, tmp_path.resolve() / "environment", as_a_wheel=False)
+    assert installed_files(from_git) == installed_files(environment)
+    assert {path.name for path in from_git.glob("lib/*/site-packages/*") if not path.suffix} == {"infllm_plus"}
+    assert run(from_git / "bin/infllm-plus", "--version", cwd=tmp_path).stdout == f"infllm-plus {__version__}\n"
 
 
 def test_it_installs_one_package_with_its_configs_and_type_marker(environment):

@@ -5,6 +5,7 @@ import random
 import sys
 from functools import partial
 from math import log
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -154,6 +155,10 @@ def test_ruler_runs_with_no_download(tmp_path, monkeypatch, capsys):
     tokenizer = tiny_tokenizer().train_new_from_iterator([example], vocab_size=600)
     folder = save_tiny_checkpoint(tmp_path / "model", vocab_size=len(tokenizer))
     tokenizer.save_pretrained(folder)
+    # The harness would index all of its tasks, twice, and list the installed packages.
+    only_ruler = partial(TaskManager, include_path=Path(vt_utils.__file__).parent, include_defaults=False)
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", lambda include_path, **more: only_ruler(**more))
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda results: None)
     monkeypatch.setattr("nltk.download", lambda name: False)  # As it answers offline.
     words = SimpleNamespace(_categories={"nouns": ["cat"], "adjectives": ["red"], "verbs": []})
     monkeypatch.setattr("wonderwords.RandomWord", lambda: words)  # The harness sorts six million pairs of words.

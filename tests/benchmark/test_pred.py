@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.run as torchrun
 from transformers import AutoModelForCausalLM
 
 from benchmark import eval as evaluation
@@ -18,6 +19,7 @@ from benchmark.prediction.answering import Answerer, truncate
 from benchmark.prediction.shards import find_shard
 from infllm_plus import ConfigError, InputError, __version__
 from infllm_plus.config.versions import source_commit
+from tests.support.processes import started
 from tests.support.tiny import TINY, save_tiny_checkpoint, tiny_tokenizer
 
 ROOT = Path(__file__).parents[2]
@@ -189,20 +191,18 @@ def test_sampling_is_seeded_by_row(inputs, reference, tmp_path):
     assert [row["pred"] for row in rows_of(tmp_path, "longbench_v2")] != replies
 
 
+def hang_at_the_third_row(command):
+    """So that the kill cannot come too late."""
+    answer = Answerer.answer
+    Answerer.answer = lambda *given: time.sleep(600) if given[3].index == 2 else answer(*given)
+    pred.main(command)
+
+
 def test_kill_and_resume(inputs, reference, tmp_path, asked):
-    # The third row never ends, so the kill cannot come too late.
-    program = (
-        "import sys, time; from benchmark import pred; from benchmark.prediction.answering import Answerer as A;"
-        "answer = A.answer; A.answer = lambda *a: time.sleep(600) if a[3].index == 2 else answer(*a);"
-        "pred.main(sys.argv[1:])"
-    )
     command, path = arguments(inputs, tmp_path, datasets=TASKS), tmp_path / "hotpotqa.jsonl"
-    with subprocess.Popen([sys.executable, "-c", program, *command], cwd=ROOT) as process:
-        try:
-            while process.poll() is None and not (path.exists() and path.read_bytes().count(b"\n") == 2):
-                time.sleep(0.05)
-        finally:
-            process.kill()
+    with started(hang_at_the_third_row, command) as process:
+        while process.is_alive() and not (path.exists() and path.read_bytes().count(b"\n") == 2):
+            time.sleep(0.05)
     with path.open("ab") as file:
         file.write('{"index": 2, "pred": "é'.encode()[:-1])
     assert evaluation.main(["--dir_path", str(tmp_path)]) == 1
@@ -213,11 +213,20 @@ def test_kill_and_resume(inputs, reference, tmp_path, asked):
 
 
 def test_two_processes_under_torchrun_equal_one(inputs, reference, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, "--nproc_per_node=2", "-m", "benchmark.pred", *arguments(inputs, tmp_path, datasets=TASKS)]
-    subprocess.run(command, cwd=ROOT, check=True, timeout=600)
+    (script := tmp_path / "rank.py").write_text("from benchmark import pred\nassert pred.main() == 0\n")
+    # The ranks are forked, so that neither they nor torchrun import torch again.
+    options = ["--standalone", "--local-addr=127.0.0.1", "--nproc_per_node=2", "--start-method=fork", "--run-path"]
+    with started(torchrun.main, [*options, str(script), *arguments(inputs, tmp_path, datasets=TASKS)]) as process:
+        process.join(600)
+        assert process.exitcode == 0
     assert predictions(tmp_path) == predictions(reference)
     assert json.loads((tmp_path / "run.json").read_text())["launches"][0]["shards"] == 2
+
+
+def test_the_module_runs_as_a_command(inputs, tmp_path):
+    command = [sys.executable, "-m", "benchmark.pred", *arguments(inputs, tmp_path, datasets="hotpot")]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert process.returncode == 1 and process.stderr.startswith("error: Unknown")
 
 
 def test_separate_launches_equal_one(inputs, reference, tmp_path, asked):

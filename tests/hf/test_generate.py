@@ -1,5 +1,7 @@
 """Stock generate() past the window."""
 
+import functools
+
 import pytest
 import torch
 from transformers import GenerationConfig, StoppingCriteria, TextIteratorStreamer, pipeline
@@ -21,6 +23,12 @@ def greedy(model, ids=PROMPT, tokens=30, **options):
     return model.generate(ids, max_new_tokens=tokens, **options)
 
 
+@functools.cache
+def plain(kind="inf-llm-plus", family="llama", **settings):
+    """The prompt and 30 greedy tokens, with which many tests compare another way to generate them."""
+    return greedy(patched(kind, family, **settings))
+
+
 def log_probabilities(model, sequence, prompt=150):
     logits = model(sequence[None], score_from=prompt, logits_to_keep=len(sequence) - prompt + 1).logits[0, :-1]
     return logits.log_softmax(-1).gather(1, sequence[prompt:, None])[:, 0]
@@ -31,7 +39,7 @@ def test_greedy_decoding_follows_the_naive_implementation(kind):
     naive, tokens = NaiveModel(tiny_model(), type=kind, **TINY, **RENEWING), [PROMPT]
     for _ in range(30):
         tokens.append(naive.call(tokens[-1])[:, -1:].argmax(-1))
-    assert torch.equal(greedy(patched(kind, **RENEWING)), torch.cat(tokens, 1))
+    assert torch.equal(plain(kind, "llama", **RENEWING), torch.cat(tokens, 1))
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"do_sample": True, "num_return_sequences": 3}], ids=str)
@@ -77,20 +85,20 @@ def test_drafted_decoding_equals_plain_greedy_decoding(kind, family, drafter):
         assistant = tiny_model() if drafter == "stock" else patched(kind, family, n_local=30)
         assistant.generation_config.update(assistant_confidence_threshold=0.0, num_assistant_tokens=4)
         options = {"assistant_model": assistant}
-    assert torch.equal(greedy(model, tokens=20, **options), greedy(model, tokens=20))
+    assert torch.equal(greedy(model, tokens=20, **options), plain(kind, family, **RENEWING)[:, :170])
 
 
 @pytest.mark.parametrize(
     "options", [{"use_cache": False}, {"prefill_chunk_size": 13}, {"cache_implementation": "dynamic"}], ids=str
 )
 def test_options_for_speed_do_not_change_the_output(options):
-    assert torch.equal(greedy(patched(), **options), greedy(patched()))
+    assert torch.equal(greedy(patched(), **options), plain())
 
 
 def test_embeddings_generate_as_their_tokens_do():
     model = patched()
     embedded = model.generate(inputs_embeds=model.get_input_embeddings()(PROMPT), max_new_tokens=30)
-    assert torch.equal(embedded, greedy(model)[:, 150:])
+    assert torch.equal(embedded, plain()[:, 150:])
 
 
 @pytest.mark.parametrize("kind", TYPES)
@@ -98,7 +106,7 @@ def test_generation_goes_on_from_a_returned_cache(kind):
     model = patched(kind, **RENEWING)
     first = greedy(model, tokens=13, return_dict_in_generate=True)
     options = {CACHE_ARGUMENT: first[CACHE_ARGUMENT], "attention_mask": torch.ones_like(first.sequences)}
-    assert torch.equal(greedy(model, first.sequences, 17, **options), greedy(model))
+    assert torch.equal(greedy(model, first.sequences, 17, **options), plain(kind, "llama", **RENEWING))
 
 
 def test_beams_start_from_a_text_that_was_read_before():
@@ -149,7 +157,7 @@ def test_drafted_decoding_from_a_text_that_was_read_before(drafter):
 def test_a_checkpoints_choice_of_cache_gives_way_to_the_patch(kind):
     model = patched()
     model.generation_config.cache_implementation = kind
-    assert torch.equal(greedy(model), greedy(patched()))
+    assert torch.equal(greedy(model), plain())
     with pytest.raises(InputError, match=kind):
         greedy(model, cache_implementation=kind)
 
@@ -159,7 +167,7 @@ def test_an_option_that_the_checkpoint_sets_is_refused_with_its_place():
     model.generation_config.token_healing = True
     with pytest.raises(InputError, match="token_healing.*generation_config.json"):
         greedy(model)
-    assert torch.equal(greedy(model, token_healing=False), greedy(patched()))
+    assert torch.equal(greedy(model, token_healing=False), plain())
 
 
 @pytest.mark.parametrize("kind", TYPES)
