@@ -22,10 +22,11 @@ from infllm_plus.engine.heads import calibrate
 from infllm_plus.engine.patch import Patch, require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.generation.prompt import question_prompt
-from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, open_cache
+from infllm_plus.hf.cache import MemoryCache, open_cache
 from infllm_plus.hf.patch import patch_model
 from infllm_plus.index.heads import Head, Queries, best_heads
 from infllm_plus.index.retriever import Retriever
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.models.decoder import decoder_of
 from infllm_plus.question_sets.texts import Text
 from infllm_plus.search.scoring import score_blocks

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from infllm_plus.config import Sizes
 from infllm_plus.files import Source
 from infllm_plus.files.escaping import printable_name
-from infllm_plus.hf.cache import Selection
+from infllm_plus.hf.state import Selection
 
 # A cut moves outwards by at most this many characters, to the best kind of boundary within reach.
 REACH = 240

@@ -31,7 +31,7 @@ from infllm_plus.models.setups import describe_setup
 from infllm_plus.models.unlisted import check_unlisted, sample_output
 from infllm_plus.ops.cards import cpu_has_bfloat16
 
-__all__ = ["patch_model", "patch_of", "unpatch_model"]
+__all__ = ["patch_model", "unpatch_model"]
 
 Model = TypeVar("Model", bound=nn.Module)
 
