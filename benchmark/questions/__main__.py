@@ -18,7 +18,7 @@ from infllm_plus.files.escaping import printable_name
 from infllm_plus.question_sets.forms import read_entries
 from infllm_plus.question_sets.records import load_records
 
-METHODS = ("ask", "generate", "bm25", "embedding", "gold")
+METHODS = ("ask", "generate", "bm25", "embedding", "fusion", "gold")
 # Those that have both a Snowball stemmer and a list of stop words in bm25s.
 LANGUAGES = ("english", "dutch", "french", "german", "italian", "portuguese", "russian", "spanish", "swedish")
 
@@ -42,7 +42,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmark.questions", description=__doc__)
     add_setup_options(parser, output="results/questions")
     add = parser.add_argument
-    add("--data", help="a .json, .jsonl or .parquet file, or a Hub name, in the form of SQuAD, HotpotQA or MuSiQue")
+    add("--data", help="a file or a Hub name, in the form of SQuAD, HotpotQA, MuSiQue or QMSum")
     add("--subset", help="of a set on the Hub")
     add("--split", help="of a set on the Hub (default: validation)")
     add("--entries", type=_slice, default=":", help="a slice of the articles or multi-hop questions, as :16 or 16:")
@@ -56,7 +56,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--answer_tokens", type=at_least(1), default=32, help="the most in an answer (default: 32)")
     add("--language", choices=LANGUAGES, default="english", help="of BM25's stemmer and stop words (default: english)")
     add("--bm25_windows", type=token_counts, default="48,64,96,128,192", help="tokens (default: 48,64,96,128,192)")
-    add("--embedding_windows", type=token_counts, default="96", help="tokens (default: 96)")
+    add("--embedding_windows", type=token_counts, default="96", help="tokens, also of fusion (default: 96)")
     add("--embedding_model", default="intfloat/e5-small-v2", help="(default: intfloat/e5-small-v2)")
     add(
         "--embedding_prefixes",

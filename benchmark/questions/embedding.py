@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+from benchmark.bm25 import LexicalIndex
 from infllm_plus.errors import InputError, first_line
 
 _BATCH = 32
@@ -53,3 +54,15 @@ class EmbeddingIndex:
 
     def scores(self, question: str) -> np.ndarray:
         return (self._vectors @ self._encoder.embed([self._encoder.question_prefix + question])[0]).numpy()
+
+
+class FusedIndex:
+    """BM25's scores and the embeddings', each in standard deviations above its mean, added up."""
+
+    def __init__(self, texts: list[str], encoder: Encoder, language: str) -> None:
+        self._indexes = LexicalIndex(texts, language), EmbeddingIndex(texts, encoder)
+        self.nbytes = sum(index.nbytes for index in self._indexes)
+
+    def scores(self, question: str) -> np.ndarray:
+        both = np.stack([index.scores(question) for index in self._indexes])
+        return ((both - both.mean(1, keepdims=True)) / both.std(1, keepdims=True).clip(1e-9)).sum(0)

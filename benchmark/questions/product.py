@@ -1,10 +1,8 @@
 """All that this benchmark knows of the library's internals: how a text is tokenized, read, asked and selected from."""
 
 import time
-from bisect import bisect_right
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -27,7 +25,9 @@ from infllm_plus.generation import Loop, make_request
 from infllm_plus.generation.prefixes import Prefixes
 from infllm_plus.generation.prompt import question_prompt
 from infllm_plus.hf.state import Selection
+from infllm_plus.methods.step import Marks
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
+from infllm_plus.search.pack import fitting
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.reply import ReplyParser
 from infllm_plus.text.templates import stop_ids
@@ -67,7 +67,9 @@ class Reader:
         # generate() gets the text's last step with the question, so nothing tells it where the question starts.
         point, started = fork_point(self._model, len(ids), steps_before_end=1), time.perf_counter()
         cache = self._shared.read(self._model, ids[: -UNREAD_TOKENS if via_ask else point], shared=point)
-        seconds = self._seconds.setdefault(str(stored_settings(patch)), time.perf_counter() - started)
+        seconds = self._seconds.setdefault(
+            str([stored_settings(patch), config.read_layers]), time.perf_counter() - started
+        )
         stats, self._via_ask = cache.stats(), via_ask
         self._cache: Any = _TracingCache.import_state(self._model, *cache.export_state())
         stored = stats.device_bytes + stats.host_bytes + stats.disk_bytes
@@ -91,7 +93,7 @@ class Reader:
             else:
                 reply = self._generate(prompt, [*content.ids[:kept], *question_ids], limits)
         question = range(kept if self._via_ask else cache.selections[0].position, kept + len(question_ids))
-        window = patch.setup.method.window_start(patch.sizes, question)
+        window = patch.setup.method.window_start(patch.sizes, question, Marks())
         first = _passages(content, attended_tokens(cache.selections, patch.sizes, question.start, window))[0]
         # The first selection is the prompt's. Later ones are renewals, which also know the start of the answer.
         selection = cache.selections[0]
@@ -101,16 +103,15 @@ class Reader:
     def _search(self, prompt: PromptFormat, text: str, limits: dict[str, Any] | None) -> tuple[Retrieval, Reply | None]:
         """Under reread the whole model runs only after the search, and only if there are `limits` for an answer."""
         model, content = self._model, self._content
-        segments = search_segments(model, self._cache, content, prompt, text, max(self._budgets))
+        segments = search_segments(model, self._cache, content, prompt, text, max(self._budgets), as_ask=True)
         ranked = [(start, stop) for start, stop, _ in segments]
         reply = limits and Document(model, self._tokenizer, content, self._cache).ask(text, **limits, **GREEDY)
-        return Retrieval(self._within_budgets(ranked), passages_of(content, ranked)[0]), reply or None
+        return Retrieval(self._within_budgets(ranked), next(iter(passages_of(content, ranked)), (0, 0))), reply or None
 
     def _within_budgets(self, ranked: Sequence[Span]) -> dict[int, list[Span]]:
-        """For each budget, the characters of the `ranked` ranges of tokens, for as long as they fit it."""
-        spans = [in_characters(self._content, span) for span in ranked]
-        totals = list(accumulate(end - start for start, end in ranked))
-        return {budget: sorted(spans[: bisect_right(totals, budget)]) for budget in self._budgets}
+        """For each budget, the characters of those `ranked` ranges of tokens that a search would pack into it."""
+        spans, lengths = [in_characters(self._content, span) for span in ranked], [end - start for start, end in ranked]
+        return {budget: sorted(spans[n] for n in fitting(lengths, budget)) for budget in self._budgets}
 
     def _generate(self, prompt: PromptFormat, ids: list[int], limits: dict[str, Any]) -> Reply:
         stops = stop_ids(self._model, self._tokenizer, prompt.conv_type)

@@ -10,12 +10,11 @@ from functools import cached_property, partial
 import torch
 from tqdm import tqdm
 
-from benchmark.bm25 import Span
+from benchmark.bm25 import LexicalIndex, Span
 from benchmark.provenance import describe_config, describe_environment
 from benchmark.questions import product
-from benchmark.questions.embedding import EmbeddingIndex, Encoder
+from benchmark.questions.embedding import EmbeddingIndex, Encoder, FusedIndex
 from benchmark.questions.journal import Journal
-from benchmark.questions.lexical import LexicalIndex
 from benchmark.questions.measures import Retrieval, answer_scores, evidence_recall
 from benchmark.questions.windows import Index, WindowRetriever
 from benchmark.recall.answering import GREEDY
@@ -57,11 +56,12 @@ class Run:
             "answer_tokens": options.answer_tokens if options.answers else None,
             f"set {options.name}": {"sha256": content, "max_tokens": options.max_tokens},
         }
-        described = {
+        described: dict[str, dict] = {
             "bm25": {"language": options.language},
             "embedding": {"model": options.embedding_model, "prefixes": options.embedding_prefixes},
             "gold": {},
         }
+        described["fusion"] = described["bm25"] | described["embedding"]
         self.methods = {name: own for name, own in described.items() if name in options.methods}
         self.methods |= {self._label(setup, way): describe_config(setup.config) for setup, way in self._ours}
         journal.check(self.settings, self.methods)
@@ -86,8 +86,8 @@ class Run:
         environment = describe_environment(self.model)
         self.journal.begin(self.settings, self.methods, dtype=str(self.model.dtype), **environment)
         for job in jobs:
-            for method in ("bm25", "embedding"):
-                for window in getattr(self.options, f"{method}_windows") if method in self.methods else ():
+            for method in (method for method in ("bm25", "embedding", "fusion") if method in self.methods):
+                for window in self.options.bm25_windows if method == "bm25" else self.options.embedding_windows:
                     self._measure(job, method, window, partial(self._baseline, job, method, window))
             if "gold" in self.methods:
                 self._measure(job, "gold", None, partial(self._gold, job))
@@ -105,7 +105,8 @@ class Run:
 
     def _check_budgets(self) -> None:
         for setup, sizes in zip(self.setups, self.sizes, strict=True):
-            for budget in self.options.budgets:
+            is_searched = setup.method == "reread" and "generate" not in self.options.methods  # At any budget.
+            for budget in () if is_searched else self.options.budgets:
                 if budget % sizes.block_size or budget > sizes.topk * sizes.block_size:
                     raise ConfigError(
                         f"{setup.label} selects {sizes.topk} blocks of {sizes.block_size} tokens, so it has no "
@@ -181,6 +182,8 @@ class Run:
         make_index: Callable[[list[str]], Index]
         if method == "bm25":
             make_index = partial(LexicalIndex, language=self.options.language)
+        elif method == "fusion":
+            make_index = partial(FusedIndex, encoder=self._encoder, language=self.options.language)
         else:
             make_index = partial(EmbeddingIndex, encoder=self._encoder)
         started = time.perf_counter()

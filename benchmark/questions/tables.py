@@ -8,13 +8,16 @@ from benchmark.journal import Record
 from benchmark.markdown import markdown_table
 
 BASELINE = "bm25"
-Scores = dict[int, float]  # By the question's index.
+Scores = dict[object, float]  # By the question's index, or by its set and index.
 
 
 def score_table(results: Sequence[Record]) -> str:
-    """A row for each set, measure and method. With several sets, their unweighted means follow."""
+    """A row for each set, measure and method. With several sets, their unweighted means follow, and all
+    their questions pooled.
+    """
     rows, sets = [], _grouped(results, "set")
     of_each_set: dict[tuple[str, str], list[tuple[Interval, Interval | None]]] = {}
+    pooled: dict[tuple[str, str], Scores] = {}
     for (name,), own in sets.items():
         for measure in dict.fromkeys(measure for result in own for measure in result["scores"]):
             methods = _best_windows([result for result in own if measure in result["scores"]], measure)
@@ -22,12 +25,16 @@ def score_table(results: Sequence[Record]) -> str:
                 score = mean_interval(list(scores.values()))
                 gain = _gain(scores, methods[BASELINE][1]) if method != BASELINE and BASELINE in methods else None
                 of_each_set.setdefault((measure, method), []).append((score, gain))
+                pooled.setdefault((measure, method), {}).update({(name, n): score for n, score in scores.items()})
                 rows.append([name, measure, _name(method, window), *_cells(score, gain)])
     for (measure, method), pairs in of_each_set.items():
         if len(pairs) == len(sets) > 1:
             gains = [gain for _, gain in pairs if gain]
             gain = mean_of_intervals(gains) if len(gains) == len(sets) else None
             rows.append(["mean", measure, method, *_cells(mean_of_intervals([score for score, _ in pairs]), gain)])
+            scores, baseline = pooled[measure, method], pooled.get((measure, BASELINE), {})
+            gain = _gain(scores, baseline) if method != BASELINE else None
+            rows.append(["pooled", measure, method, *_cells(mean_interval(list(scores.values())), gain)])
     return markdown_table(["set", "measure", "method", "questions", "score (95%)", "less BM25 (95%)"], rows)
 
 

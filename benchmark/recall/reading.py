@@ -44,8 +44,8 @@ class SharedReading:
         patch = require_patch(model)
         shared = min(shared, len(ids))
         shared -= shared % patch.sizes.exc_block_size
-        keeps_queries = patch.config.question_first and list(patch.setup.retriever.ropes)
-        key = (stored_settings(patch), keeps_queries, ids[:shared])
+        keeps_heads = patch.config.question_first or patch.setup.method.rereads
+        key = (stored_settings(patch), keeps_heads and list(patch.setup.retriever.ropes), ids[:shared])
         if key == self._key:
             cache = MemoryCache.import_state(model, *self._state)
         else:

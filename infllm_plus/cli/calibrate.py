@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from infllm_plus.cli.options import add_model_options, config_from, positive_integer
+from infllm_plus.config import load_config
 from infllm_plus.errors import InputError
 from infllm_plus.question_sets.forms import Entry, read_entries
 from infllm_plus.question_sets.records import load_records
@@ -28,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = config_from(arguments)
+    if config.type == "reread" and not config.read_layers:  # It has these heads only once they are named.
+        config = load_config(config, type="inf-llm-plus", read_layers=None)
     entries = read_entries(load_records(arguments.questions, None, None)) if arguments.questions else None
     if entries is None and config.block_scorer is not None:
         raise InputError("A block_scorer takes the place of the heads. Leave it out.")

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
             "Standard input holds the document, and there is no terminal to type messages at. "
             "Name the document as a file and pipe the messages, or use `infllm-plus ask`."
         )
-    model, tokenizer, document = open_document(arguments.files, arguments)
+    model, tokenizer, document = open_document(arguments.files, arguments, is_chat=True)
 
     from infllm_plus import Chat
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from infllm_plus.cli.defaults import with_defaults
 from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from
 from infllm_plus.cli.precision import with_default_precision, with_saved_precision
 from infllm_plus.cli.printing import print_note
@@ -41,9 +42,15 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
 
 
 def open_document(
-    paths: list[str], arguments: argparse.Namespace, check: Callable[[Any, Any, str], None] | None = None
+    paths: list[str],
+    arguments: argparse.Namespace,
+    check: Callable[[Any, Any, str], None] | None = None,
+    is_chat: bool = False,
 ) -> tuple[Any, Any, "Document | None"]:
-    """The model, its tokenizer and the document, if there are `paths`. `check` may refuse a text before it is read."""
+    """The model, its tokenizer and the document, if there are `paths`. `check` may refuse a text before it is read.
+
+    A server with no document keeps the library's defaults, since its clients may ask for the logits of a whole prompt.
+    """
     if arguments.system is not None:
         check_text(arguments.system, "The system prompt")
     if arguments.save is not None and not paths:
@@ -63,6 +70,7 @@ def open_document(
     from infllm_plus import Document, load_model
     from infllm_plus.document import identity, storage
     from infllm_plus.document.document import with_prompt
+    from infllm_plus.engine.patch import require_patch
 
     if arguments.save is not None:
         storage.check_writable(arguments.save)
@@ -73,8 +81,11 @@ def open_document(
             used.pop("revision", None)
         config = with_saved_precision(config_from(arguments, default=used), arguments, used)
     else:
-        config = with_default_precision(config_from(arguments), arguments)
+        config = with_defaults(arguments, config_from(arguments)) if paths or is_chat else config_from(arguments)
+        config = with_default_precision(config, arguments)
     model, tokenizer = load_model(config)
+    # Whoever has set nothing needs no account of spans and blocks.
+    require_patch(model).has_told_span = not (arguments.config or arguments.set)
     if not paths:
         return model, tokenizer, None
     if files and check is not None:

@@ -12,12 +12,12 @@ positive_integer = at_least(1)
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", help="a Hugging Face name or a folder; without --config, sizes are derived from it")
+    parser.add_argument("--model", help="a Hugging Face name or a folder (default: one that suits this machine)")
     add_setting_options(parser)
 
 
 def add_setting_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", help=f"a YAML file, or a shipped config's name (with no --model: {DEFAULT_CONFIG})")
+    parser.add_argument("--config", help="a YAML file, or a shipped config's name")
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change one setting; may be repeated"
     )

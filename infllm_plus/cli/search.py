@@ -7,7 +7,8 @@ from typing import Any
 
 from infllm_plus.cli.opening import add_document_options, open_document
 from infllm_plus.cli.options import positive_integer
-from infllm_plus.cli.printing import JSON_VERSION
+from infllm_plus.cli.printing import JSON_VERSION, print_note
+from infllm_plus.cli.waiting import waiting
 from infllm_plus.errors import InputError
 from infllm_plus.files.escaping import printable
 from infllm_plus.files.reading import STANDARD_INPUT, check_question, standard_input
@@ -42,11 +43,14 @@ def run(arguments: argparse.Namespace) -> None:
     *_, document = open_document(arguments.files or [STANDARD_INPUT], arguments, check_before_reading)
     assert document is not None
     for question in arguments.question:
-        passages = document.search(question, arguments.tokens)
+        with waiting("Searching"):
+            passages = document.search(question, arguments.tokens)
         if arguments.json:
             record = {"version": JSON_VERSION, "question": question, "passages": list(map(asdict, passages))}
             print(json.dumps(record), flush=True)
             continue
+        if not passages:
+            print_note(f"Nothing was found for: {question}")
         if len(arguments.question) > 1:
             print(printable(f"> {question}\n"))
         for rank, passage in enumerate(passages, start=1):

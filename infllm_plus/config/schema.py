@@ -54,7 +54,7 @@ class Config:
     # Selection.
     retrieval_heads: Heads | None = None
     retrieval_layers: Layers | None = None
-    read_layers: Count | None = None
+    read_layers: CountOrZero | None = None
     best_last: Flag = True
     question_first: Flag = False
     renew_every: CountOrZero = 32

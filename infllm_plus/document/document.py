@@ -26,7 +26,8 @@ from infllm_plus.generation.ids import as_tensor
 from infllm_plus.generation.loop import PLACES
 from infllm_plus.generation.prefixes import Prefixes
 from infllm_plus.generation.prompt import question_prompt
-from infllm_plus.hf.cache import CacheStats, MemoryCache
+from infllm_plus.hf.cache import CacheStats, MemoryCache, require_state
+from infllm_plus.index.sentences import spelling_of
 from infllm_plus.text.prompt import REJOINED_CHARACTERS, PromptFormat
 from infllm_plus.text.templates import Options, merged_options
 from infllm_plus.text.tokens import int_array
@@ -69,7 +70,7 @@ class Document:
         prompt = PromptFormat(tokenizer, config.conv_type, system, options)
         ids, starts = prompt.encode_document(text)
         content = Content(text, tuple(sources), ids, starts, system, options, read_at=prompt.template.now)
-        return cls(model, tokenizer, content, read_document(model, ids, progress))
+        return cls(model, tokenizer, content, read_document(model, tokenizer, ids, progress))
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], model: Any, tokenizer: Any) -> "Document":
@@ -94,7 +95,8 @@ class Document:
                 "Save it anew.",
                 stacklevel=2,
             )
-            cache = read_document(model, ids, progress=True)
+            cache = read_document(model, tokenizer, ids, progress=True)
+        require_state(cache).spell_with(spelling_of(tokenizer))  # A save of format 1 or 2 gains its word index here.
         # It keeps its template options, but for those that the config has changed since.
         then, now = saved["configured_options"] or {}, dict(require_patch(model).config.chat_template_kwargs or {})
         changes = {key: value for key, value in now.items() if (key, value) not in then.items()}
@@ -112,7 +114,7 @@ class Document:
         kept, ids, starts = self._format.encode_extension(old.text, old.ids, old.starts, text)
         moved = tuple(replace(source, start=len(old.text) + source.start) for source in sources)
         content = replace(old, text=whole, sources=old.sources + moved, ids=ids, starts=starts)
-        cache = read_document(self._model, ids, progress, self._cache, kept)
+        cache = read_document(self._model, self._tokenizer, ids, progress, self._cache, kept)
         return Document(self._model, self._tokenizer, content, cache)
 
     def update(
@@ -131,7 +133,7 @@ class Document:
         if new.text != old.text:
             ids, starts = self._format.encode_document(new.text)
             content = replace(content, text=new.text, ids=ids, starts=starts)
-            cache = read_changed(self._model, ids, progress, cache, old.ids)
+            cache = read_changed(self._model, self._tokenizer, ids, progress, cache, old.ids)
         return Document(self._model, self._tokenizer, content, cache)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -268,7 +270,7 @@ def with_prompt(document: Document, system: str | None, options: Options | None,
                 "Give the same when it is first read.",
                 stacklevel=3,
             )
-        cache = read_document(model, content.ids, progress and not rereads)
+        cache = read_document(model, document._tokenizer, content.ids, progress and not rereads)
     return Document(model, document._tokenizer, content, cache)
 
 

@@ -15,11 +15,12 @@ from infllm_plus.engine.heads import find_heads
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import CacheError
 from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, require_state
+from infllm_plus.index.sentences import spelling_of
 from infllm_plus.plan.shape import Workload
 
 # A document's last tokens are left for the question's call, since they may merge with what follows.
 UNREAD_TOKENS = 4
-# Each call ends by waiting for the device. A card indexes this many chunks in about a second.
+# Each call ends by waiting for the device. A card, or the word index alone, takes about a second for this many chunks.
 _CHUNKS_IN_A_CALL = 64
 
 
@@ -42,7 +43,8 @@ def read_into(
         find_heads(patch, state.setup, chunk, progress)  # Here, so that its progress does not show within ours.
     step = sizes.exc_block_size
     whole = len(ids) - len(ids) % step
-    chunks = _CHUNKS_IN_A_CALL if state.setup.method.rereads and model.device.type != "cpu" else 1
+    is_quick = model.device.type != "cpu" or not state.setup.retriever.ropes
+    chunks = _CHUNKS_IN_A_CALL if state.setup.method.rereads and is_quick else 1
     cuts = sorted({*range(0, whole, max(1, chunks * sizes.chunk_size // step) * step), whole, len(ids)})
     with torch.no_grad(), tqdm(total=len(ids), desc="Reading", unit="token", disable=not progress) as bar:
         for start, end in pairwise(cuts):
@@ -55,7 +57,7 @@ def read_into(
 
 
 def read_document(
-    model: Any, ids: array, progress: bool, start: MemoryCache | None = None, kept: int = 0
+    model: Any, tokenizer: Any, ids: array, progress: bool, start: MemoryCache | None = None, kept: int = 0
 ) -> MemoryCache:
     """A cache for a document's `ids`. The first `kept` of them are also those of `start`, which is left as it is.
 
@@ -67,6 +69,7 @@ def read_document(
     held = 0 if start is None else min(kept, start.get_seq_length(), end) // step * step
     admit(patch, patch.setup, Workload(((held, len(ids)),), rows=2))  # A question gets a window of its own.
     cache = MemoryCache(model) if start is None else fork_at(start, model, held)
+    require_state(cache).spell_with(spelling_of(tokenizer))
     edge = end - end % step
     if edge and patch.config.kv_dtype:  # A crop would bring blocks back into the window rounded.
         end = edge
@@ -78,14 +81,18 @@ def read_document(
     return cache if _can_take_back(cache, edge) else before
 
 
-def read_changed(model: Any, ids: array, progress: bool, earlier: MemoryCache, earlier_ids: array) -> MemoryCache:
+def read_changed(
+    model: Any, tokenizer: Any, ids: array, progress: bool, earlier: MemoryCache, earlier_ids: array
+) -> MemoryCache:
     """A cache for a document's `ids`, which shares with `earlier` all that lies before the first token that differs."""
     patch, length = require_patch(model), min(len(ids), len(earlier_ids))
     is_same = np.asarray(ids)[:length] == np.asarray(earlier_ids)[:length]
     kept = length if is_same.all() else int(is_same.argmin())
     # Going back would bring stored blocks into the window rounded, and the answers would not be a fresh reading's.
     is_rounded = patch.config.kv_dtype and min(kept, len(ids) - UNREAD_TOKENS) < earlier.get_seq_length()
-    return read_document(model, ids, progress, None if is_rounded and not patch.setup.method.rereads else earlier, kept)
+    return read_document(
+        model, tokenizer, ids, progress, None if is_rounded and not patch.setup.method.rereads else earlier, kept
+    )
 
 
 def catch_up(cache: MemoryCache, model: Any, ids: array) -> None:

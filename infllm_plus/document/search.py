@@ -17,8 +17,9 @@ from infllm_plus.engine.sequence import Sequence
 from infllm_plus.errors import ConfigError, InputError
 from infllm_plus.generation.prompt import question_prompt
 from infllm_plus.hf.cache import MemoryCache, open_cache
-from infllm_plus.index.boundaries import SentenceBoundaries
+from infllm_plus.index.sentences import spelling_of
 from infllm_plus.methods.step import Call, SearchOnly
+from infllm_plus.methods.view import frame_at
 from infllm_plus.plan.shape import Workload
 from infllm_plus.search.pack import Segment
 from infllm_plus.text.prompt import PromptFormat
@@ -39,21 +40,32 @@ def check_can_search(patch: Patch, tokens: int) -> None:
 
 
 def search_segments(
-    model: Any, cache: MemoryCache, content: Content, form: PromptFormat, question: str, tokens: int
+    model: Any,
+    cache: MemoryCache,
+    content: Content,
+    form: PromptFormat,
+    question: str,
+    tokens: int,
+    as_ask: bool = False,
 ) -> list[Segment]:
-    """The best sentences, best first, as ranges of the document's tokens. `cache` is left as it is."""
+    """The best sentences, best first, as ranges of the document's tokens. `cache` is left as it is.
+
+    With `as_ask` it leaves out the text's opening and end, as `ask` does under `reread`, which has them in view anyway.
+    """
     patch = require_patch(model)
     prompt = question_prompt(form, patch.sizes, question, content, "", is_bounded=True)
     kept, asked = prompt.ids.kept, prompt.ids.rest
     # The tokens of the template's opening all stand at the text's first character.
     within = range(bisect_right(content.starts, content.starts[0]) - 1, kept)
-    if kept <= max(patch.sizes.n_init, within.start):  # It does not reach the first block, so there is nothing to rank.
+    if as_ask:
+        within = frame_at(patch.setup, len(prompt.ids), range(0), prompt.marks).hidden
+    if not within:  # The text's only token has merged with the question's first.
         return [Segment(within.start, min(len(content.ids), within.start + tokens), 0.0)]
     state = open_cache(fork_at(cache, model, kept), patch, patch.decoder)[1]
     sequence = state.sequences[0] if state.sequences else Sequence(state.setup)
     start, end, wanted = sequence.length, kept + len(asked), SearchOnly(within, int(tokens), [])
-    boundary = SentenceBoundaries(form.tokenizer)
-    call = Call(start, end, end, question_tokens=len(asked), boundary=boundary, marks=prompt.marks, search_only=wanted)
+    spelling = spelling_of(form.tokenizer)
+    call = Call(start, end, end, question_tokens=len(asked), spelling=spelling, marks=prompt.marks, search_only=wanted)
     _run(patch, sequence, call, content.ids[start:kept] + asked)
     return wanted.found
 

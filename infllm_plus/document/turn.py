@@ -45,7 +45,7 @@ def passages_in_view(
             return max(0, len(parts[0]) + min(position, 0))
         return offsets[index] + min(position - firsts[index], len(places[index]))
 
-    window = setup.method.window_start(setup.sizes, question) if setup.method.is_bounded else 0
+    window = setup.method.window_start(setup.sizes, question, prompt.marks) if setup.method.is_bounded else 0
     attended = attended_tokens(selections, setup.sizes, question.start, window)
     extents = [extent._replace(start=character_at(extent.start), end=character_at(extent.end)) for extent in attended]
     text = "".join(parts)[: character_at(question.start)]  # No passage is widened into the question.

@@ -11,10 +11,11 @@ from itertools import accumulate, groupby, pairwise
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from infllm_plus.engine.finite import NanWatch, sample
 from infllm_plus.engine.patch import Patch
-from infllm_plus.index.reader import States
+from infllm_plus.index.reader import EMBEDDINGS_AT_ONCE, States
 from infllm_plus.memory.transfers import numbers_on
 from infllm_plus.methods.origin import Origin
 from infllm_plus.methods.recurrent import Mixer, State
@@ -22,6 +23,8 @@ from infllm_plus.methods.step import Call, Step
 from infllm_plus.models.attention_hook import decode_with
 from infllm_plus.models.placement import input_device
 from infllm_plus.ops.partial import Scoring
+
+_SAMPLED_EMBEDDINGS = 1024
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,21 @@ class ModelReader:
     def read_keys(self, rows: Sequence[Tensor], layers: Collection[int]) -> dict[int, Tensor]:
         whole = self._run(rows[0][:0], rows, layers, keeps_queries=False)
         return {layer: states.keys for layer, states in whole.items()}
+
+    @torch.no_grad()
+    def similar_tokens(self, tokens: Sequence[int], count: int) -> list[dict[int, float]]:
+        """All embeddings share a large mean, so that is taken off first. A sample of them gives it well enough."""
+        if not tokens:
+            return []
+        embed, device = self.patch.decoder.get_input_embeddings(), input_device(self.patch.decoder)
+        vocabulary = torch.arange(self.patch.decoder.config.vocab_size, device=device)
+        mean = embed(vocabulary[:: -(-len(vocabulary) // _SAMPLED_EMBEDDINGS)]).float().mean(0)
+        with torch.autocast(device.type, enabled=False):
+            wanted = normalize(embed(numbers_on(device, list(tokens))) - mean, dim=1)
+            parts = vocabulary.split(EMBEDDINGS_AT_ONCE)
+            cosines = torch.cat([wanted @ normalize(embed(part) - mean, dim=1).T for part in parts], 1)
+        values, indices = cosines.topk(min(count, len(vocabulary)))
+        return [dict(zip(*own, strict=True)) for own in zip(indices.tolist(), values.tolist(), strict=True)]
 
     @torch.no_grad()
     def _run(

@@ -31,7 +31,7 @@ from infllm_plus.generation.waiting import TOKENS_AT_ONCE, Queue
 from infllm_plus.hf.cache import MemoryCache, cache_of, open_cache, require_state
 from infllm_plus.hf.forward import run_head
 from infllm_plus.hf.state import Selection
-from infllm_plus.index.boundaries import SentenceBoundaries
+from infllm_plus.index.sentences import spelling_of
 from infllm_plus.methods.step import Call, Phase
 from infllm_plus.models.placement import placement_of
 from infllm_plus.text.tokens import int_array
@@ -73,7 +73,7 @@ class Loop:
         self.prefixes = prefixes or Prefixes(MemoryCache(model))
         # This refuses what was read before the model was moved or patched anew, and will do so for the new prefixes.
         open_cache(self.prefixes.origin, self.patch, self.patch.decoder)[1].placement = placement_of(self.patch.decoder)
-        self.boundary = SentenceBoundaries(tokenizer)
+        self.spelling = spelling_of(tokenizer)
         # A card would lose its CUDA graph, recurrent states are slow to take back, and kv_dtype would round blocks.
         config, attends = self.patch.config, all(layer.attends for layer in self.patch.setup.layers)
         self.drafts = model.device.type == "cpu" and attends and not (config.kv_dtype or config.compile_decoding)
@@ -261,7 +261,7 @@ class Run:
             call = self._call(None, start, stop, stop, read_only=True, final_length=end, ends_text=not self._stops)
         elif self._request.sampling.options and self._request.sampling.needs_generate(loop.model):
             state = require_state(cache := cache_of(loop.model, reader))
-            state.boundary, state.marks, self.reader = loop.boundary, prompt.marks, None
+            state.spelling, state.marks, self.reader = loop.spelling, prompt.marks, None
             return generate_reply(loop.model, self._request, cache, self._question_tokens)
         else:
             self.is_reading, call = False, self._call(self._selections, start, end, end, final_length=end)
@@ -362,7 +362,7 @@ class Run:
                 selections.append(Selection(0, layer, position, list(ranges), list(scores)))
 
             details |= {"report": report, "question_tokens": self._question_tokens}
-        return Call(*positions, boundary=self._loop.boundary, marks=self._prompt.marks, **details)  # type: ignore
+        return Call(*positions, spelling=self._loop.spelling, marks=self._prompt.marks, **details)  # type: ignore
 
     def _add(self, sequence: Sequence, call: Call, ids: Tensor) -> None:
         self._loop.engine.add(sequence, call, ids)

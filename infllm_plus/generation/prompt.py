@@ -86,7 +86,7 @@ def chat_prompt(
         later = form.transcriber.transcribe([*messages, *reversed(turns("x", "x"))], document is not None)
         lasting = min(start, ids.kept + sequel.token_at(shared_length(transcript.text, later.text)))
     marks = _marks(sequel, messages, ids.kept, start)
-    marks = marks if document is None else _with_opening(marks, form, document)
+    marks = marks if document is None else _with_opening(marks._replace(text_end=ids.kept), form, document)
     return Prompt(form.tokenizer, ids, start, is_known, marks, lasting, form, messages, sequel, cue, answer_prefix)
 
 

@@ -131,7 +131,7 @@ def make_call(state: BatchState, job: Job, request: Request) -> Call:
         ends_text=state.announced == 0,
         wanted_from=None if request.first_wanted is None else start + job.tokens_before(request.first_wanted),
         is_embedded=job.inputs.ndim > 1,
-        boundary=state.boundary,
+        spelling=state.spelling,
         marks=state.marks,
     )
 

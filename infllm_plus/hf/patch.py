@@ -17,7 +17,7 @@ from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.hf.forward import DecoderForward, ModelForward
 from infllm_plus.hf.generation import patch_generation
 from infllm_plus.hf.text_only import bypass_media
-from infllm_plus.index.boundaries import BoundaryBetween
+from infllm_plus.index.sentences import Spelling
 from infllm_plus.models import families
 from infllm_plus.models.attention_hook import redirect_attention, take_over_history
 from infllm_plus.models.decoder import decoder_of, unwrap
@@ -52,11 +52,11 @@ def patch_model(model: Model, cfg: ConfigSource = None, **overrides: Any) -> Mod
     unpatch_model(target)
     try:
         _install(
-            target, config, *((previous.model_identity, previous.setup.boundary) if previous else (object(), None))
+            target, config, *((previous.model_identity, previous.setup.spelling) if previous else (object(), None))
         )
     except BaseException:
         if previous is not None:
-            _install(target, previous.config, previous.model_identity, previous.setup.boundary)
+            _install(target, previous.config, previous.model_identity, previous.setup.spelling)
         raise
     if previous is None and config.dtype != "bfloat16":
         _warn_of_emulated_bfloat16(target)
@@ -70,7 +70,7 @@ def unpatch_model(model: Model) -> Model:
     return model
 
 
-def _install(model: PreTrainedModel, config: Config, identity: object, boundary: BoundaryBetween | None) -> None:
+def _install(model: PreTrainedModel, config: Config, identity: object, spelling: Spelling | None) -> None:
     decoder, overrides = decoder_of(model), Overrides()
     slopes = families.alibi_slopes(decoder.config)
     try:
@@ -85,7 +85,7 @@ def _install(model: PreTrainedModel, config: Config, identity: object, boundary:
                 switch_off_rotation(decoder, overrides)
                 ropes = [None] * decoder.config.num_hidden_layers
             ranks = Ranks(model)
-            setup = replace(describe_setup(decoder.config, config, ropes, ranks), boundary=boundary)
+            setup = replace(describe_setup(decoder.config, config, ropes, ranks), spelling=spelling)
             patch = Patch(setup, families.trained_window(decoder.config), slopes, ranks, overrides, identity, model)
             patch.setup = fitted_setup(patch)
             if setup.method.rereads:

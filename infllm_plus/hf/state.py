@@ -10,8 +10,8 @@ import torch
 
 from infllm_plus.engine.sequence import Sequence
 from infllm_plus.errors import CacheError
-from infllm_plus.index.boundaries import BoundaryBetween
 from infllm_plus.index.heads import Queries
+from infllm_plus.index.sentences import Spelling
 from infllm_plus.memory.allocation import Tally
 from infllm_plus.methods.setup import Setup
 from infllm_plus.methods.step import Marks
@@ -62,7 +62,7 @@ class BatchState:
     admitted: Admitted = Admitted()
     largest_chunk: int | None = None  # Since a larger one ran out of memory.
     is_whole: bool = True
-    boundary: BoundaryBetween | None = None
+    spelling: Spelling | None = None
     marks: Marks = Marks()
     announced: int | None = None  # Tokens that a reader in several calls has yet to send after this one.
 
@@ -100,6 +100,13 @@ class BatchState:
             self.columns, self.padding = columns, padding
         if self.undo_from is not None:
             self.undo_from = columns
+
+    def spell_with(self, spelling: Spelling) -> None:
+        """Index words and not token ids from here on, and bring each sequence's word index up to date."""
+        self.spelling = spelling
+        for sequence in self.sequences:
+            if sequence.method.index is not None:
+                sequence.method.index.index_words(spelling)
 
     def keep_rows(self, numbers: list[int]) -> None:
         self.sequences, self.padding = [self.sequences[n] for n in numbers], [self.padding[n] for n in numbers]

@@ -23,7 +23,7 @@ _TEXT_TOKENS = 256
 _BLOCKS_IN_A_TEXT = 8  # The first is not asked for, since its keys draw attention whatever they hold.
 _QUESTION_TOKENS = 20
 _WARM_UP = 4  # A question's first tokens have unusual queries.
-_ASKING = slice(_WARM_UP, None, 2)  # The tokens of a question that come from its block. The others are random.
+ASKING = slice(_WARM_UP, None, 2)  # The tokens of a question that come from its block. The others are random.
 _SEED = 0
 
 
@@ -33,7 +33,7 @@ class Calibration:
     def __init__(self, retriever: Retriever, vocabulary: int) -> None:
         self._retriever = retriever
         self._block = max(1, min(_TEXT_TOKENS, retriever.trained_window) // _BLOCKS_IN_A_TEXT)
-        self._texts, self._questions = _draw_ids(vocabulary, self._block)
+        self._texts, self._questions = draw_ids(vocabulary, _TEXTS, _BLOCKS_IN_A_TEXT, self._block)
         self._results: dict[int, list[Tensor]] = {layer: [] for layer in retriever.ropes}
         self._null_queries: dict[int, list[Tensor]] = {layer: [] for layer in retriever.ropes}
 
@@ -79,23 +79,23 @@ class Calibration:
         """Note the probability that each head gives to `block`, as a word head and as a context head."""
         retriever, rope, scale = self._retriever, self._retriever.ropes[layer], states.scoring.scale
         question = states.queries.to("cpu", torch.float32)
-        words = word_queries(question[:, _ASKING], question[:, _WARM_UP:].mean(1, keepdim=True), rope, scale)
+        words = word_queries(question[:, ASKING], question[:, _WARM_UP:].mean(1, keepdim=True), rope, scale)
         contexts = context_queries(question, rope, scale, retriever.trained_window)
         # Two of the eight random tokens, other ones for each question, serve as queries that ask for nothing.
         self._null_queries[layer].append(contexts[:, [_WARM_UP + 1 + 2 * ((block + n) % 8) for n in (0, 4)]])
-        both = torch.cat([words, contexts[:, _ASKING]], 1)
+        both = torch.cat([words, contexts[:, ASKING]], 1)
         logits = lowbit.scan_heads(lowbit.scan_float32, both.view(codes.shape[1], -1, both.shape[2]), codes, ranges)
         self._results[layer].append(logits.softmax(0)[block].view(len(question), 2, -1).mean(2))
 
 
-def _draw_ids(vocabulary: int, block_size: int) -> tuple[Tensor, Tensor]:
-    """The texts, [texts, tokens], and a question for each of their blocks but the first: [questions, tokens]."""
+def draw_ids(vocabulary: int, count: int, blocks_in_a_text: int, block_size: int) -> tuple[Tensor, Tensor]:
+    """`count` texts, [texts, tokens], and a question for each of their blocks but the first: [questions, tokens]."""
     generator = torch.Generator().manual_seed(_SEED)
     draw = partial(torch.randint, vocabulary, generator=generator, device="cpu")
-    texts = draw((_TEXTS, _BLOCKS_IN_A_TEXT, block_size))
+    texts = draw((count, blocks_in_a_text, block_size))
     blocks = texts[:, 1:].flatten(0, 1)
     questions = draw((len(blocks), _QUESTION_TOKENS))
     for block, question in zip(blocks, questions, strict=True):
         order = torch.randperm(block_size, generator=generator, device="cpu").repeat(len(question))
-        question[_ASKING] = block[order[: len(question[_ASKING])]]
+        question[ASKING] = block[order[: len(question[ASKING])]]
     return texts.flatten(1), questions

@@ -103,7 +103,7 @@ class PieceKeys:
         return {"heads": torch.tensor(self._heads(), device="cpu")} | parts
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
-        if "heads" not in tensors:
+        if "heads" not in tensors or not self._retriever.ropes:  # With nothing read ahead, a search needs no keys.
             return
         if (saved := [tuple(head) for head in tensors["heads"].tolist()]) != self._heads():
             then, now = (", ".join(f"{layer}.{head}" for layer, head in own) for own in (saved, self._heads()))

@@ -10,6 +10,8 @@ from infllm_plus.ops import reference
 from infllm_plus.ops.partial import Band, Scoring
 from infllm_plus.ops.rope import Rope
 
+EMBEDDINGS_AT_ONCE = 2048
+
 
 class States(NamedTuple):
     """What one layer computed for one row, unrotated. Under tensor parallelism it has only this rank's heads."""
@@ -49,3 +51,6 @@ class Reader(Protocol):
 
     def read_keys(self, rows: Sequence[Tensor], layers: Collection[int]) -> dict[int, Tensor]:
         """Only the keys, with the rows end to end: [KV heads, tokens, head_dim]. It does not wait for the device."""
+
+    def similar_tokens(self, tokens: Sequence[int], count: int) -> list[dict[int, float]]:
+        """For each of `tokens`, the `count` whose input embeddings are most like its own, with their cosines."""

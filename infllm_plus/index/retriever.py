@@ -44,10 +44,16 @@ class Retriever:
     own_heads: range
     group: int  # Query heads that share a KV head.
     sum_over_ranks: Callable[[Tensor], Tensor]
-    heads: tuple[Head, ...] | None = None  # Calibration sets them.
+    rerank_ropes: Mapping[int, Rope]  # For each layer that may hold a reranking head. Only `reread` has any.
+    heads: tuple[Head, ...] | None = None  # Calibration sets these two.
+    rerank_heads: tuple[Head, ...] | None = None
 
     @property
     def needs_calibration(self) -> bool:
+        return self.needs_heads or (self.rerank_heads is None and bool(self.rerank_ropes))
+
+    @property
+    def needs_heads(self) -> bool:
         return self.heads is None and self.config.block_scorer is None and bool(self.ropes)
 
     @property
@@ -66,14 +72,12 @@ class Retriever:
         """The layers whose queries a selection needs."""
         return sorted(self.ropes if self.heads is None else {head.layer for head in self.heads})
 
-    @property
-    def word_layers(self) -> list[int]:
-        return sorted({head.layer for head in self.heads or () if head.is_word_head})
-
     def take_heads(self, other: "Retriever") -> None:
         """Use what calibration found for the same weights, if it had the same candidates."""
         if self.ropes.keys() == other.ropes.keys() and self.config.retrieval_heads == other.config.retrieval_heads:
             self.heads = other.heads
+        if self.rerank_ropes.keys() == other.rerank_ropes.keys():
+            self.rerank_heads = other.rerank_heads
 
     def heads_in(self, layer: int) -> dict[Head, int]:
         """This rank's retrieval heads in `layer`, each with its index in the queries [heads, tokens, head_dim]."""

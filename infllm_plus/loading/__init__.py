@@ -9,7 +9,7 @@ from infllm_plus.config import Config, load_config
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.hf.patch import patch_model
-from infllm_plus.index.boundaries import SentenceBoundaries
+from infllm_plus.index.sentences import spelling_of
 from infllm_plus.loading.checkpoint import Checkpoint, open_checkpoint, read_hf_config
 from infllm_plus.loading.legacy.alibi import NEEDS_PATCH, AlibiLlamaConfig
 from infllm_plus.loading.planning import check_before_loading, plan_memory
@@ -29,7 +29,7 @@ def load_model(cfg: Any = None, **overrides: Any) -> tuple[PreTrainedModel, PreT
         check_before_loading(checkpoint.hf_config, config)
     model, tokenizer = _load(checkpoint, config)
     patch = require_patch(patch_model(model, config))
-    patch.setup = replace(patch.setup, boundary=SentenceBoundaries(tokenizer))
+    patch.setup = replace(patch.setup, spelling=spelling_of(tokenizer))
     return model, tokenizer
 
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from infllm_plus.config import Config, Sizes
-from infllm_plus.index.boundaries import BoundaryBetween
 from infllm_plus.index.retriever import Retriever
+from infllm_plus.index.sentences import Spelling
 from infllm_plus.memory.allocator import Allocator
 from infllm_plus.memory.transfers import Host
 from infllm_plus.ops.backends import Backend
@@ -52,7 +52,7 @@ class Context:
     retriever: Retriever
     longest_step: int  # The most queries that attend together. Full attention takes a whole chunk as one step.
     initial_queries: int  # How many of the first tokens keep their queries, for a prompt whose question comes first.
-    boundary: BoundaryBetween | None = None  # If the model was loaded with its tokenizer.
+    spelling: Spelling | None = None  # If the model was loaded with its tokenizer.
     other_traits: Mapping[int, Traits] = field(default_factory=dict)  # By head_dim, for layers whose heads differ.
 
     @property

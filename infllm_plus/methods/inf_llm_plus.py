@@ -21,8 +21,7 @@ from infllm_plus.methods.method import Method
 from infllm_plus.methods.selector import Selector
 from infllm_plus.methods.span import SpanLayer
 from infllm_plus.methods.step import Call, Chunk, Phase, Step
-from infllm_plus.search.pack import pack
-from infllm_plus.search.scoring import score_blocks
+from infllm_plus.search.search import search_stored
 
 
 class InfLLMPlus(Method):
@@ -32,7 +31,7 @@ class InfLLMPlus(Method):
 
     def __init__(self, setup: Context) -> None:
         super().__init__(setup)
-        self.index = Index(setup.retriever, setup.allocator, setup.backend)
+        self.index: Index = Index(setup.retriever, setup.allocator, setup.backend)
         self.selector = Selector(setup.retriever, setup.allocator)
         # During a probe pass: the layers as they were before it, and its queries so far.
         self._snapshots: tuple[Any, ...] = ()
@@ -52,6 +51,8 @@ class InfLLMPlus(Method):
 
     def begin(self, call: Call, inputs: Tensor) -> Phase | None:
         self.index.extend(inputs)
+        if not call.is_decoding:
+            self.index.index_words(call.spelling or self.setup.spelling)
         if call.start < (probe := self._probe_start(call)):
             self.selector.slide(call.start)
             if probe == call.prompt_end and not call.read_only:
@@ -129,13 +130,14 @@ class InfLLMPlus(Method):
         self._snapshots = self._probed = ()
         if call.report_queries:
             call.report_queries(queries)
-        if wanted := call.search_only:
-            scores = score_blocks(self.setup.retriever, queries, self.searchable, wanted.within.stop).blocks
-            wanted.found.extend(pack(self.index, scores, wanted.within, wanted.tokens, call.boundary))
+        wanted, start = call.search_only, self._probe_start(call)
+        within = wanted.within if wanted else range(start)
+        question = call.question(range(start, call.prompt_end), within, self.setup.config, self.setup.sizes)
+        if wanted:
+            wanted.found.extend(search_stored(self.index, queries, self.searchable, question, wanted.tokens))
             return None, call.stop
-        question, is_known = range(self._probe_start(call), call.prompt_end), call.question_tokens is not None
-        self.selector.select(queries, self.searchable, question, is_known, call.report)
-        return Phase.PREFILL, question.start
+        self.selector.select(self.index, queries, self.searchable, question, call.report)
+        return Phase.PREFILL, start
 
     def _question_start(self, call: Call) -> int:
         length = 0 if call.read_only else call.question_tokens or self.setup.sizes.exc_block_size

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from infllm_plus.config import Sizes
 from infllm_plus.index.heads import Queries
+from infllm_plus.index.index import Index
 from infllm_plus.index.reader import Reader
 from infllm_plus.index.retriever import Searchable
 from infllm_plus.memory.allocation import Held
@@ -18,7 +19,7 @@ from infllm_plus.methods.context import Context, LayerSetup
 from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.layer import HeadShape, Layer, Stored
 from infllm_plus.methods.recurrent import MixerLayer, RecurrentLayer
-from infllm_plus.methods.step import Call, Chunk, Phase, Step
+from infllm_plus.methods.step import Call, Chunk, Marks, Phase, Step
 
 _TOKENS_BETWEEN_CHECKS = 64
 AnyMethod = TypeVar("AnyMethod", bound="Method")
@@ -29,6 +30,7 @@ class Method:
 
     # For a layer that the model lets attend to the whole text.
     make_layer: Callable[[Context, LayerSetup], Layer]
+    index: Index | None = None  # Of a type that searches.
     is_bounded: ClassVar[bool] = True  # A step attends to no more than the span.
     has_one_span: ClassVar[bool] = False  # Each layer attends to one buffer, which the decoding kernel can address.
     stores_blocks: ClassVar[bool] = False
@@ -56,7 +58,7 @@ class Method:
         return sizes.n_local
 
     @staticmethod
-    def window_start(sizes: Sizes, question: range) -> int:
+    def window_start(sizes: Sizes, question: range, marks: Marks) -> int:
         """Where the window of a question begins, or 0 if all before it is in view."""
         return sizes.window_at(question.start) if sizes.evicted_blocks(question.start) > sizes.topk else 0
 

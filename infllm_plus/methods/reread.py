@@ -1,9 +1,10 @@
 """`reread`: keep only an index of the text, search it, and let the whole model read what was found as a short prompt.
 
-A text past the span is only *indexed*: it keeps its ids, [tokens], and 4-bit keys for a few retrieval heads,
-[blocks, KV heads, block size, head_dim / 2]. A question is searched for in that index. The initial tokens, the passages
-and the window then make a `View`, which ordinary dense layers read and decode from. Their keys and values,
-[KV heads, at most the span, head_dim], can be dropped at any time and made again from the ids.
+A text past the span is only *indexed*: it keeps its ids, [tokens], and their words. The model reads none of it ahead,
+unless `read_layers` asks for a few retrieval heads' keys too, [blocks, KV heads, block size, head_dim / 2]. A question
+is searched for in that index (search/search.py). The initial tokens, the passages and the window then make a `View`,
+which ordinary dense layers read and decode from. Their keys and values, [KV heads, at most the span, head_dim], can
+be dropped at any time and made again from the ids.
 
 REFORM (Song et al., 2025) has the same outline.
 """
@@ -21,16 +22,15 @@ from infllm_plus.index.heads import Queries
 from infllm_plus.index.index import Index
 from infllm_plus.index.reader import Reader
 from infllm_plus.memory.allocation import Held
-from infllm_plus.memory.allocator import Slab
 from infllm_plus.methods.context import Context, LayerSetup
 from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.layer import HeadShape, Stored
 from infllm_plus.methods.method import Method
-from infllm_plus.methods.step import Call, Chunk, Phase, SearchOnly, Step
-from infllm_plus.methods.view import Frame, View, frame_at
-from infllm_plus.search.question import LONGEST_UNMARKED_QUESTION, Question
-from infllm_plus.search.scoring import Centres, Scores
-from infllm_plus.search.search import Found, search, search_again
+from infllm_plus.methods.step import Call, Chunk, Marks, Phase, SearchOnly, Step
+from infllm_plus.methods.view import Frame, View, frame_at, window_of
+from infllm_plus.search.pack import Segment, merge_segments
+from infllm_plus.search.question import LONGEST_UNMARKED_QUESTION
+from infllm_plus.search.search import search, search_again
 
 
 class _State(NamedTuple):
@@ -39,8 +39,7 @@ class _State(NamedTuple):
     start: int
     view: View | None = None
     question: range = range(0)  # The tokens of the question that is being answered.
-    scores: Slab | None = None  # That question's score for each block before its window, if it was searched for.
-    centres: Centres = {}
+    found: Sequence[Segment] = ()  # What the search for that question found, best first.
 
 
 class Reread(Method):
@@ -49,7 +48,7 @@ class Reread(Method):
 
     def __init__(self, setup: Context) -> None:
         super().__init__(setup)
-        self.index = Index(setup.retriever, setup.allocator, setup.backend)
+        self.index: Index = Index(setup.retriever, setup.allocator, setup.backend)
         self._states = [_State(0)]  # All are kept, so that a crop can go back to any.
         self._view, self._held = View(), 0  # The layers hold the first `_held` tokens of `_view`.
 
@@ -58,8 +57,8 @@ class Reread(Method):
         return sizes.span
 
     @staticmethod
-    def window_start(sizes: Sizes, question: range) -> int:
-        return 0 if question.stop <= sizes.span else sizes.window_at(question.stop)
+    def window_start(sizes: Sizes, question: range, marks: Marks) -> int:
+        return 0 if question.stop <= sizes.span else window_of(sizes, question.stop, marks)
 
     @staticmethod
     def indexed_blocks(sizes: Sizes, tokens: int) -> int:
@@ -92,6 +91,8 @@ class Reread(Method):
 
     def begin(self, call: Call, inputs: Tensor) -> Phase | None:
         self.index.extend(inputs)
+        if not call.is_decoding:
+            self.index.index_words(call.spelling or self.setup.spelling)
         if call.start < call.prompt_end:
             self._states.append(_State(call.start + 1))  # A new prompt ends the earlier answer.
             if self._is_indexed(call) or call.search_only:
@@ -144,41 +145,41 @@ class Reread(Method):
 
     def _select(self, call: Call, reader: Reader) -> None:
         """Search for the prompt's question, and make the view in which it is answered."""
-        setup, tokens = self.setup, self._question_of(call)
-        state, frame, found = _State(tokens.stop, None, tokens), frame_at(setup, tokens.stop, tokens, call.marks), None
-        if setup.retriever.ropes and frame.hidden:
-            is_marked = call.question_tokens is not None
-            may_come_first = setup.config.question_first and not is_marked
-            question = Question(self._ids_of(tokens), frame.hidden, is_marked, may_come_first)
-            found = search(self.index, reader, question, frame.room, call.boundary or setup.boundary)
-            state = state._replace(scores=setup.allocator.keep(found.scores.blocks), centres=found.scores.centres)
-        self._adopt(call, state, frame, found, tokens.start)
+        tokens = self._question_of(call)
+        frame = frame_at(self.setup, tokens.stop, tokens, call.marks)
+        found = self._search(call, reader, tokens, frame.hidden, frame.room)
+        self._adopt(call, _State(tokens.stop, None, tokens, found), frame, found, tokens.start)
 
     def _renew(self, call: Call, position: int, reader: Reader) -> None:
-        """Search again with the answer so far, and make a new view unless the present one still serves."""
-        setup, state = self.setup, self._states[-1]._replace(start=position)
-        frame, found = frame_at(setup, position, state.question, call.marks), None
-        if setup.retriever.ropes and frame.hidden:
-            latest = Question(self._ids_of(range(position - self._unmarked_length(), position)), frame.hidden)
-            asked = None if state.scores is None else Scores(state.scores.tensor, state.centres)
-            answered = min(setup.config.renew_queries, len(latest.ids), position - state.question.stop)
-            boundary = call.boundary or setup.boundary
-            found = search_again(self.index, reader, latest, asked, answered, frame.room, boundary)
-        scores = None if found is None else found.scores.blocks
-        if state.view is None or not state.view.still_serves(position, scores, setup.sizes):
-            self._adopt(call, state, frame, found, position)
+        """Search with the answer's latest tokens, and make a new view unless the present one still serves."""
+        setup, state, more = self.setup, self._states[-1]._replace(start=position), None
+        frame = frame_at(setup, position, state.question, call.marks)
+        if state.view is None:  # The question fitted the span, so it has not been searched for yet.
+            tokens = state.question or range(position - self._unmarked_length(), position)
+            state = state._replace(found=self._search(call, reader, tokens, frame.hidden, frame.room))
+        elif setup.sizes.topk and frame.hidden:
+            latest = range(max(state.question.stop, position - setup.config.renew_queries), position)
+            in_view = (*state.view.lead, range(state.view.window, position))
+            more = search_again(self.index, latest, frame.hidden, in_view, frame.room)
+        if more or state.view is None or position >= state.view.full_at(setup.sizes):
+            self._adopt(call, state, frame, merge_segments(state.found, more or [], frame.room), position)
 
-    def _adopt(self, call: Call, state: _State, frame: Frame, found: Found | None, reported_at: int) -> None:
-        segments = sorted(found.segments) if found else []
+    def _adopt(self, call: Call, state: _State, frame: Frame, segments: list[Segment], reported_at: int) -> None:
         self._states.append(state._replace(view=frame.filled(segments, self.setup.config.best_last)))
-        if call.report and found:
-            call.report(reported_at, None, [own[:2] for own in segments], [own.score for own in segments])
+        if call.report and self.setup.sizes.topk and frame.hidden:
+            ordered = sorted(segments)
+            call.report(reported_at, None, [own[:2] for own in ordered], [own.score for own in ordered])
 
     def _search_only(self, call: Call, wanted: SearchOnly, reader: Reader) -> None:
         """For `Document.search`, which covers the whole text, the window too."""
-        self.index.keys.read_rest(reader, self.index.ids, wanted.within.stop)
-        question = Question(self._ids_of(self._question_of(call)), wanted.within)
-        wanted.found.extend(search(self.index, reader, question, wanted.tokens, call.boundary).segments)
+        if self.setup.retriever.ropes:
+            self.index.keys.read_rest(reader, self.index.ids, wanted.within.stop)
+        wanted.found.extend(self._search(call, reader, self._question_of(call), wanted.within, wanted.tokens))
+
+    def _search(self, call: Call, reader: Reader, question: range, within: range, tokens: int) -> list[Segment]:
+        config, sizes = self.setup.config, self.setup.sizes
+        can_search = sizes.topk and within
+        return search(self.index, reader, call.question(question, within, config, sizes), tokens) if can_search else []
 
     def _resume(self, call: Call, position: int) -> Phase | None:
         """Go on with the token at `position`, under the view that is now in force."""
@@ -202,7 +203,9 @@ class Reread(Method):
         """The first of the call's tokens that goes through the whole model."""
         if not self._is_indexed(call):
             return call.start
-        return call.stop if call.read_only else max(call.start, self.setup.sizes.window_at(call.prompt_end))
+        return (
+            call.stop if call.read_only else max(call.start, window_of(self.setup.sizes, call.prompt_end, call.marks))
+        )
 
     def _blocks_wanted(self, call: Call, position: int) -> int:
         """The blocks to index before a search at `position`, or before a call that only reads may end."""
@@ -212,7 +215,7 @@ class Reread(Method):
         if call.search_only:  # Reading the last block here might mean reading its whole piece again.
             return sizes.whole_blocks(call.search_only.within.stop) - 1
         if not call.read_only:
-            return sizes.evicted_blocks(position)
+            return sizes.whole_blocks(window_of(sizes, position, call.marks))
         # A piece that is not whole yet would be read twice, so it waits for a search or for the text's end.
         blocks = sizes.whole_blocks(call.stop)
         return blocks if call.ends_text else blocks - blocks % self.index.keys.piece.blocks
@@ -238,9 +241,6 @@ class Reread(Method):
     def _question_of(self, call: Call) -> range:
         length = call.question_tokens or self._unmarked_length()
         return range(max(call.start, call.prompt_end - length), call.prompt_end)
-
-    def _ids_of(self, tokens: range) -> Tensor:
-        return self.index.ids.read(tokens.start, tokens.stop)
 
     # Between calls.
 
@@ -271,9 +271,13 @@ class Reread(Method):
         return self.index.export()
 
     def load(self, tensors: Mapping[str, Tensor], length: int, devices: Sequence[torch.device]) -> None:
+        if self.setup.retriever.ropes and "heads" not in tensors and length > self.setup.sizes.span:
+            raise CacheError(
+                "This text was saved with nothing read ahead, and these settings search the retrieval heads' keys. "
+                "Leave out read_layers, retrieval_heads and retrieval_layers, or read the document again."
+            )
         self.index.load(tensors, length)
 
     def held(self) -> Iterator[Held]:
         yield from super().held()
         yield from self.index.held()
-        yield from (state.scores.held(is_index=False) for state in self._states if state.scores is not None)

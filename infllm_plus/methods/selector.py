@@ -8,6 +8,7 @@ from torch import Tensor
 
 from infllm_plus.errors import CacheError
 from infllm_plus.index.heads import Queries
+from infllm_plus.index.index import Index
 from infllm_plus.index.retriever import Retriever, Searchable
 from infllm_plus.memory.allocation import Held
 from infllm_plus.memory.allocator import Allocator
@@ -15,8 +16,12 @@ from infllm_plus.methods.history import History, SelectionState
 from infllm_plus.methods.initial_queries import InitialQueries
 from infllm_plus.methods.step import Report
 from infllm_plus.search.blocks import Choice, TopBlock, choose_blocks, find_top_block, put_best_last
+from infllm_plus.search.heads import starting_at
+from infllm_plus.search.question import Question
+from infllm_plus.search.question_start import question_weights
 from infllm_plus.search.scorer import ask_scorer
 from infllm_plus.search.scoring import Centres, Scores, add_answer_scores, score_blocks
+from infllm_plus.search.search import with_words
 
 Layers = Mapping[int, Searchable]
 _FIRST_EARLY_RENEWAL = 2  # Tokens of the answer. One alone says too little.
@@ -49,24 +54,32 @@ class Selector:
         self.history.begin(SelectionState(start, None, renew_at, prompt_end or 0))
 
     def select(
-        self, queries: Mapping[int, Queries], layers: Layers, question: range, is_known: bool, report: Report | None
+        self, index: Index, queries: Mapping[int, Queries], layers: Layers, question: Question, report: Report | None
     ) -> None:
-        """Select by the `queries` of the tokens `question`. Unless its start `is_known`, the first may be text."""
-        start, evicted = question.start, self._sizes.evicted_blocks(question.start)
-        scores, centres = self._score(queries, layers, start, evicted, is_known)
-        may_come_first = self._config.question_first and not is_known
+        """Select by the `queries` of the question's tokens, and by its words."""
+        (start, stop), retriever = (question.tokens.start, question.tokens.stop), self._retriever
+        evicted, is_known, may_come_first = (
+            self._sizes.evicted_blocks(start),
+            question.is_marked,
+            bool(question.opening),
+        )
+        is_ours = self._config.block_scorer is None
+        weights = question_weights(retriever, queries, retriever.ropes) if is_ours and not is_known else None
+        scores, centres = self._score(queries, layers, start, evicted, weights)
         if may_come_first:
             first = {layer: own._replace(states=self.initial_queries.of_layer(layer)) for layer, own in queries.items()}
             scores = torch.maximum(scores, self._score(first, layers, start, evicted).blocks)
+        if is_ours:
+            scores = with_words(index, question if weights is None else starting_at(question, weights), scores)
         choice, top = self._choose(scores[:evicted]), None
         # Initial queries are mostly not the question's, so with them the top score is too unsure to reposition by.
-        if self._config.best_last and self._config.block_scorer is None and not may_come_first:
+        if self._config.best_last and is_ours and not may_come_first:
             # An instruction that is given both before and after the text would find its own first copy.
             rivals = [block for block in choice.blocks if is_known or block >= self._sizes.initial_blocks]
             top = find_top_block(scores, rivals, evicted, start)
-        choice, renew_at = self._adopt(start, choice, top, report), self._renewal_after(question.stop, question.stop)
-        kept = self._allocator.keep(scores[: None if self._config.block_scorer is None else evicted])
-        self.history.begin(SelectionState(start, choice, renew_at, question.stop, kept, centres, top))
+        choice, renew_at = self._adopt(start, choice, top, report), self._renewal_after(stop, stop)
+        kept = self._allocator.keep(scores[: None if is_ours else evicted])
+        self.history.begin(SelectionState(start, choice, renew_at, stop, kept, centres, top))
 
     def renew(self, layers: Layers, position: int, report: Report | None) -> None:
         """Select again, by the question and the answer's latest tokens."""
@@ -114,12 +127,12 @@ class Selector:
         layers: Layers,
         before: int,
         evicted: int,
-        start_is_known: bool = True,
+        weights: Tensor | None = None,
         centres: Centres | None = None,
     ) -> Scores:
         if self._config.block_scorer is not None:
             return Scores(ask_scorer(self._retriever, queries, layers, evicted), {})
-        return score_blocks(self._retriever, queries, layers, before, start_is_known, centres)
+        return score_blocks(self._retriever, queries, layers, before, weights, centres)
 
     def _choose(self, scores: Tensor) -> Choice:
         # The built-in scores already spread to a block's neighbours.

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from infllm_plus.index.boundaries import BoundaryBetween
+from infllm_plus.config import Config, Sizes
 from infllm_plus.index.heads import Queries
+from infllm_plus.index.sentences import Spelling
 from infllm_plus.memory.allocation import Tally
 from infllm_plus.memory.transfers import numbers_on
 from infllm_plus.ops.rope import Rope, Table
 from infllm_plus.ops.steps import Stair, Stairs
 from infllm_plus.search.blocks import Choice
 from infllm_plus.search.pack import Segment
+from infllm_plus.search.question import Question
 
 # Gets a selection's position and layer, its ranges of tokens, and their scores.
 Report = Callable[[int, int | None, Sequence[tuple[int, int]], Sequence[float]], None]
@@ -42,6 +44,7 @@ class Marks(NamedTuple):
     previous_answer: range = range(0)  # The model's answer to that message, without its reasoning.
     opening_end: int = 0
     opening: tuple[int, ...] | None = None
+    text_end: int = 0  # Where the document ends and the conversation about it begins, if there is a document.
 
 
 class SearchOnly(NamedTuple):
@@ -74,9 +77,17 @@ class Call:
     ends_text: bool = False  # It is known that questions come next, and no more text.
     wanted_from: int | None = None  # The caller needs the hidden states from this position on.
     is_embedded: bool = False  # Its inputs are embeddings, not ids.
-    boundary: BoundaryBetween | None = None  # If the caller has a tokenizer.
+    spelling: Spelling | None = None  # If the caller has a tokenizer.
     search_only: SearchOnly | None = None
     marks: Marks = Marks()  # If the caller built the prompt from messages. A reply's decoding calls have them too.
+
+    def question(self, tokens: range, within: range, config: Config, sizes: Sizes) -> Question:
+        """The prompt's last `tokens`, as a search of those `within` takes them."""
+        marks, is_marked = self.marks, self.question_tokens is not None
+        opening = range(sizes.n_init if config.question_first and not is_marked else 0)
+        return Question(
+            tokens, within, is_marked, marks.question, marks.previous_message, marks.previous_answer, opening
+        )
 
 
 @dataclass

@@ -13,8 +13,7 @@ from infllm_plus.methods.context import Context
 from infllm_plus.methods.step import Marks
 from infllm_plus.search.pack import Segment, join_segments
 
-# A renewal pays for a new reading only if one of the best blocks, this share of topk, is out of view.
-_SHARE_THAT_MATTERS = 0.25
+_END_OF_A_DOCUMENT = 64  # Its last tokens that stay in view.
 
 
 class View(NamedTuple):
@@ -41,14 +40,6 @@ class View(NamedTuple):
         parts = (ids.read(part.start, part.stop) for part in (*self.lead, range(self.window, position)))
         return torch.cat([torch.tensor(self.opening, dtype=torch.long, device="cpu"), *parts])
 
-    def still_serves(self, position: int, scores: Tensor | None, sizes: Sizes) -> bool:
-        """Whether there is room for another token, and part of each of the best blocks by `scores` is in view."""
-        if position >= self.full_at(sizes):
-            return False
-        best = [] if scores is None else scores.topk(max(1, int(_SHARE_THAT_MATTERS * sizes.topk))).indices.tolist()
-        seen = (*self.lead, range(self.window, position))
-        return all(any(part.start < stop and start < part.stop for part in seen) for start, stop in sizes.ranges(best))
-
 
 class Frame(NamedTuple):
     """A view that still lacks its passages. A search may fill it with `room` of the tokens `hidden`."""
@@ -63,6 +54,14 @@ class Frame(NamedTuple):
         return self.empty._replace(lead=(*self.empty.lead, *passages, *filter(None, [self.question])))
 
 
+def window_of(sizes: Sizes, position: int, marks: Marks) -> int:
+    """Where the window of a sequence of `position` tokens starts.
+
+    `n_local` is room for a conversation. Every question would pay for reading a document's end that filled it.
+    """
+    return max(sizes.window_at(position), sizes.block_start(sizes.whole_blocks(marks.text_end - _END_OF_A_DOCUMENT)))
+
+
 def frame_at(setup: Context, position: int, question: range, marks: Marks) -> Frame:
     """For a sequence of `position` tokens, which is past the span.
 
@@ -70,7 +69,7 @@ def frame_at(setup: Context, position: int, question: range, marks: Marks) -> Fr
     the passages' room. The rest of it is searched like any text.
     """
     sizes = setup.sizes
-    window, room = sizes.window_at(position), sizes.topk * sizes.block_size
+    window, room = window_of(sizes, position, marks), sizes.topk * sizes.block_size
     spare = max(0, setup.retriever.trained_window - sizes.span)
     longest, end = sizes.n_init + spare + room // 2, max(sizes.n_init, marks.opening_end)
     opening, first = marks.opening or (), range(min(end, longest, window))
@@ -86,7 +85,7 @@ def frame_at(setup: Context, position: int, question: range, marks: Marks) -> Fr
     stop = min(question.stop, window)
     pushed_out = range(max(question.start, first.stop, stop - room // 2), stop)
     empty = View((first,), window, opening, min(excess, spare))
-    return Frame(empty, pushed_out, range(first.stop, sizes.window_at(position)), room - len(pushed_out))
+    return Frame(empty, pushed_out, range(first.stop, window_of(sizes, position, marks)), room - len(pushed_out))
 
 
 def _without(segments: Sequence[Segment], taken: range) -> list[Segment]:

@@ -42,7 +42,10 @@ def describe_setup(
     if method.is_bounded:
         _warn_of_long_span(config, method.positions_used(sizes), trained)
     layers = _layers(hf_config, ropes)
-    searched = _searched_layers(hf_config, config, retrieving) if method.selects_by_heads and sizes.topk else ()
+    selects, is_named = method.selects_by_heads and sizes.topk, config.retrieval_heads or config.retrieval_layers
+    reads_ahead = not method.rereads or config.read_layers or is_named
+    searched = _searched_layers(hf_config, config, retrieving) if selects and reads_ahead else ()
+    reranking = _first_two_thirds(retrieving)[len(retrieving) // 3 :] if selects and method.rereads else ()
     heads, sum_over_ranks = hf_config.num_attention_heads, ranks.sum if ranks else torch.clone
     retriever = Retriever(
         config,
@@ -52,6 +55,7 @@ def describe_setup(
         ranks.own_heads(heads) if ranks else range(heads),
         heads // kv_heads(hf_config),
         sum_over_ranks,
+        {number: layers[number].rope_for(1) for number in reranking},
     )
     allocator = Allocator(Host(config.pin_memory, config.async_global_stream), open_spill_dir(config.spill_dir))
     alike: dict[int, list[LayerSetup]] = {}
@@ -117,7 +121,11 @@ def _searched_layers(hf_config: Any, config: Config, retrieving: list[int]) -> l
         return named
     if config.block_scorer is not None:
         return retrieving[len(retrieving) // 2 :]
-    # Deeper heads mostly copy the answer that earlier ones have found.
+    return _first_two_thirds(retrieving)
+
+
+def _first_two_thirds(retrieving: list[int]) -> list[int]:
+    """Deeper heads mostly copy the answer that earlier ones have found."""
     return retrieving[: -(-2 * len(retrieving) // 3)]
 
 

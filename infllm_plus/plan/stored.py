@@ -71,11 +71,15 @@ def _retrieval(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
 def selection_bytes(shape: Shape, setup: Setup, work: Workload) -> int:
     """What a job's selections keep on the host: a prompt's scores, and the queries of the next renewals."""
     sizes, config = setup.sizes, setup.config
-    if not work.selects or not setup.retriever.ropes or sizes.evicted_blocks(work.tokens) <= sizes.topk:
+    if (
+        not work.selects
+        or not setup.retriever.ropes
+        or setup.method.rereads
+        or sizes.evicted_blocks(work.tokens) <= sizes.topk
+    ):
         return 0
     decoded = -(-work.decoded // config.renew_every) * config.renew_queries if config.renew_every else 0
     queries = min(work.decoded, decoded + 2 * config.renew_queries * config.renew_early) * query_bytes(shape, setup)
-    queries *= setup.method.stores_blocks  # Otherwise they are computed again from the ids.
     scored = work.tokens - sizes.n_init - min(work.new_tokens, work.question or sizes.exc_block_size)
     return len(work.reads) * (-(-scored // sizes.block_size) * _SCORE_BYTES + queries)
 
@@ -83,6 +87,6 @@ def selection_bytes(shape: Shape, setup: Setup, work: Workload) -> int:
 def query_bytes(shape: Shape, setup: Setup) -> int:
     """One token's retrieval queries."""
     retriever = setup.retriever
-    layers = min(MOST_HEADS, len(retriever.ropes)) if retriever.needs_calibration else len(retriever.layers)
+    layers = min(MOST_HEADS, len(retriever.ropes)) if retriever.needs_heads else len(retriever.layers)
     layers = len(retriever.ropes) if setup.config.retrieval_heads else layers
     return layers * shape.heads * shape.head_dim * shape.dtype.itemsize

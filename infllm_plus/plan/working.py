@@ -5,6 +5,8 @@ from collections import Counter
 from infllm_plus.index.heads import MOST_HEADS, NULL_QUERIES
 from infllm_plus.index.keys import BLOCKS_IN_A_SLAB, blocks_in_a_tile
 from infllm_plus.index.pieces import piece_sizes
+from infllm_plus.index.reader import EMBEDDINGS_AT_ONCE
+from infllm_plus.index.rerank_heads import RERANK_HEADS
 from infllm_plus.memory.slabs import slab_entries
 from infllm_plus.memory.tiers import window_tokens
 from infllm_plus.methods.setup import Setup
@@ -14,6 +16,7 @@ from infllm_plus.ops.reference import tile_width
 from infllm_plus.plan.card import expert_copy_bytes, may_have_kernels, split_bytes, upload_bytes
 from infllm_plus.plan.shape import Shape, Workload
 from infllm_plus.plan.stored import query_bytes, question_bytes
+from infllm_plus.search.rerank import rerank_sizes
 from infllm_plus.search.scoring import queries_at_once
 
 _FLOAT32 = 4
@@ -26,9 +29,11 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
     size, sizes = shape.dtype.itemsize, setup.sizes
     step = min(work.new_tokens, sizes.exc_block_size if setup.method.is_bounded else chunk)
     tokens, seen = max(step, min(chunk, work.new_tokens)), work.tokens
+    shortlist, asked = _reranked_tokens(setup, work)
     if setup.method.rereads:  # A chunk is one step, and however few tokens are new, pieces and the view are read.
-        piece, seen = piece_sizes(sizes).tokens if seen > sizes.span else 0, min(seen, sizes.span)
-        tokens = step = max(min(chunk, max(work.new_tokens, seen)), piece)
+        is_long, seen = seen > sizes.span, min(seen, sizes.span)
+        piece = piece_sizes(sizes).tokens if is_long and setup.retriever.ropes else 0
+        tokens = step = max(min(chunk, max(work.new_tokens, seen)), piece, shortlist + asked)
     queries, states = shape.heads * shape.head_dim * size, shape.of_heads.key_bytes
 
     residual = tokens * 3 * shape.hidden * size  # The embeddings, a layer's input, and its normed copy.
@@ -45,9 +50,23 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
     attention += _step_bytes(shape, setup, seen, step, tokens)
     mixer = tokens * max((layer.state.working for layer in setup.layers if layer.state), default=0) * _FLOAT32
     kept, scoring = scoring_bytes(shape, setup, work)
+    if shortlist:
+        # Each reranking layer's queries and keys outlive the pass. Then one layer's attention at a time is formed.
+        kept += min(RERANK_HEADS, len(setup.retriever.rerank_ropes)) * (shortlist + asked) * (queries + 2 * states)
+        probabilities = 3 * shape.heads * asked * (shortlist + asked)
+        embeddings = 3 * min(EMBEDDINGS_AT_ONCE, shape.vocabulary) * shape.hidden + 2 * asked * shape.vocabulary
+        scoring = max(scoring, max(probabilities, embeddings) * _FLOAT32)
     question = work.rows * question_bytes(shape, setup, work.tokens, work.question)
     ids = work.rows * work.tokens if work.generates else work.new_tokens
     return max(residual + max(norm, mlp, projections, attention, mixer), scoring) + kept + ids * _ID_BYTES + question
+
+
+def _reranked_tokens(setup: Setup, work: Workload) -> tuple[int, int]:
+    """The tokens of the shortlist and of the question in a search's pass, if the job has one."""
+    if not setup.retriever.rerank_ropes or work.tokens <= setup.sizes.span:
+        return 0, 0
+    shortlist, longest = rerank_sizes(setup.retriever.trained_window)
+    return min(shortlist, work.tokens), min(longest, work.question or setup.sizes.exc_block_size)
 
 
 def logit_bytes(shape: Shape, work: Workload) -> int:

@@ -64,8 +64,8 @@ def _entry(records: list[tuple[str, Row]]) -> Entry:
     if "paragraphs" in record:
         return (_musique if "question" in record else _squad_article)(place, record)
     raise InputError(
-        f"{place} has the fields {', '.join(record) or '(none)'}, which fit none of SQuAD, HotpotQA, MuSiQue and QMSum. "
-        "docs/benchmarks.md lists the fields of each."
+        f"{place} has the fields {', '.join(record) or '(none)'}, which fit none of SQuAD, HotpotQA, MuSiQue and "
+        "QMSum. docs/benchmarks.md lists the fields of each."
     )
 
 

@@ -1,64 +1,60 @@
-"""From the blocks' scores to whole sentences, best first, within a budget of tokens."""
+"""The last step of a search: from the sentences' scores to the best of them within a budget of tokens."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from infllm_plus.config import Sizes
-from infllm_plus.index.boundaries import Boundary, BoundaryBetween
-from infllm_plus.index.index import Index
-from infllm_plus.memory.token_ids import TokenIds
+from infllm_plus.index.words import Words
 
-_REACH = 2  # Blocks within which a sentence's edge is looked for.
-# A paragraph is about one thing, so a sentence takes this share of its score from it. A long one says too little.
-_PARAGRAPH_SHARE = 0.5
-_LONGEST_PARAGRAPH = 320
+_TRIED_FOR_THE_REST = 8  # Once a sentence is too long for what is left of the budget, this many more are tried.
 
 
 class Segment(NamedTuple):
-    """The tokens from `start` to `stop`: a sentence, or a block where sentences are not known."""
+    """The tokens from `start` to `stop`: a sentence, or the part of one that was searched."""
 
     start: int
     stop: int
     score: float
 
 
-class _Blocks(NamedTuple):
-    """The blocks that cover the tokens `within`. The initial tokens lie in no block, and count as part of the first."""
-
-    scores: Tensor
-    sizes: Sizes
-    within: range
-
-    def segment(self, block: int) -> Segment:
-        start = max(self.within.start, self.sizes.block_start(block) if block else 0)
-        return Segment(start, min(self.within.stop, self.sizes.block_start(block + 1)), float(self.scores[block]))
-
-    def best(self, count: int) -> list[Segment]:
-        first = self.sizes.whole_blocks(self.within.start)
-        ranked = torch.sort(self.scores[first:], descending=True, stable=True).indices[:count]
-        return [self.segment(first + block) for block in ranked.tolist()]
-
-    def mean_score(self, start: int, stop: int) -> float:
-        """Over the tokens from `start` to `stop`, each of which has its block's score."""
-        touched = map(self.segment, range(self.sizes.whole_blocks(start), max(1, self.sizes.begun_blocks(stop))))
-        return sum(own.score * (min(stop, own.stop) - max(start, own.start)) for own in touched) / (stop - start)
+def best_sentences(words: Words, scores: np.ndarray, tokens: int) -> np.ndarray:
+    """The numbers of those that fit `tokens`, best first and the earlier on a tie. A score of 0 is never taken."""
+    found = np.flatnonzero((scores > 0) & (words.lengths > 0))
+    ranked = found[np.argsort(-scores[found], kind="stable")]
+    taken = fitting(words.lengths[ranked[: tokens + _TRIED_FOR_THE_REST]].tolist(), tokens)
+    return ranked[taken] if taken else ranked[:1]
 
 
-def pack(index: Index, scores: Tensor, within: range, tokens: int, boundary: BoundaryBetween | None) -> list[Segment]:
-    """The best segments among the tokens `within`, for as long as they fit `tokens`. `scores` are [blocks].
+def fitting(lengths: Sequence[int], tokens: int) -> list[int]:
+    """Which of the ranked `lengths` to take: the first for as long as they fit, and of the next few any that do."""
+    taken, count = list[int](), bisect_right(list(accumulate(lengths)), tokens)
+    for number, length in enumerate(lengths[: count + _TRIED_FOR_THE_REST] if count else ()):
+        if length <= tokens:
+            taken.append(number)
+            tokens -= length
+    return taken
 
-    If the best sentence alone is too long, they are blocks. If the best block is too, it is cut short.
+
+def pack(words: Words, scores: np.ndarray, tokens: int) -> list[Segment]:
+    """Best first. If the best sentence alone is too long, it is cut short."""
+    best = best_sentences(words, scores, tokens) if tokens > 0 else np.empty(0, int)
+    starts, stops = words.edges[best], np.minimum(words.edges[best + 1], words.edges[best] + tokens)
+    return list(map(Segment, starts.tolist(), stops.tolist(), scores[best].tolist()))
+
+
+def merge_segments(asked: Sequence[Segment], answered: Sequence[Segment], tokens: int) -> list[Segment]:
+    """A renewal's segments within `tokens`: those found for the answer, and the question's best in the room left.
+
+    The answer's rank just below the question's, so that the best passage keeps its place nearest to the question.
     """
-    sizes = index.retriever.sizes
-    blocks = _Blocks(scores, sizes, within)
-    best = blocks.best(2 * max(sizes.topk, tokens // sizes.block_size))
-    sentences = _sentences(best, blocks, index.ids, boundary) if boundary else []
-    return _fitting(sentences, tokens) or _fitting(best, tokens) or [best[0]._replace(stop=best[0].start + tokens)]
+    scale = asked[-1].score / (2 * answered[0].score) if asked and answered else 1.0
+    new = [own for own in answered if not any(own.start < o.stop and o.start < own.stop for o in asked)]
+    segments = [*(own._replace(score=own.score * scale) for own in new), *asked]
+    totals = accumulate(own.stop - own.start for own in segments)
+    return [own for own, total in zip(segments, totals, strict=True) if total <= tokens]
 
 
 def join_segments(segments: Sequence[Segment], best_last: bool) -> list[range]:
@@ -71,48 +67,3 @@ def join_segments(segments: Sequence[Segment], best_last: bool) -> list[range]:
     if best_last:
         passages.sort(key=lambda passage: passage.score)
     return [range(start, stop) for start, stop, _ in passages]
-
-
-def _fitting(segments: Sequence[Segment], tokens: int) -> list[Segment]:
-    for count, segment in enumerate(segments):
-        if (tokens := tokens - (segment.stop - segment.start)) < 0:
-            return list(segments[:count])
-    return list(segments)
-
-
-def _sentences(best: Sequence[Segment], blocks: _Blocks, ids: TokenIds, boundary: BoundaryBetween) -> list[Segment]:
-    """The sentences that touch the `best` blocks, and the rest of their paragraphs, best first."""
-    reach, cuts, paragraphs = _REACH * blocks.sizes.block_size, set[int](), set[tuple[int, int]]()
-    kinds = _boundaries(best, max(reach, _LONGEST_PARAGRAPH), blocks.within, ids, boundary)
-    breaks = sorted(cut for cut, kind in kinds.items() if kind == Boundary.PARAGRAPH)
-    for start, stop, _ in best:
-        around = breaks[max(0, bisect_right(breaks, start) - 1) : bisect_left(breaks, stop) + 1]
-        paragraphs |= {(first, last) for first, last in pairwise(around) if last - first <= _LONGEST_PARAGRAPH}
-        # `max` takes the first of equals, which is the nearest.
-        outwards = (range(start, start - reach - 1, -1), range(stop, stop + reach + 1))
-        cuts |= {max(way, key=lambda cut: min(kinds.get(cut, 0), Boundary.SENTENCE)) for way in outwards}
-    for start, stop in (*(block[:2] for block in best), *paragraphs):
-        cuts |= {cut for cut in range(start, stop + 1) if kinds.get(cut, 0) >= Boundary.SENTENCE}
-
-    edges, found = sorted(cuts), dict[int, Segment]()
-    for start, stop, _ in best:
-        for first, last in pairwise(edges[bisect_right(edges, start) - 1 : bisect_left(edges, stop) + 1]):
-            found[first] = Segment(first, last, blocks.mean_score(first, last))
-    for start, stop in paragraphs:
-        shared = _PARAGRAPH_SHARE * blocks.mean_score(start, stop)
-        for first, last in pairwise(edges[bisect_left(edges, start) : bisect_right(edges, stop)]):
-            found[first] = Segment(first, last, (1 - _PARAGRAPH_SHARE) * blocks.mean_score(first, last) + shared)
-    return sorted(found.values(), key=lambda sentence: (-sentence.score, sentence.start))
-
-
-def _boundaries(
-    blocks: Sequence[Segment], reach: int, within: range, ids: TokenIds, boundary: BoundaryBetween
-) -> dict[int, Boundary]:
-    """The boundary before each token that has one, up to `reach` tokens from any of `blocks`."""
-    done, kinds = within.start, dict[int, Boundary]()
-    for start, stop, _ in sorted(blocks):
-        first, last = max(done, start - reach - 1), min(within.stop, stop + reach + 1)
-        pairs = enumerate(pairwise(ids.read(first, last).tolist()), first + 1)
-        kinds |= {cut: kind for cut, pair in pairs if (kind := boundary(*pair))}
-        done = last - 1
-    return kinds | dict.fromkeys((within.start, within.stop), Boundary.PARAGRAPH)

@@ -1,34 +1,98 @@
-"""A question as a search takes it, and the model's queries for it."""
+"""Where a question lies among a sequence's tokens, and which of those tokens say what is asked.
 
-from collections.abc import Collection
+Real prompts hold more than a question. "Answer in one sentence" asks for nothing that the text could hold, and
+"and who paid for it?" means little without the message before it.
+"""
+
+import re
+from itertools import pairwise
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-
-from infllm_plus.index.heads import Queries
 from infllm_plus.index.index import Index
-from infllm_plus.index.pieces import IndexedLayer
-from infllm_plus.index.reader import Reader
+from infllm_plus.index.sentences import cut_sentences
+from infllm_plus.index.terms import terms_of
 
 # Where nothing says where a question starts, it is looked for in this many of the prompt's last tokens.
 LONGEST_UNMARKED_QUESTION = 96
+_ABOUT_THE_ANSWER = frozenset(
+    terms_of(
+        "answer reply respond response output write give keep make provide return use say explain explanation please "
+        "thanks one two three single few short brief briefly concise concisely exact exactly possible plain simple "
+        "sentence word phrase paragraph line number name bullet point list json format english detail step think "
+        "question based given following text passage document context article cite quote source information know "
+        "unsure guess unanswerable unknown yes anything else nothing without extra additional cannot"
+    )
+)
+_INSTRUCTION_SHARE = 0.7  # A sentence is an instruction if this share of its terms is about the answer.
+_AFTER_THE_QUESTION = 0.3  # The weight of what follows the last question mark: options, or an unknown instruction.
+_REFERS_BACK = re.compile(
+    r"^\W*(?:and|but|so|also|then|what about|how about)\b|\b(?:it|its|he|him|his|she|her|they|them|their|there|"
+    r"those|these|that one|else|same)\b|\b(?:this|that)\W*$|[他她它那呢]",
+    re.IGNORECASE,
+)
+_FEW_TERMS, _MANY_TERMS = 3, 6
+_STRONG_REFERENCE, _WEAK_REFERENCE = 0.7, 0.25  # The weight of the previous message. Its answer gets half of that.
 
 
 class Question(NamedTuple):
-    ids: Tensor  # [tokens], on the CPU, with whatever the chat template puts after the question.
-    within: range  # The tokens of the index to search.
-    is_marked: bool = True  # Otherwise `ids` are just a prompt's end, and may start with some of the text.
-    may_come_first: bool = False  # Under `question_first`, the text's initial tokens may hold the question instead.
+    """All are ranges of the index's tokens."""
+
+    tokens: range  # With whatever the chat template puts after the question.
+    within: range  # The tokens to search.
+    is_marked: bool = True  # Otherwise `tokens` are just a prompt's end, and may start with some of the text.
+    own: range = range(0)  # The user's own words among `tokens`, if they are known.
+    previous_message: range = range(0)
+    previous_answer: range = range(0)
+    opening: range = range(0)  # Under `question_first`, the text's initial tokens, which may hold the question instead.
 
 
-def read_queries(
-    index: Index, reader: Reader, ids: Tensor, count: int, layers: Collection[int], before: int
-) -> tuple[dict[int, Queries], dict[int, IndexedLayer]]:
-    """For each of `layers`: the queries of the last `count` tokens, and the keys before the token `before`.
+class Part(NamedTuple):
+    """Some tokens of a question or of what it refers to, and how much they count."""
 
-    `ids` are read after the text's first few tokens, as the text's own pieces were.
-    """
-    [states] = reader.read([torch.cat([index.ids.read(0, index.keys.piece.lead), ids])], layers)
-    queries = {layer: own.last(count) for layer, own in states.items()}
-    return queries, index.keys.searchable(before, {layer: own.queries for layer, own in states.items()})
+    ids: list[int]
+    weight: float
+
+
+def parts_of(index: Index, question: Question) -> list[Part]:
+    """In the order in which they were written, so the question itself comes last."""
+
+    def ids_of(tokens: range) -> list[int]:
+        return index.ids.read(tokens.start, tokens.stop).tolist()
+
+    asked = _without_instructions(index, question.own or question.tokens)
+    weight = _weight_of_previous_turn(index, asked)
+    previous = _without_instructions(index, question.previous_message) if weight else []
+    earlier = [
+        Part(ids_of(question.opening), 1.0),
+        *(Part(part.ids, weight * part.weight) for part in previous),
+        Part(ids_of(question.previous_answer[:LONGEST_UNMARKED_QUESTION]), weight / 2),
+    ]
+    return [part for part in earlier if part.ids and part.weight] + asked
+
+
+def _without_instructions(index: Index, tokens: range) -> list[Part]:
+    ids = index.ids.read(tokens.start, tokens.stop).numpy()
+    if index.spelling is None or not tokens:
+        return [Part(ids.tolist(), 1.0)]
+    runs = [ids[start:stop].tolist() for start, stop in pairwise([*cut_sentences(ids, index.spelling)[0], len(ids)])]
+    sentences = list(zip(runs, index.spelling.texts(runs), strict=True))
+    kept = [(run, text) for run, text in sentences if not _is_instruction(text)] or sentences
+    last = max((number for number, (_, text) in enumerate(kept) if re.search("[?？؟]", text)), default=len(kept))
+    return [Part(run, 1.0 if number <= last else _AFTER_THE_QUESTION) for number, (run, _) in enumerate(kept)]
+
+
+def _is_instruction(sentence: str) -> bool:
+    terms = terms_of(sentence)
+    about_the_answer = sum(term in _ABOUT_THE_ANSWER for term in terms)
+    return "?" not in sentence and bool(terms) and about_the_answer >= _INSTRUCTION_SHARE * len(terms)
+
+
+def _weight_of_previous_turn(index: Index, asked: list[Part]) -> float:
+    """A question with few terms of its own leans on the turn before it, and more so if it has a word such as "it"."""
+    if index.spelling is None:
+        return 0.0
+    [text] = index.spelling.texts([[token for part in asked if part.weight == 1 for token in part.ids]])
+    terms = len(terms_of(text))
+    if _REFERS_BACK.search(text) or not terms:
+        return _STRONG_REFERENCE if terms < _MANY_TERMS else _WEAK_REFERENCE
+    return _WEAK_REFERENCE if terms <= _FEW_TERMS else 0.0

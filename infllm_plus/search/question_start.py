@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from infllm_plus.index.heads import Queries
 from infllm_plus.index.retriever import Retriever
+from infllm_plus.ops.rope import Rope
 
 _ATTENDING_TOKENS = 8
 _SURELY_QUESTION = 16  # The last tokens, whose median attention is taken as the question's.
@@ -20,10 +21,10 @@ _LOG_GAP = 2.0  # A token with this much less log attention than that counts as 
 _LONG_QUESTION, _SHARPNESS = 64, 8
 
 
-def question_weights(retriever: Retriever, queries: Mapping[int, Queries]) -> Tensor:
+def question_weights(retriever: Retriever, queries: Mapping[int, Queries], ropes: Mapping[int, Rope]) -> Tensor:
     """For each of the prompt's last tokens, the probability that it belongs to the question: [tokens]."""
     device = next(iter(queries.values())).states.device
-    received = torch.stack([_received(retriever, layer, own).to(device) for layer, own in queries.items()])
+    received = torch.stack([_received(ropes[layer], own).to(device) for layer, own in queries.items()])
     levels = retriever.sum_over_ranks(received).clamp_min(1e-30).log().mean(0)
     is_text = (levels[-_SURELY_QUESTION:].median() - _LOG_GAP - levels).clamp(-1, 1)
     starts = pad(is_text[:-1].cumsum(0), (1, 0)).softmax(0)
@@ -31,10 +32,10 @@ def question_weights(retriever: Retriever, queries: Mapping[int, Queries]) -> Te
     return starts.cumsum(0) / (1 + (ages / _LONG_QUESTION) ** _SHARPNESS)
 
 
-def _received(retriever: Retriever, layer: int, queries: Queries) -> Tensor:
+def _received(rope: Rope, queries: Queries) -> Tensor:
     """The attention that each token gets from the last ones, summed over those and over all heads of a layer."""
     assert queries.keys is not None
-    rope, count, device = retriever.ropes[layer], queries.states.shape[1], queries.states.device
+    count, device = queries.states.shape[1], queries.states.device
     first = max(0, count - _ATTENDING_TOKENS)
     keys = rope.rotate(queries.keys.float(), rope.table(0, count, device))
     last = rope.rotate(queries.states[:, first:].float(), rope.table(first, count - first, device))

@@ -11,7 +11,6 @@ from infllm_plus.config import Config
 from infllm_plus.index.heads import Head, Queries, context_queries, word_queries
 from infllm_plus.index.keys import as_blocks
 from infllm_plus.index.retriever import Indexed, Retriever
-from infllm_plus.search.question_start import question_weights
 
 _CONTEXT_WEIGHT = 0.5  # Of the context heads' evidence, beside the word heads' 1.
 _ANSWER_WEIGHT = 0.3  # Of the answer's scores in a renewal, beside the question's 1.
@@ -45,18 +44,16 @@ def score_blocks(
     queries: Mapping[int, Queries],
     layers: Mapping[int, Indexed],
     before: int,
-    start_is_known: bool = True,
+    weights: Tensor | None = None,
     centres: Centres | None = None,
 ) -> Scores:
     """Score the evicted blocks, and the window up to the token `before`.
 
-    Unless the question's start is known, only the last of the `queries` may belong to it. An answer's few tokens
+    `weights` say how likely each query is to belong to the question, if that is not known. An answer's few tokens
     would give poor `centres` of their own, so a renewal passes the question's.
     """
-    scan, like = Scan(retriever, queries, layers, before), next(iter(queries.values())).states
-    weights = (
-        like.new_ones(like.shape[1], dtype=torch.float32) if start_is_known else question_weights(retriever, queries)
-    )
+    scan, like = _Scan(retriever, queries, layers, before), next(iter(queries.values())).states
+    weights = like.new_ones(like.shape[1], dtype=torch.float32) if weights is None else weights
     shares, words = weights / weights.sum(), {head: x for head, x in scan.states.items() if head.is_word_head}
     centres = centres or {head: shares.to(x.device) @ x.float() for head, x in words.items()}
     scores = _CONTEXT_WEIGHT * scan.context_evidence(weights) + scan.word_evidence(weights, centres)
@@ -69,7 +66,7 @@ def add_answer_scores(answer: Tensor, question: Tensor) -> Tensor:
     return answer
 
 
-class Scan:
+class _Scan:
     """One set of queries against the blocks before the token `before`. A window's keys count as further blocks.
 
     Evidence is [blocks], in standard deviations above the mean. `weights`, [tokens], say how much each query counts.
@@ -88,15 +85,14 @@ class Scan:
                 self.states |= {head: queries[number].states[place].to(keys.device) for head, place in heads.items()}
                 self._windows[number] = list(layer.index().encode(as_blocks(keys, sizes.block_size), layer.backend))
 
-    def word_evidence(self, weights: Tensor, centres: Centres, left_out: range = range(0), power: int = 1) -> Tensor:
-        """No query may match the blocks `left_out`, and each one's evidence is raised to `power` before they add up."""
+    def word_evidence(self, weights: Tensor, centres: Centres) -> Tensor:
         ropes, heads = self._retriever.ropes, [head for head in self._retriever.heads or () if head.is_word_head]
         own = {
             head: word_queries(states, centres[head], ropes[head.layer], self._queries[head.layer].scale)
             for head, states in self.states.items()
             if head.is_word_head
         }
-        return self._evidence(own, len(heads), weights, left_out, power)
+        return self._evidence(own, len(heads), weights)
 
     def context_evidence(self, weights: Tensor) -> Tensor:
         ropes, heads = self._retriever.ropes, [head for head in self._retriever.heads or () if not head.is_word_head]
@@ -108,9 +104,7 @@ class Scan:
         }
         return self._evidence(own, len(heads), weights)
 
-    def _evidence(
-        self, own: Mapping[Head, Tensor], heads: int, weights: Tensor, left_out: range = range(0), power: int = 1
-    ) -> Tensor:
+    def _evidence(self, own: Mapping[Head, Tensor], heads: int, weights: Tensor) -> Tensor:
         """`own` are this rank's scaled and rotated queries, and `heads` counts the heads of all ranks."""
         total = weights.new_zeros(self._blocks)
         for some in self._rounds(weights) if heads else ():
@@ -119,8 +113,7 @@ class Scan:
                 layer, rounded = self._layers[head.layer], queries[some].to(self.states[head].dtype)
                 logits += layer.index().logits(head, rounded, self._windows[head.layer], layer.backend).to(total)
             logits = self._retriever.sum_over_ranks(logits).div_(heads)
-            logits[left_out.start : left_out.stop].fill_(torch.finfo(logits.dtype).min)
-            found = logits.T.softmax(1).mul_(self._blocks / _EVIDENCE_THRESHOLD).log1p_().pow_(power)
+            found = logits.T.softmax(1).mul_(self._blocks / _EVIDENCE_THRESHOLD).log1p_()
             # A block gains from the tokens that its neighbours answer, since a passage spans several blocks.
             pooled = found.clone()
             for width in _POOLED_BLOCKS:

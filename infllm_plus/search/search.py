@@ -1,59 +1,88 @@
-"""The search of `reread`: from an index and a question to the best sentences within a budget of tokens.
+"""The search: from an index and a question to the best sentences within a budget of tokens.
 
-`inf-llm-plus` shares the scoring and the packing, but takes its queries from a pass over its own stored keys
-(methods/selector.py).
+`reread` calls `search`, which spends the model on the question and not on the text. `inf-llm-plus` has read the text
+anyway, so in place of reranking it adds the words' scores to its retrieval heads': see `with_words`.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
-from infllm_plus.index.boundaries import BoundaryBetween
+import numpy as np
+from torch import Tensor
+
+from infllm_plus.index.heads import Queries
 from infllm_plus.index.index import Index
 from infllm_plus.index.reader import Reader
+from infllm_plus.index.retriever import Indexed
+from infllm_plus.index.words import Words
+from infllm_plus.search.heads import add_words, at_sentences, find_question, score_by_heads
 from infllm_plus.search.hop import hop
-from infllm_plus.search.pack import Segment, pack
-from infllm_plus.search.question import Question, read_queries
-from infllm_plus.search.scoring import Centres, Scores, add_answer_scores, score_blocks
+from infllm_plus.search.pack import Segment, best_sentences, pack
+from infllm_plus.search.query import Query, make_query
+from infllm_plus.search.question import Part, Question, parts_of
+from infllm_plus.search.rerank import rerank, rerank_sizes
+from infllm_plus.search.scoring import score_blocks
+from infllm_plus.search.shortlist import score_words, with_headings
+
+_HEADS_SHARE = 3  # With a text that was read ahead, the heads' index fills one part in this many of the shortlist.
+_ANSWERS_SHARE = 4  # A renewal fills one part in this many of the budget.
+_GOOD_ENOUGH = 0.5  # A renewal changes nothing if a sentence in view has this share of the best one's score.
 
 
-class Found(NamedTuple):
-    segments: list[Segment]  # Best first.
-    scores: Scores  # Of every block, so that a renewal can build on them.
+def search(index: Index, reader: Reader, question: Question, tokens: int) -> list[Segment]:
+    """Best first, and empty if nothing in the text matches the question."""
+    words, question = index.words(question.within), find_question(index, reader, question)
+    parts = parts_of(index, question)
+    query = make_query(parts, index.spelling, reader)
+    scores = score_by_words(index, words, query)  # Cheap, over the whole text.
+    candidates = _shortlist(index, words, scores, score_by_heads(index, reader, words, question))
+    ranked = rerank(index, reader, words, candidates, parts, scores)  # The model's attention, over the candidates only.
+    return pack(words, ranked, tokens)
 
 
-def search(index: Index, reader: Reader, question: Question, tokens: int, boundary: BoundaryBetween | None) -> Found:
-    """`index.keys` must reach the end of `question.within`. With no `boundary`, the segments are whole blocks."""
-    scores = _score(index, reader, question, len(question.ids))
-    if question.may_come_first:
-        opening = index.ids.read(index.keys.piece.lead, index.retriever.sizes.n_init)
-        first = _score(index, reader, Question(opening, question.within), index.retriever.sizes.n_init)
-        scores = scores._replace(blocks=scores.blocks.maximum(first.blocks))
-    scores = scores._replace(blocks=hop(index, reader, question, scores.blocks))
-    return Found(pack(index, scores.blocks, question.within, tokens, boundary), scores)
+def search_stored(
+    index: Index, queries: Mapping[int, Queries], layers: Mapping[int, Indexed], question: Question, tokens: int
+) -> list[Segment]:
+    """`search` under `inf-llm-plus`, whose `layers` hold the text's keys and gave the question's `queries`."""
+    words, sizes = index.words(question.within), index.retriever.sizes
+    if question.within.stop <= sizes.n_init:  # No block has begun, so the heads have nothing to score.
+        return pack(words, score_by_words(index, words, make_query(parts_of(index, question), index.spelling)), tokens)
+    blocks = with_words(index, question, score_blocks(index.retriever, queries, layers, question.within.stop).blocks)
+    return pack(words, at_sentences(words, blocks, sizes), tokens)
+
+
+def score_by_words(index: Index, words: Words, query: Query) -> np.ndarray:
+    return hop(index, words, query, with_headings(words, query, score_words(words, query)))
+
+
+def with_words(index: Index, question: Question, blocks: Tensor) -> Tensor:
+    """`blocks`, the retrieval heads' scores, with those of the words added. Embeddings have no words."""
+    if index.first_unknown is not None:
+        return blocks
+    words, query = index.words(question.within), make_query(parts_of(index, question), index.spelling)
+    return add_words(blocks, words, score_by_words(index, words, query), index.retriever.sizes)
 
 
 def search_again(
-    index: Index,
-    reader: Reader,
-    latest: Question,
-    asked: Scores | None,
-    answered: int,
-    tokens: int,
-    boundary: BoundaryBetween | None,
-) -> Found:
-    """A renewal: search by the last `answered` of the `latest` tokens, on top of the question's scores, `asked`.
+    index: Index, latest: range, within: range, in_view: Sequence[range], tokens: int
+) -> list[Segment] | None:
+    """A renewal: passages for the `latest` tokens of an answer, or None if those `in_view` serve them well enough.
 
-    A question that fitted the span was never searched for. Then all of the latest tokens stand in for it.
+    It goes by words alone, since a pass over a new shortlist would take as long as dozens of the answer's tokens.
     """
-    if asked is None:
-        scores = _score(index, reader, latest._replace(is_marked=False), len(latest.ids))
-    else:
-        scores = _score(index, reader, latest, answered, asked.centres)
-        add_answer_scores(scores.blocks, asked.blocks)
-    return Found(pack(index, scores.blocks, latest.within, tokens, boundary), scores)
+    words, part = index.words(within), Part(index.ids.read(latest.start, latest.stop).tolist(), 1.0)
+    scores = score_words(words, make_query([part], index.spelling))
+    seen = [scores[slice(*words.middles.searchsorted([own.start, own.stop]))].max(initial=0) for own in in_view]
+    return (
+        None if max(seen, default=0) >= _GOOD_ENOUGH * scores.max() else pack(words, scores, tokens // _ANSWERS_SHARE)
+    )
 
 
-def _score(index: Index, reader: Reader, question: Question, count: int, centres: Centres | None = None) -> Scores:
-    """Score the blocks by the queries of the question's last `count` tokens."""
-    before = question.within.stop
-    queries, keys = read_queries(index, reader, question.ids, count, index.retriever.layers, before)
-    return score_blocks(index.retriever, queries, keys, before, question.is_marked, centres)
+def _shortlist(index: Index, words: Words, by_words: np.ndarray, by_heads: np.ndarray | None) -> np.ndarray:
+    """The numbers of the sentences to rerank, in the text's order. A short text is reranked whole."""
+    room = rerank_sizes(index.retriever.trained_window)[0]
+    if words.lengths.sum() <= room:
+        return np.flatnonzero(words.lengths)
+    if by_heads is not None:
+        by_words = by_words.copy()
+        by_words[best_sentences(words, by_heads, room // _HEADS_SHARE if by_words.any() else room)] = np.inf
+    return np.sort(best_sentences(words, by_words, room))

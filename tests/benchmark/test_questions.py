@@ -7,12 +7,12 @@ import pytest
 import torch
 from transformers import BertConfig, BertModel
 
+from benchmark.bm25 import LexicalIndex
 from benchmark.intervals import Interval, mean_of_intervals
 from benchmark.questions import product
 from benchmark.questions.__main__ import main
 from benchmark.questions.embedding import EmbeddingIndex, Encoder
 from benchmark.questions.journal import Journal
-from benchmark.questions.lexical import LexicalIndex
 from benchmark.questions.measures import answer_scores, evidence_recall
 from benchmark.questions.tables import score_table
 from benchmark.questions.windows import fill_budget
@@ -72,7 +72,7 @@ def command(folder, tmp_path):
 
 def test_every_method_answers_the_same_questions_as_the_library_would(command, config, tmp_path):
     results = command("--questions=3 --answers --answer_tokens=4")
-    methods = {"bm25", "embedding", "gold", "inf-llm-plus via ask", "inf-llm-plus via generate"}
+    methods = {"bm25", "embedding", "fusion", "gold", "inf-llm-plus via ask", "inf-llm-plus via generate"}
     indices = {result["index"] for result in results}
     assert len(indices) == 3
     assert {(result["method"], result["index"]) for result in results} == {(m, i) for m in methods for i in indices}

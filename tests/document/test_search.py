@@ -25,7 +25,7 @@ def test_passages_are_disjoint_parts_of_the_text_best_first_and_within_the_budge
     document = read(model, text)
     model.lm_head.register_forward_hook(lambda *_: pytest.fail("A search generates nothing."))
     for tokens in (1, 7, 40, 2000):
-        passages = document.search("Who?", tokens)
+        passages = document.search(text[:20], tokens)
         characters = [place for passage in passages for place in range(passage.start, passage.end)]
         assert len(characters) == len(set(characters)) <= tokens  # A character is a token here.
         assert all(passage.text == text[passage.start : passage.end] and passage.selected for passage in passages)
@@ -39,12 +39,13 @@ def test_passages_are_disjoint_parts_of_the_text_best_first_and_within_the_budge
 def test_it_finds_what_ask_selects_and_changes_nothing(kind, tmp_path):
     model = patched_model(type=kind)
     document = read(model, sentences(150))
+    question = f"Who is {document.text.split()[70][:-1]}?"
     document.save(tmp_path)
-    stats, answer = document.stats(), document.ask("Who is abc?", 4)
-    found = document.search("Who is abc?", 64)
+    stats, answer = document.stats(), document.ask(question, 4)
+    found = document.search(question, 64)
     assert any(passage.start <= answer.passages[0].peak < passage.end for passage in found)
-    assert (document.stats(), document.ask("Who is abc?", 4)) == (stats, answer)
-    assert Document.load(tmp_path, model, TOKENIZER).search("Who is abc?", 64) == found
+    assert (document.stats(), document.ask(question, 4)) == (stats, answer)
+    assert Document.load(tmp_path, model, TOKENIZER).search(question, 64) == found
 
 
 def test_bad_input_is_refused_by_name():
@@ -63,7 +64,8 @@ def test_bad_input_is_refused_by_name():
 def test_the_command_prints_each_passage_under_its_file_and_line(tmp_path, capsys):
     (file := tmp_path / "notes.txt").write_text("\n".join(sentences(4, line) for line in range(12)))
     settings = [f"--set={key}={value}" for key, value in SIZES.items()]
-    line = ["search", str(file), f"--model={save_tiny_checkpoint(tmp_path / 'model')}", *settings, "-q", "Who?"]
+    line = ["search", str(file), f"--model={save_tiny_checkpoint(tmp_path / 'model')}", *settings]
+    line += ["-q", sentences(2, 5)]
     line += ["--tokens=30", "--set=dtype=float32", "--set=quantization=null"]
     assert main([*line, "--json"]) == 0
     passages = json.loads(capsys.readouterr().out)["passages"]

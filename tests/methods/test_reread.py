@@ -22,8 +22,9 @@ from infllm_plus import (
 )
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.hf.cache import CACHE_ARGUMENT, require_state
-from infllm_plus.index.boundaries import SentenceBoundaries
 from infllm_plus.index.heads import Head
+from infllm_plus.index.sentences import spelling_of
+from infllm_plus.search import heads as heads_share
 from tests.support import documents
 from tests.support.naive import NaiveModel
 from tests.support.runs import assert_close, calibrated, feed, in_calls, patched
@@ -71,9 +72,9 @@ def test_it_is_the_unpatched_model_inside_the_span_and_on_its_view_past_it(famil
 
 
 @pytest.mark.parametrize("family", ["llama", "glm", "gemma3_text", "qwen3_5_text", "llama4_text", *LATENT])
-def test_blocks_get_the_scores_of_the_naive_formula_on_independent_pieces(family):
-    model, ids = calibrated(reread(family, backend="reference", topk=3)), random_ids(230)
-    heads, blocks = require_patch(model).setup.retriever.heads, (window_of(230) - INITIAL) // BLOCK
+def test_blocks_get_the_scores_of_the_naive_formula_on_independent_pieces(family, monkeypatch):
+    model, ids = calibrated(reread(family, backend="reference", read_layers=2)), random_ids(230)
+    heads = require_patch(model).setup.retriever.heads
 
     if family in LATENT:  # The package puts the features that rotate first, and the naive model leaves them last.
         heads = [h if h.is_word_head else Head(h.layer, h.number, h.null_queries.roll(-8, -1)) for h in heads]
@@ -88,52 +89,26 @@ def test_blocks_get_the_scores_of_the_naive_formula_on_independent_pieces(family
         for start, stop in pairwise([*edges, 230])
     ]
 
-    def score(tokens, weights, **options):
-        naive, asking = read([*range(INITIAL), *tokens]), list(range(INITIAL, INITIAL + len(tokens)))
-        for number in {head.layer for head in heads}:
-            own = [piece.host.layers[number].keys[:, -count:] for piece, count in pieces]
-            naive.host.layers[number].keys = torch.cat([own[0][:, :INITIAL], *own], 1)
-        return naive._score(window_of(230), asking, weights, naive._centres(asking, torch.ones(len(tokens))), **options)
-
-    scores = score(range(224, 230), torch.ones(6))
-    if any(head.is_word_head for head in heads):
-        best = int(scores.argmax())
-        passage = range(INITIAL + BLOCK * best, INITIAL + BLOCK * (best + 1))
-        is_new = torch.tensor([float(ids[0, token] not in ids[0, 224:]) for token in passage])
-        linked = score(passage, is_new, hop_from=best)
-        scores = torch.where(linked > 0, scores.maximum(0.6 * scores.max() * linked / linked.max()), scores)
-    expected = scores.topk(3)
-    assert len(expected.indices) < blocks
-    with (cache := MemoryCache(model)).trace() as trace:
-        model.generate(ids, max_new_tokens=1, question_tokens=6, **{CACHE_ARGUMENT: cache})
-    assert_close(require_state(cache).sequences[0].method._states[-1].scores.tensor, scores, 1e-2)
-    order = expected.indices.argsort()
-    assert [start for start, _ in trace[0].ranges] == (INITIAL + BLOCK * expected.indices[order]).tolist()
-    assert_close(torch.tensor(trace[0].scores), expected.values[order], 1e-2)
-
-
-def test_a_hop_runs_only_the_word_heads_layers_and_a_very_long_text_gets_none(monkeypatch):
-    model, ids, passes = calibrated(reread()), random_ids(200), []
-    require_patch(model).setup.retriever.heads = (Head(0, 1), Head(1, 2, torch.zeros(64, 16)))
-    for number, layer in enumerate(model.model.layers):
-        layer.register_forward_pre_hook(lambda *_, number=number: passes.append(number))
-    feed(model, MemoryCache(model), ids, logits_to_keep=1)
-    with_hop, passes[:] = list(passes), []
-    monkeypatch.setattr("infllm_plus.search.hop._LONGEST_TEXT", 99)
-    feed(model, MemoryCache(model), ids, logits_to_keep=1)
-    assert (with_hop.count(0), with_hop.count(1)) == (passes.count(0) + 1, passes.count(1))
+    naive, asking, weights = read([*range(INITIAL), *range(224, 230)]), list(range(INITIAL, INITIAL + 6)), torch.ones(6)
+    for number in {head.layer for head in heads}:
+        own = [piece.host.layers[number].keys[:, -count:] for piece, count in pieces]
+        naive.host.layers[number].keys = torch.cat([own[0][:, :INITIAL], *own], 1)
+    scores, at_sentences = [], heads_share.at_sentences
+    monkeypatch.setattr(heads_share, "at_sentences", lambda *given: scores.append(given[1]) or at_sentences(*given))
+    model.generate(ids, max_new_tokens=1, question_tokens=6)
+    assert_close(scores[0], naive._score(window_of(230), asking, weights, naive._centres(asking, weights)), 1e-2)
 
 
 @pytest.mark.parametrize(("prompt", "renew_every"), [(200, 0), (200, 8), (30, 8)])
 def test_a_long_answer_is_read_again_and_keeps_its_question_in_view(prompt, renew_every):
-    model, plain, ids = reread(renew_every=renew_every), tiny_model(), random_ids(prompt + 110)
+    model, plain, ids = reread(renew_every=renew_every), tiny_model(), random_ids(prompt + 130)
     with (cache := MemoryCache(model)).trace() as trace:
-        logits = feed(model, cache, ids, score_from=prompt, logits_to_keep=110)
+        logits = feed(model, cache, ids, score_from=prompt, logits_to_keep=130)
     starts = [max(prompt, selection.position) for selection in trace]
     assert len(trace) > 3
-    for selection, (start, stop) in zip(trace, pairwise([*starts, prompt + 110]), strict=True):
+    for selection, (start, stop) in zip(trace, pairwise([*starts, prompt + 130]), strict=True):
         view = [*in_view(selection, start, range(prompt - 8, prompt)), *range(start, stop)]
-        assert len(view) <= SPAN and (renew_every or len(view) == SPAN or stop == prompt + 110)
+        assert len(view) <= SPAN and (renew_every or len(view) == SPAN or stop == prompt + 130)
         assert_close(logits[:, start - prompt : stop - prompt], plain(ids[:, view]).logits[:, start - stop :])
     feed(model, cache := MemoryCache(model), ids[:, :prompt], logits_to_keep=1)
     assert_close(in_calls(model, ids[:, prompt:], 1, cache), logits)
@@ -176,8 +151,7 @@ def test_only_the_first_layers_read_a_text_and_only_ids_and_an_index_are_kept():
     assert feed(model, cache := MemoryCache(model), ids, read_only=True, logits_to_keep=1).shape == (1, 0, 96)
     stats, plan = cache.stats(), plan_memory(model, tokens=6000)
     assert all(int(head[0]) < 2 for head in settings_of(model).retrieval_heads)
-    scores = 4 * ((6000 - INITIAL) // BLOCK)  # The plan allows for a question, which keeps a float for each block.
-    assert stats.device_bytes + stats.host_bytes - stats.index_bytes + scores == plan.host_bytes <= 6 * 6000
+    assert stats.device_bytes + stats.host_bytes - stats.index_bytes == plan.host_bytes <= 6 * 6000
     assert stats.index_bytes == plan.index_bytes
 
 
@@ -188,7 +162,7 @@ def test_the_index_may_lie_on_the_host_or_the_disk(tmp_path):
         ({"faiss": True}, "host"),
         ({"faiss": True, "host_memory": "8KiB"}, "disk"),
     ]:
-        model = reread(spill_dir=str(tmp_path), **settings)
+        model = reread(read_layers=2, spill_dir=str(tmp_path), **settings)
         logits = generated(model, ids, **{CACHE_ARGUMENT: (cache := MemoryCache(model))})
         assert getattr(cache.stats(), f"{place}_bytes") > cache.stats().index_bytes / 2
         assert_close(logits, expected := logits if expected is None else expected, 0)
@@ -236,7 +210,7 @@ def test_settings_that_it_cannot_honour_are_refused_by_name(family, settings, ca
 
 
 def test_a_nan_in_a_text_that_is_only_indexed_is_traced():
-    model, ids = calibrated(reread()), random_ids(200)
+    model, ids = calibrated(reread(read_layers=2)), random_ids(200)
     ids[0, 50], model.model.embed_tokens.weight[2] = 2, torch.nan
     with pytest.raises(NotFiniteError, match="the embeddings"):
         model(ids, read_only=True, logits_to_keep=1)
@@ -247,7 +221,7 @@ def test_passages_are_whole_sentences_where_a_tokenizer_says_where_they_end():
     text = " ".join("".join(draw.choices("abcdefgh", k=draw.randint(3, 9))) + " 3.5." for _ in range(60))
     model, ids = documents.patched_model(type="reread"), torch.tensor([tokenizer.encode(text)])
     cache = MemoryCache(model)
-    require_state(cache).boundary = SentenceBoundaries(tokenizer)
+    require_state(cache).spelling = spelling_of(tokenizer)
     with cache.trace() as trace:
         feed(model, cache, ids, logits_to_keep=1)
     assert 16 < sum(stop - start for start, stop in trace[0].ranges) <= 32
@@ -266,3 +240,8 @@ def test_a_saved_document_loads_without_reading_and_only_under_its_own_heads(tmp
     assert any(passage.selected for passage in chat.send("Why?", 6).passages)
     with pytest.raises(CacheError, match=r"heads 0.1, 1.2.*selects with 0.3"):
         Document.load(tmp_path, documents.patched_model(type="reread", retrieval_heads=["0.3"]), documents.TOKENIZER)
+    # With nothing read ahead it needs no keys, but a save without them cannot serve the heads.
+    Document.load(tmp_path, documents.patched_model(type="reread"), documents.TOKENIZER)
+    documents.read(documents.patched_model(type="reread")).save(tmp_path)
+    with pytest.raises(CacheError, match="saved with nothing read ahead"):
+        Document.load(tmp_path, model, documents.TOKENIZER)

@@ -13,6 +13,7 @@ WORDS = ["whale ", "ship ", "sea. ", "曹操", "天下。", "🐋", "\n"]
 TEXT = "".join(random.Random(0).choices(WORDS, k=80))
 # A family and settings for each way in which a cache goes back, or cannot.
 CASES = {kind: ("llama", {"type": kind}) for kind in TYPES}
+CASES |= {"read ahead": ("llama", {"type": "reread", "read_layers": 2})}
 CASES |= {"int8": ("llama", {"kv_dtype": "int8"}), "sliding layers": ("gemma3_text", {"exc_block_size": 32})}
 
 

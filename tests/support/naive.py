@@ -8,12 +8,14 @@ import sys
 import warnings
 from copy import deepcopy
 
+import numpy as np
 import torch
 
 from infllm_plus import patch_model
 from infllm_plus.config import derive_sizes, load_config
 from infllm_plus.engine.patch import require_patch
 from tests.support.naive_host import HostModel
+from tests.support.naive_words import middles, word_scores
 from tests.support.runs import calibrated
 
 
@@ -46,7 +48,7 @@ class NaiveModel:
         self.global_layers = [layer for layer in layers if layer.window is None] or layers
         self.trained_window = min(trained, self.global_layers[0].window or torch.inf)
 
-        self.seen = 0
+        self.seen, self.ids = 0, []
         self.selections, self.scores = [], []
         self.held = None  # None: slide over the most recently evicted blocks.
         self.clock_start = self.answer_start = None  # None: no renewal is due.
@@ -59,6 +61,7 @@ class NaiveModel:
     @torch.no_grad()
     def call(self, ids, read_only=False, score_from=None, question_tokens=None):
         """Return the logits, [1, T, vocabulary], of the next `ids`, [1, T]."""
+        self.ids[self.seen :] = ids[0].tolist()
         split = ids.shape[1] if score_from is None else score_from
         logits = self._prompt(ids[:, :split], read_only, question_tokens) if split else []
         logits += [self._decode(ids[:, column : column + 1]) for column in range(split, ids.shape[1])]
@@ -134,7 +137,12 @@ class NaiveModel:
         if fading and self.config.question_first:
             even = torch.ones(len(self.read_initial))
             scores.append(self._score(start, self.read_initial, even, self._centres(self.read_initial, even)))
-        return torch.stack(scores).amax(0)
+        asked = self.ids[end - max(1, int((weights > 0.5).sum())) : end]
+        opening = self.ids[: self.sizes.n_init] if fading and self.config.question_first else []
+        size, heads = self.sizes.block_size, torch.stack(scores).amax(0)
+        places = [self.sizes.n_init + block * size + size / 2 for block in range(len(heads))]
+        words = np.interp(places, middles(start), word_scores(self.ids[:start], [opening, asked]))
+        return heads + torch.tensor((words - words.mean()) / max(words.std(), 1e-6), dtype=heads.dtype)
 
     def _chances_of_asking(self, tokens):
         places, levels = torch.arange(len(tokens)), []
@@ -160,19 +168,17 @@ class NaiveModel:
         self.heads = self.heads or calibrated_heads(self.model, self.config)
         return {h: weights @ self.host.layers[h.layer].queries[h.number, asking] / weights.sum() for h in self.heads}
 
-    def _score(self, before, asking, weights, centres, hop_from=None):
-        """The formula of docs/method.md. With the block `hop_from`, it is that of `reread`'s second hop."""
+    def _score(self, before, asking, weights, centres):
+        """The formula of docs/method.md."""
         total, blocks = 0, torch.arange(before - self.sizes.n_init) // self.sizes.block_size  # Of each token.
         count = int(blocks[-1]) + 1
         ahead = torch.arange(count) - torch.arange(count)[:, None]
         for is_word_head, share in ((True, 1.0), (False, 0.5)):
             own = [head for head in self.heads if head.is_word_head == is_word_head]
-            if not own or (hop_from is not None and not is_word_head):
+            if not own:
                 continue
             logits = sum(self._block_logits(head, asking, centres[head], blocks) for head in own) / len(own)
-            if hop_from is not None:
-                logits[:, ahead[hop_from].abs() <= 2] = -torch.inf
-            found = (1 + logits.softmax(1) * count / 20).log() ** (1 if hop_from is None else 2)
+            found = (1 + logits.softmax(1) * count / 20).log()
             evidence = weights @ sum((found[:, None] * (ahead.abs() <= reach)).amax(2) for reach in (0, 1, 3))
             spread = ((ahead == 0) + (ahead == -1) / 2 + (ahead == 1) / 4) @ evidence
             total = total + share * (spread - spread.mean()) / spread.std(correction=0).clamp(min=1e-6)

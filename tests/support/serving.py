@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from infllm_plus import MemoryCache, patch_model, settings_of
 from infllm_plus.engine.patch import patch_of
 from infllm_plus.hf.cache import CACHE_ARGUMENT, require_state
-from infllm_plus.index.boundaries import SentenceBoundaries
+from infllm_plus.index.sentences import spelling_of
 from infllm_plus.server.app import make_app
 from infllm_plus.server.limits import Limits
 from infllm_plus.server.listening import serving_in_a_thread
@@ -175,7 +175,7 @@ def generated(model, ids, read=0, **options):
     cached, prompt = {}, torch.tensor([ids])
     if patch_of(model):
         cached = {CACHE_ARGUMENT: MemoryCache(model)}
-        require_state(cached[CACHE_ARGUMENT]).boundary = SentenceBoundaries(TOKENIZER)  # As `load_model` arranges.
+        require_state(cached[CACHE_ARGUMENT]).spelling = spelling_of(TOKENIZER)  # As `load_model` arranges.
     if read:
         feed(model, cached[CACHE_ARGUMENT], prompt[:, :read], read_only=True, logits_to_keep=1)
     options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": TOKENIZER.eos_token_id} | options

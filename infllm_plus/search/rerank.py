@@ -1,0 +1,57 @@
+"""Reranking: the model reads the shortlist and then the question, and a few heads' attention says what answers it.
+
+This follows QRHead (Zhang et al., 2025, arXiv 2506.09944). The pass stops at the deepest of those heads, which
+index/rerank_heads.py finds. Attention is [heads, the question's tokens, the shortlist's tokens].
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from infllm_plus.index.index import Index
+from infllm_plus.index.reader import Reader
+from infllm_plus.index.rerank_heads import SINK_TOKENS, attention_of
+from infllm_plus.index.words import Words
+from infllm_plus.search.question import Part
+from infllm_plus.search.shortlist import share_in_paragraphs, spread
+
+_LONGEST_QUESTION = 128  # Of a longer one, only the end is read.
+_REACHES = (48, 192)  # In tokens. One sentence seldom holds all the evidence, so its neighbours share its attention.
+
+
+def rerank_sizes(trained_window: int) -> tuple[int, int]:
+    """The most tokens of the shortlist, and of the question after it."""
+    return min(1536, trained_window // 2), min(_LONGEST_QUESTION, max(1, trained_window // 8))
+
+
+def rerank(
+    index: Index, reader: Reader, words: Words, shortlist: np.ndarray, parts: Sequence[Part], scores: np.ndarray
+) -> np.ndarray:
+    """New scores for all sentences: up to 1 by attention for those of `shortlist`, and up to 1 by `scores`."""
+    by_words, middles = _up_to_one(scores), words.middles[shortlist]
+    if not len(shortlist):
+        return by_words
+    received, by_attention = _attention(index, reader, words, shortlist, parts), np.zeros(len(words))
+    by_attention[shortlist] = sum(_up_to_one(spread(middles, received, reach, middles)) ** 0.5 for reach in _REACHES)
+    return _up_to_one(share_in_paragraphs(words, by_attention)) + by_words
+
+
+def _attention(index: Index, reader: Reader, words: Words, shortlist: np.ndarray, parts: Sequence[Part]) -> np.ndarray:
+    """What each sentence of `shortlist` gets from the question's tokens, summed over the heads."""
+    gap, cue = (index.spelling.ids_of(text) if index.spelling else [] for text in ("\n\n", "\n\nQuestion:\n"))
+    text, sentence_of = index.ids.read(0, SINK_TOKENS).tolist(), [-1] * min(SINK_TOKENS, len(index.ids))
+    for number, sentence in enumerate(shortlist.tolist()):
+        between = gap if number and shortlist[number - 1] != sentence - 1 else []
+        own = index.ids.read(*words.edges[sentence : sentence + 2].tolist()).tolist()
+        text += between + own
+        sentence_of += [-1] * len(between) + [number] * len(own)
+    longest = rerank_sizes(index.retriever.trained_window)[1]
+    asked = [(token, part.weight) for part in parts for token in part.ids][-longest:]
+    row, weights = (torch.tensor(own, device="cpu") for own in zip(*asked, strict=True))
+    received = attention_of(index.retriever, reader, torch.tensor(text + cue, device="cpu"), row, weights.float())
+    return np.bincount(np.array(sentence_of) + 1, received[: len(text)].numpy())[1:]
+
+
+def _up_to_one(scores: np.ndarray) -> np.ndarray:
+    return scores / max(scores.max(), 1e-30)
