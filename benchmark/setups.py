@@ -87,7 +87,7 @@ def build_setups(
 def model_settings(setups: Sequence[Setup]) -> dict[str, Any]:
     """What says which model runs. One results folder holds one model."""
     for key in MODEL_SETTINGS:
-        if len({getattr(setup.config, key) for setup in setups}) > 1:
+        if any(getattr(setup.config, key) != getattr(setups[0].config, key) for setup in setups):
             raise ConfigError(f"The configs differ in {key}. Run each model into its own --output_dir_path.")
     return {key: getattr(setups[0].config, key) for key in MODEL_SETTINGS}
 

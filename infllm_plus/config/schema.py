@@ -1,6 +1,6 @@
 """The settings, in the groups of docs/configuration.md, which gives the meaning, unit and default of each."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -94,17 +94,17 @@ class Config:
     tensor_parallel: Count = 1
 
     # Prompts.
-    chat_template_kwargs: Options | None = None
+    chat_template_kwargs: Options | None = field(default=None, hash=False)  # A dict has no hash.
     conv_type: Choice[Literal["mistral-inst", "vicuna", "qwen", "minicpm", "llama-3-inst"]] | None = None
     max_len: Count | None = None
     truncation: Choice[Literal["suffix", "middle"]] | None = None
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if value is not field.default:
-                value = field.default if value is None else convert(field.name, value, field.type)
-                object.__setattr__(self, field.name, value)
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if value is not setting.default:
+                value = setting.default if value is None else convert(setting.name, value, setting.type)
+                object.__setattr__(self, setting.name, value)
         _check_together(self)
         if self.block_scorer is not None:
             find_scorer(self.block_scorer)

@@ -10,14 +10,7 @@ import yaml
 _BOOLEANS = {"true": True, "yes": True, "false": False, "no": False}
 
 
-class TemplateOptions(dict[str, Any]):
-    """A dict that can be hashed, since a frozen `Config` hashes all of its fields."""
-
-    def __hash__(self) -> int:  # type: ignore[override]
-        return hash(frozenset(self))
-
-
-def as_template_options(value: Any) -> TemplateOptions:
+def as_template_options(value: Any) -> dict[str, Any]:
     if isinstance(value, str):
         try:
             value = yaml.safe_load(re.sub(r"^\s*(\w+)=", r"\1: ", value))
@@ -26,7 +19,7 @@ def as_template_options(value: Any) -> TemplateOptions:
     # In {a:b}, with no space, YAML sees one key.
     if not isinstance(value, Mapping) or not all(isinstance(key, str) and key.isidentifier() for key in value):
         raise ValueError
-    return TemplateOptions(json.loads(json.dumps({key: _typed(item) for key, item in value.items()})))
+    return json.loads(json.dumps({key: _typed(item) for key, item in value.items()}))
 
 
 def _typed(value: Any) -> Any:

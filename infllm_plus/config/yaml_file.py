@@ -16,13 +16,8 @@ LARGEST_FILE_BYTES = 64 * 1024
 _MOST_COPIES = 12  # Copies of copies multiply: 12 can repeat a value 256 times, and 60 a trillion times.
 _DEEPEST = 8
 _SECTION = re.compile(r"\$\{\.*(?:model\.)?")  # Once `model` is flattened, ${model.topk} and ${.topk} mean ${topk}.
-_OPENING = (
-    yaml.BlockMappingStartToken,
-    yaml.BlockSequenceStartToken,
-    yaml.FlowMappingStartToken,
-    yaml.FlowSequenceStartToken,
-)
-_CLOSING = (yaml.BlockEndToken, yaml.FlowMappingEndToken, yaml.FlowSequenceEndToken)
+_OPENING = ("<block mapping start>", "<block sequence start>", "{", "[")  # PyYAML's ids of tokens.
+_CLOSING = ("<block end>", "}", "]")
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
@@ -66,15 +61,16 @@ def _screened(text: str) -> str:
     It also refuses what OmegaConf would obey at any cost: deep nesting and many copies.
     """
     pieces, copied, depth, copies = [], 0, 0, 0
-    for token in yaml.scan(text):
+    tokens: Any = yaml.scan(text)
+    for token in tokens:
         value = token.value if isinstance(token, yaml.ScalarToken) else ""
-        depth += isinstance(token, _OPENING) - isinstance(token, _CLOSING)
+        depth += (token.id in _OPENING) - (token.id in _CLOSING)
         copies += isinstance(token, yaml.AliasToken) + value.count("${")
         if depth > _DEEPEST:
             raise ConfigError("the values are nested too deeply. Put settings at the top level or under `model`.")
         if copies > _MOST_COPIES:
             raise ConfigError(f"the file has over {_MOST_COPIES} aliases and references. Write some values out.")
-        if re.fullmatch(r"[-+.]?[0-9][\w.:+-]*", value) and getattr(token, "plain", False):
+        if re.fullmatch(r"[-+.]?[0-9][\w.:+-]*", value) and token.plain:
             pieces.append(f'{text[copied : token.start_mark.index]}"{value}"')
             copied = token.end_mark.index
     return "".join(pieces) + text[copied:]

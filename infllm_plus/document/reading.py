@@ -14,8 +14,9 @@ from infllm_plus.engine.admission import admit
 from infllm_plus.engine.heads import find_heads
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import CacheError
-from infllm_plus.hf.cache import CACHE_ARGUMENT, MemoryCache, require_state
+from infllm_plus.hf.cache import MemoryCache, require_state
 from infllm_plus.index.sentences import spelling_of
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.plan.shape import Workload
 
 # A document's last tokens are left for the question's call, since they may merge with what follows.

@@ -16,12 +16,11 @@ from infllm_plus.engine.sequence import Sequence
 from infllm_plus.errors import CacheError
 from infllm_plus.formats.documents import upgrade_tensors
 from infllm_plus.hf.state import BatchState, Selection
-from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.models.decoder import decoder_of
 from infllm_plus.models.placement import layer_devices, placement_of
 from infllm_plus.plan.shape import Workload
 
-__all__ = ["CACHE_ARGUMENT", "CacheStats", "MemoryCache"]
+__all__ = ["CacheStats", "MemoryCache"]
 
 
 @dataclass(frozen=True)

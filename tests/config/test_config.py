@@ -38,7 +38,7 @@ def test_an_omegaconf_node_may_hold_lists_and_mappings():
 
 
 def test_a_config_is_frozen_and_survives_json():
-    config = load_config("smollm2", retrieval_layers=[1, -1], base=1e6)
+    config = load_config("smollm2", retrieval_layers=[1, -1], base=1e6, chat_template_kwargs={"tone": "dry"})
     assert {load_config(json.loads(json.dumps(dataclasses.asdict(config))))} == {config}
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.topk = 1

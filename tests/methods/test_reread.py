@@ -21,9 +21,10 @@ from infllm_plus import (
     unpatch_model,
 )
 from infllm_plus.engine.patch import require_patch
-from infllm_plus.hf.cache import CACHE_ARGUMENT, require_state
+from infllm_plus.hf.cache import require_state
 from infllm_plus.index.heads import Head
 from infllm_plus.index.sentences import spelling_of
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.search import heads as heads_share
 from tests.support import documents
 from tests.support.naive import NaiveModel

@@ -15,8 +15,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from infllm_plus import MemoryCache, patch_model, settings_of
 from infllm_plus.engine.patch import patch_of
-from infllm_plus.hf.cache import CACHE_ARGUMENT, require_state
+from infllm_plus.hf.cache import require_state
 from infllm_plus.index.sentences import spelling_of
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.server.app import make_app
 from infllm_plus.server.limits import Limits
 from infllm_plus.server.listening import serving_in_a_thread
