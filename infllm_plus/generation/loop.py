@@ -149,9 +149,9 @@ class Loop:
                 if start := self.queue.try_to_start(request):
                     sequence, match = start
                     tell_span_once(self.patch, len(request.prompt.ids))
-                    request.listener(Started(match.length))
                     self.engine.scheduler.most_tokens = self.queue.chunk
                     self.runs[request] = Run(self, request, sequence, match.shared)
+                    request.listener(Started(match.length))
 
     def _run_pass(self) -> list[Output]:
         scheduler, most = self.engine.scheduler, min(self.queue.chunk, self._largest_chunk or self.queue.chunk)

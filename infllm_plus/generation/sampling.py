@@ -88,7 +88,7 @@ class Sampler:
             self._ids,
             attention_mask=torch.ones_like(self._ids),
             custom_generate=_parts_of_the_loop,
-            **sampling.keywords(logits_processor=processors, stop_strings=None),
+            **sampling.keywords(logits_processor=processors, stop_strings=None, max_length=None),
         )
         if stops := sampling.option(model, "stop_strings"):  # A custom loop is not given the tokenizer for these.
             self._criteria.append(StopStringCriteria(sampling.options["tokenizer"], stops))

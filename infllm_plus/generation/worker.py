@@ -13,6 +13,7 @@ from infllm_plus.engine.heads import find_heads
 from infllm_plus.generation.loop import Loop
 from infllm_plus.generation.prefixes import Prefixes
 from infllm_plus.generation.request import Request
+from infllm_plus.generation.waiting import TooLargeError
 from infllm_plus.plan.shape import Workload
 
 _SECONDS_BETWEEN_CHECKS = 0.1
@@ -81,5 +82,5 @@ class Worker:
         return True
 
     def _note_failure(self, error: Exception) -> Exception:
-        self._has_failed = True
+        self._has_failed |= not isinstance(error, TooLargeError)  # That one never had a sequence.
         return self._on_error(error)

@@ -15,7 +15,7 @@ class Metrics:
         own: dict = {"namespace": "infllm_plus", "registry": self.registry}
         self.responses = Counter("responses", "Responses to POST requests, by status.", ["status"], **own)
         self.failures = Counter("failures", "Requests that failed in the server, also within a stream.", **own)
-        self.prompt_tokens = Counter("prompt_tokens", "Tokens in the prompts that were accepted.", **own)
+        self.prompt_tokens = Counter("prompt_tokens", "Tokens in the prompts that joined the queue.", **own)
         self.cached_tokens = Counter("cached_tokens", "Prompt tokens that did not have to be read.", **own)
         self.generated_tokens = Counter("generated_tokens", "Tokens in all replies.", **own)
         self.first_token = Histogram("first_token_seconds", "From a request to its token.", buckets=_SECONDS, **own)

@@ -45,21 +45,9 @@ class Prompts:
         with blaming("messages"):
             messages = checked_messages(body.messages)
             self._refuse_early("\n".join(message["content"] for message in messages), "messages")
-        prefix, continues = "", body.continue_final_message
-        if body.add_generation_prompt is continues:
-            raise ApiError(
-                "add_generation_prompt must be the opposite of continue_final_message.", "add_generation_prompt"
-            )
-        if continues:
-            if (
-                len(messages) < 2
-                or messages[-1].keys() - {"name"} != {"role", "content"}
-                or messages[-1]["role"] != "assistant"
-            ):
-                raise ApiError(
-                    "Only an assistant's text after another message can be continued.", "continue_final_message"
-                )
-            prefix = messages.pop()["content"]
+        if body.add_generation_prompt is body.continue_final_message:
+            raise ApiError("add_generation_prompt contradicts continue_final_message.", "add_generation_prompt")
+        prefix = _take_answer_prefix(messages) if body.continue_final_message else ""
         # Only a message that stays among the others can be a passage, and a system prompt may hold the long text.
         system = None if messages[0]["role"] == "system" else self._format.system
         if self.has_document:
@@ -146,3 +134,10 @@ class Prompts:
         if tokens > (most := self._limits.prompt_tokens):
             message = f"The prompt is longer than this server's limit of {most:,} tokens. Shorten it."
             raise ApiError(message, name, code="context_length_exceeded")
+
+
+def _take_answer_prefix(messages: list[Message]) -> str:
+    last = messages.pop()
+    if not messages or last["role"] != "assistant" or last.keys() & {"tool_calls", "reasoning_content"}:
+        raise ApiError("Only an assistant's text after another message can be continued.", "continue_final_message")
+    return last["content"]

@@ -15,9 +15,8 @@ from infllm_plus.text.messages import Message, function_of, tool_call
 _JSON_STRING = r'"(?:\\.|[^"\\])*(?:"|(?P<open>\\?\Z))'
 _PYTHON_STRING = r"""(["'])(?:\\.|[^\\])*?(?:\1|(?P<open>\\?\Z))"""
 _TAGGED_STRING = r'(?:<parameter[= ]|<arg_value>|<\|"\|>).*?(?:</parameter>|</arg_value>|<\|"\|>|(?P<open>\Z))'
-_JSON_TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
-_JSON_TYPES |= {"null": type(None)}
-_DEEPEST_SCHEMA = 8  # References and unions that are followed for one value. A schema may refer to itself.
+_JSON_TYPES: dict[str, Any] = {"string": str, "integer": int, "number": int | float, "boolean": bool}
+_JSON_TYPES |= {"array": list, "object": dict, "null": type(None)}
 
 
 class CallFormat(NamedTuple):
@@ -58,13 +57,13 @@ def _python_calls(text: str) -> list[Message]:
 
 
 def _literal(node: ast.expr) -> Any:
-    """Models mix JSON's true, false and null into Python."""
+    """As JSON data. Models mix JSON's true, false and null into Python."""
 
     class JsonNames(ast.NodeTransformer):
         def visit_Name(self, name: ast.Name) -> ast.Constant:
             return ast.Constant(json.loads(name.id))
 
-    return ast.literal_eval(JsonNames().visit(node))
+    return json.loads(json.dumps(ast.literal_eval(JsonNames().visit(node)), allow_nan=False))
 
 
 def _minimax_calls(text: str) -> list[Message]:
@@ -207,7 +206,7 @@ def calls_in(value: Any, tools: Sequence[Message]) -> list[Message]:
 
 def _typed(value: Any, schema: Any, root: Any) -> Any:
     """`value` as a type that `schema` allows, if it can be read as one: "2" for an integer, or 75001 for a string."""
-    choices = _choices(schema, root, _DEEPEST_SCHEMA)
+    choices = _choices(schema, root)
     types = {name for own in choices for name in _types_of(own)}
     if types and not _is_one_of(value, types):
         other = _decoded(value) if isinstance(value, str) else value
@@ -225,20 +224,20 @@ def _typed(value: Any, schema: Any, root: Any) -> Any:
     return value
 
 
-def _choices(schema: Any, root: Any, depth: int) -> list[Mapping[str, Any]]:
-    """`schema` itself, and those that its unions and its references within `root` lead to."""
-    if not isinstance(schema, Mapping) or not depth:
-        return []
-    inner = [own for key in ("anyOf", "oneOf", "allOf") if isinstance(schema.get(key), list) for own in schema[key]]
-    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
-        target = root
-        for key in reference.split("/")[1:]:
-            target = target.get(key) if isinstance(target, Mapping) else None
-        inner.append(target)
-    found = {
-        id(own): own for each in {id(own): own for own in inner}.values() for own in _choices(each, root, depth - 1)
-    }
-    return [schema, *found.values()]
+def _choices(schema: Any, root: Any) -> list[Mapping[str, Any]]:
+    """`schema` itself, and those that its unions and its references within `root` lead to, each once."""
+    found, unseen = {}, [schema]
+    while unseen:
+        if not isinstance(own := unseen.pop(), Mapping) or id(own) in found:
+            continue
+        found[id(own)] = own
+        unseen += [part for key in ("anyOf", "oneOf", "allOf") if isinstance(own.get(key), list) for part in own[key]]
+        if isinstance(reference := own.get("$ref"), str) and reference.startswith("#"):
+            target = root
+            for key in reference.split("/")[1:]:
+                target = target.get(key) if isinstance(target, Mapping) else None
+            unseen.append(target)
+    return list(found.values())
 
 
 def _types_of(schema: Mapping[str, Any]) -> list[str]:
@@ -254,11 +253,11 @@ def _property(schema: Mapping[str, Any], key: str) -> Any:
 
 
 def _is_one_of(value: Any, types: set[str]) -> bool:
-    return "boolean" in types if isinstance(value, bool) else any(isinstance(value, _JSON_TYPES[n]) for n in types)  # type: ignore[arg-type]
+    return "boolean" in types if isinstance(value, bool) else any(isinstance(value, _JSON_TYPES[n]) for n in types)
 
 
 def _decoded(text: str) -> Any:
     try:
-        return json.loads(json.dumps(_literal(ast.parse(text.strip(), mode="eval").body), allow_nan=False))
+        return _literal(ast.parse(text.strip(), mode="eval").body)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return text

@@ -220,7 +220,7 @@ def test_arguments_get_their_schemas_types_however_that_is_written(schema, writt
 
 def test_a_call_in_python_is_never_run():
     tokenizer = thinking_tokenizer(["<function_calls>", "</function_calls>"], "<function_calls>")
-    for call in ("find(city=print('x'))", "find('x')", "import os", "find(**{})", "(" * 500, "find(city={1})"):
+    for call in ("find(city=print('x'))", "find('x')", "import os", "find(**{})", "(" * 500, "find(other={1})"):
         assert parsed(tokenizer, f"<function_calls>{call}</function_calls>", tools=TOOLS)[1:] == (call, [])
 
 
