@@ -18,7 +18,7 @@ _OWN_WEIGHT, _NEAR_WEIGHT, _FAR_WEIGHT = 0.2, 0.45, 0.4
 _NEAR, _FAR = 128, 1024  # In tokens.
 # As in BM25, repeats count for less and less. At these sums of weights, a range has half of what it can give.
 _NEAR_HALF, _FAR_HALF = 0.5, 2.0
-_MOST_TERMS = 48  # Of a long question, only the rarest count. That bounds the time of a search.
+_MOST_TERMS = 128  # Of a long question, only the rarest count. That bounds the time of a search.
 _MOST_SUGGESTIONS = 8  # For one term.
 _HEADING_WEIGHT = 0.3
 _RAREST_HEADING = 8.0  # Otherwise a heading of many words would outweigh everything else.
