@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Check the CUDA path and time it on random weights of Llama-3-8B's shape. Writes FOLDER/report.md as it goes.
-# It installs and downloads nothing: python (or $INFLLM_PLUS_PYTHON) needs torch, Triton, transformers and pydantic.
+# It installs and downloads nothing: python (or $INFLLM_PLUS_PYTHON) needs torch, Triton, transformers,
+# pydantic, bm25s and PyStemmer.
 # The full run wants an 80 GB card, and 96 GiB of host memory for the million tokens.
 set -uo pipefail
 ROOT="$(CDPATH="" cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
@@ -62,19 +63,20 @@ else
     job=(--shape llama-3-8b --new_tokens 256 --turn_tokens 256 --dtypes bfloat16 --decode_seconds 5
         n_init=128 n_local=4096 block_size=64 topk=56 exc_block_size=256 chunk_size=2048 cuda_graphs=true)
     short=("Speed at 128K tokens" 128k --lengths 128k --timeout 100)
-    # The target on an H100 is 20 s. The heads are some of those published for Llama-3.1-8B, and need 14 layers.
-    reread=("Speed under reread at 1M tokens" reread --lengths 1m read_layers=14 "retrieval_heads=[8.11,13.18,13.21]")
+    # The target on an H100 is 20 s. The variant reads ahead, with some of the heads published for Llama-3.1-8B.
+    reread=("Speed under reread at 1M tokens" reread --lengths 1m --variant "retrieval_heads=[8.11,13.18,13.21]")
     long=("Speed at 1M tokens" 1m --lengths 1m)
 fi
 
 failed="" group="" timings="" remedy=""
 
-# Many GPU images have torch and no pydantic, and every section would end in the same traceback.
-PYDANTIC_REMEDY='
+# Many GPU images have torch and none of our small dependencies, and every section would end in the same traceback.
+PACKAGES_REMEDY='
 import importlib.util, platform, sys
-if not importlib.util.find_spec("pydantic"):
-    print(f"{sys.executable} lacks pydantic, which every section needs. Install it with pip. With no network here, run\n")
-    print(f"    pip install pydantic --target site --only-binary=:all: --python-version {platform.python_version()}", end="")
+packages = {"pydantic": "pydantic", "bm25s": "bm25s", "Stemmer": "PyStemmer"}
+if missing := " ".join(name for module, name in packages.items() if not importlib.util.find_spec(module)):
+    print(f"{sys.executable} lacks {missing}, which every section needs. Install it with pip. With no network here, run\n")
+    print(f"    pip install {missing} --target site --only-binary=:all: --python-version {platform.python_version()}", end="")
     print(f" --platform manylinux2014_{platform.machine()}\n")
     print("on another machine, copy the folder site over, and run this script again with PYTHONPATH=site.")
 '
@@ -104,7 +106,7 @@ section() {
     else
         failed="$failed, $1"
         ((SECONDS - started >= limit)) && ending="timed out" || ending="failed with status $status"
-        ((status != 1)) || remedy="$("$python" -c "$PYDANTIC_REMEDY")"
+        ((status != 1)) || remedy="$("$python" -c "$PACKAGES_REMEDY")"
     fi
     printf '\n%s: %s, in %s s.\n' "$1" "$ending" $((SECONDS - started))
 }

@@ -44,9 +44,10 @@ def with_defaults(arguments: argparse.Namespace, config: Config) -> Config:
         config = _with_model(load_config(None, **given))
     if "type" not in given and not any(getattr(config, name) is not None for name in _NEEDS_STORED_KEYS):
         config = replace(config, type="reread")
-    if config.type != "reread" or given.keys() & {*_SIZES, "span"}:
+    if config.type != "reread" or "span" in given or trained_window(read_hf_config(config).get_text_config()) < _SPAN:
         return config
-    return replace(config, **_SIZES) if trained_window(read_hf_config(config).get_text_config()) >= _SPAN else config
+    sizes = _SIZES | {"exc_block_size": min(_SIZES["exc_block_size"], config.n_local or _SPAN)}
+    return replace(config, **{name: size for name, size in sizes.items() if name not in given})
 
 
 def choose_model(cores: int | None, free_bytes: int) -> Model:

@@ -30,6 +30,8 @@ CASES = {
 if ON_CUDA:
     CASES |= {
         "inf-llm, per head": {"type": "inf-llm", "perhead": True, "max_cached_block": 6},
+        "reread": {"type": "reread"},
+        "reread, read ahead": {"type": "reread", "read_layers": 2},
         "stream-llm": {"type": "stream-llm"},
         "infinite-lm": {"type": "infinite-lm"},
         "bfloat16 store": {"kv_dtype": "bfloat16"},
