@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Check the CUDA path and time it on random weights of Llama-3-8B's shape. Writes FOLDER/report.md as it goes.
 # It installs and downloads nothing: python (or $INFLLM_PLUS_PYTHON) needs torch, Triton, transformers,
-# pydantic, bm25s and PyStemmer.
+# pydantic, bm25s, PyStemmer and xxhash.
 # The full run wants an 80 GB card, and 96 GiB of host memory for the million tokens.
 set -uo pipefail
 ROOT="$(CDPATH="" cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
@@ -73,7 +73,7 @@ failed="" group="" timings="" remedy=""
 # Many GPU images have torch and none of our small dependencies, and every section would end in the same traceback.
 PACKAGES_REMEDY='
 import importlib.util, platform, sys
-packages = {"pydantic": "pydantic", "bm25s": "bm25s", "Stemmer": "PyStemmer"}
+packages = {"pydantic": "pydantic", "bm25s": "bm25s", "Stemmer": "PyStemmer", "xxhash": "xxhash"}
 if missing := " ".join(name for module, name in packages.items() if not importlib.util.find_spec(module)):
     print(f"{sys.executable} lacks {missing}, which every section needs. Install it with pip. With no network here, run\n")
     print(f"    pip install {missing} --target site --only-binary=:all: --python-version {platform.python_version()}", end="")

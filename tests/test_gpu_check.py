@@ -12,7 +12,7 @@ from benchmark.speed import workers
 from tests import device_checks
 
 SCRIPT = Path(__file__).parents[1] / "scripts" / "gpu_check.sh"
-NOT_NEEDED = ["accelerate", "chardet", "matplotlib", "omegaconf", "pathspec", "psutil", "pytest", "scipy", "xxhash"]
+NOT_NEEDED = ["accelerate", "chardet", "matplotlib", "omegaconf", "pathspec", "psutil", "pytest", "scipy", "llguidance"]
 needs_timeout = pytest.mark.skipif(sys.platform != "linux", reason="the script needs GNU timeout")
 
 
@@ -22,7 +22,7 @@ def run_script(*arguments, **variables):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton has wheels only for Linux")
-def test_the_tiny_run_writes_one_report_with_only_torch_triton_transformers_and_pydantic(tmp_path):
+def test_the_tiny_run_writes_one_report_with_only_the_packages_that_the_engine_imports(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({NOT_NEEDED}))")
     done = run_script("--tiny", tmp_path / "a folder", PYTHONPATH=str(tmp_path))
     assert done.returncode == 0, done.stdout + done.stderr

@@ -20,6 +20,7 @@ from transformers import AutoModelForCausalLM
 
 from infllm_plus import ConfigError, Document, load_config, patch_model
 from infllm_plus.cli import main
+from infllm_plus.cli.defaults import MODELS
 from infllm_plus.cli.options import config_from
 from infllm_plus.config import parse_overrides
 from infllm_plus.config.sources import shipped_configs
@@ -71,7 +72,7 @@ def make_models(markdown, checkpoint):
 
 @functools.cache
 def shipped_models():
-    return [load_config(name).path for name in shipped_configs()]
+    return [*(load_config(name).path for name in shipped_configs()), *(model.path for model in MODELS)]
 
 
 class Parsed(Exception):
@@ -111,6 +112,8 @@ def run_command(words):
             check_benchmark(module.removeprefix("benchmark."), arguments)
         case ["scripts/longbench.sh" | "scripts/infinitebench.sh", *arguments]:
             check_benchmark("pred", [*SUITE_DEFAULTS, *arguments])
+        case ["scripts/ask.sh", *arguments]:
+            run_command(["infllm-plus", "ask", *arguments])
         case [script, *arguments] if script.startswith("scripts/"):
             if module := re.search(r"-m benchmark\.(\w+) \"\$@\"$", (ROOT / script).read_text().strip()):
                 check_benchmark(module[1], arguments)

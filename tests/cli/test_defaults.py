@@ -40,11 +40,13 @@ def test_the_model_is_the_best_that_is_quick_and_fits(cores, gigabytes, name):
 
 
 def test_the_model_and_its_size_are_named_first_and_nothing_speaks_of_spans(checkpoint, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(defaults, "choose_model", lambda *_: defaults.Model(checkpoint, 0.35))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tiny").symlink_to(checkpoint)
+    monkeypatch.setattr(defaults, "choose_model", lambda *_: defaults.Model("tiny", 0.35))
     (book := tmp_path / "book.txt").write_text(
         "The ship sailed on. " * 100 + "Ada was the captain. " + "It rained. " * 99
     )
     assert main(["search", str(book), "-q", "Who was the captain?", "-q", "Who is he?"]) == 0
     out, err = capsys.readouterr()
-    assert err.startswith(f"Using {checkpoint} (0.7 GB, to be downloaded once)") and "span" not in err
+    assert err.startswith("Using tiny (0.7 GB, to be downloaded once)") and "span" not in err
     assert "Ada was the captain." in out and "Nothing was found for: Who is he?" in err
