@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from infllm_plus.cli.opening import add_document_options, open_document
-from infllm_plus.cli.options import add_output_options, check_output_options
+from infllm_plus.cli.options import add_output_options, add_scope_option, check_output_options
 from infllm_plus.cli.printing import print_answer, print_ending, print_json, print_passages, print_piece, printers
 from infllm_plus.cli.sampling import add_sampling_options, sampling_from, seed_sampling
 from infllm_plus.errors import InputError
@@ -18,12 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-q", "--question", action="append", default=[], help="may be repeated")
     add_document_options(parser)
     parser.add_argument("--answer-prefix", default="", metavar="TEXT", help="words that the answer must start with")
+    add_scope_option(parser)
     add_output_options(parser, passages=3)
     add_sampling_options(parser, max_new_tokens=256)
 
 
 def run(arguments: argparse.Namespace) -> None:
     questions, prefix, options = arguments.question, arguments.answer_prefix, sampling_from(arguments)
+    options["scope"] = arguments.scope
     if not questions and arguments.save is None:
         raise InputError("There is nothing to do. Give a question with -q, or a folder with --save.")
     check_output_options(arguments)
@@ -41,13 +43,17 @@ def run(arguments: argparse.Namespace) -> None:
     *_, document = open_document(arguments.files or [STANDARD_INPUT], arguments, check_questions_fit)
     assert document is not None
     seed_sampling(arguments)
+    known = set(document._content.summaries)
     if arguments.json:
         document.ask_many(questions, answer_prefix=prefix, on_answer=print_json, **options)
     elif len(questions) == 1:
-        print_piece(prefix)
-        answer = document.ask(questions[0], answer_prefix=prefix, **printers(), **options)
+        with printers(prefix) as callbacks:
+            answer = document.ask(questions[0], answer_prefix=prefix, **callbacks, **options)
+        print_piece(prefix * (answer.is_supported is None))  # An empty answer is not judged.
         print_ending(answer)
         print_passages(answer, arguments.passages)
     else:
         show = partial(print_answer, passages=arguments.passages)
         document.ask_many(questions, answer_prefix=prefix, on_answer=show, **options)
+    if arguments.save is not None and known != set(document._content.summaries):
+        document.save(arguments.save)  # With the summaries, so that the next such question is quick.

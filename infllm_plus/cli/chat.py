@@ -7,7 +7,7 @@ import traceback
 from infllm_plus.cli.conversation import Conversation
 from infllm_plus.cli.keyboard import Entry, interrupts_only_when, next_entry, piped_lines, typed_lines
 from infllm_plus.cli.opening import add_document_options, open_document
-from infllm_plus.cli.options import add_output_options, check_output_options
+from infllm_plus.cli.options import add_output_options, add_scope_option, check_output_options
 from infllm_plus.cli.printing import print_note
 from infllm_plus.cli.sampling import add_sampling_options, sampling_from, seed_sampling
 from infllm_plus.errors import InfLLMError, InputError
@@ -18,12 +18,13 @@ SUMMARY = "Hold a conversation of any length, about files if you name some."
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_document_options(parser)
+    add_scope_option(parser)
     add_output_options(parser, passages=0)
     add_sampling_options(parser, max_new_tokens=1024)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = sampling_from(arguments)
+    options = sampling_from(arguments) | {"scope": arguments.scope}
     check_output_options(arguments)
     is_typed = standard_input().isatty() or STANDARD_INPUT in arguments.files
     if is_typed and not any(stream.isatty() for stream in (standard_input(), sys.stdout, sys.stderr)):

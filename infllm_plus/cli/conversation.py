@@ -62,7 +62,8 @@ class Conversation:
     def _send(self, message: str) -> None:
         count = len(self._chat.messages)
         try:
-            answer = self._chat.send(message, **self._options | ({} if self._as_json else printers()))
+            with printers() as callbacks:
+                answer = self._chat.send(message, **self._options | ({} if self._as_json else callbacks))
         except KeyboardInterrupt:
             if len(self._chat.messages) > count:
                 self._answer = None

@@ -34,6 +34,15 @@ def add_output_options(parser: argparse.ArgumentParser, passages: int) -> None:
     )
 
 
+def add_scope_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--scope",
+        choices=("auto", "passages", "whole"),
+        default="auto",
+        help="answer from the best passages, or read the whole text, which takes long (default: by the question)",
+    )
+
+
 def check_output_options(arguments: argparse.Namespace) -> None:
     if arguments.passages < 0:
         raise InputError(f"--passages is {arguments.passages}. Give 0 or more.")

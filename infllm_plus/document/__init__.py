@@ -4,5 +4,6 @@ from infllm_plus.document.answer import Answer
 from infllm_plus.document.chat import Chat
 from infllm_plus.document.document import Document
 from infllm_plus.document.passages import Passage
+from infllm_plus.document.support import Citation
 
-__all__ = ["Answer", "Chat", "Document", "Passage"]
+__all__ = ["Answer", "Chat", "Citation", "Document", "Passage"]

@@ -5,9 +5,11 @@ from html import escape
 from typing import Any
 
 from infllm_plus.document.passages import Passage
+from infllm_plus.document.support import Citation
 from infllm_plus.text.reply import ReplyParser
 
 OPEN_PASSAGES = 3
+UNSUPPORTED = "Nothing was found in the text to bear this answer out, so it may be a guess."
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,10 @@ class Answer:
     `is_cut` says that the reply reached a limit before the model ended it. If that was in its `reasoning`, there is
     no text. `tool_calls` are as a message holds them. Under a `schema`, `parsed` is the pydantic object or the JSON
     value of an answer that is not cut.
+
+    `scope` is "passages" or "whole", and `coverage` the share of the document that was read for this answer.
+    `is_supported` says whether the document bears the answer out. It is None if there is no document or no text, or
+    the answer follows a tool's result. `citations` has an entry for each sentence, or for each line of a list.
     """
 
     question: str
@@ -28,6 +34,10 @@ class Answer:
     reasoning: str = field(default="", repr=False)
     tool_calls: list[dict[str, Any]] = field(default_factory=list, repr=False)
     parsed: Any = field(default=None, repr=False)
+    scope: str = field(default="passages", repr=False)
+    coverage: float = field(default=0.0, repr=False)
+    is_supported: bool | None = None
+    citations: list[Citation] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         return self.text
@@ -36,10 +46,11 @@ class Answer:
         marks = "".join(self._mark(passage) for passage in reversed(self.passages))
         passages = "".join(_details(passage, rank < OPEN_PASSAGES) for rank, passage in enumerate(self.passages))
         reasoning = self.reasoning and _folded("Reasoning", self.reasoning, is_open=False)
+        warning = f"<p><i>{escape(UNSUPPORTED)}</i></p>" * (self.is_supported is False)
         # The classes keep MathJax from typesetting whatever lies between two dollar signs.
         return (
             '<div class="tex2jax_ignore mathjax_ignore">'
-            f"<p><b>{escape(self.question)}</b></p>{reasoning}"
+            f"<p><b>{escape(self.question)}</b></p>{reasoning}{warning}"
             f'<p style="white-space:pre-wrap">{escape(self.answer_prefix + self.text)}</p>'
             f'<div style="position:relative;height:14px;background:#8883">{marks}</div>{passages}</div>'
         )

@@ -5,18 +5,21 @@ from itertools import pairwise, takewhile
 from typing import Any
 
 from infllm_plus.config.counts import DefaultLimit
-from infllm_plus.document.answer import Answer, answer_of
+from infllm_plus.document.answer import Answer
+from infllm_plus.document.answering import Answering
 from infllm_plus.document.document import Document, prefixes_of, with_prompt
-from infllm_plus.document.turn import passages_in_view
+from infllm_plus.document.whole import answer_whole
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.files import check_text
-from infllm_plus.generation import Loop, chat_prompt, make_request
+from infllm_plus.generation import Loop, chat_prompt
 from infllm_plus.generation.prefixes import Prefixes
 from infllm_plus.hf.cache import CacheStats, MemoryCache, cache_of
 from infllm_plus.text.messages import Message, checked_messages
 from infllm_plus.text.prompt import PromptFormat
 from infllm_plus.text.templates import Options, merged_options, with_tools
+from infllm_plus.whole.reader import Reader
+from infllm_plus.whole.routing import route_turn
 
 _ANSWER_TOKENS = DefaultLimit(512)
 
@@ -60,6 +63,8 @@ class Chat:
         message: str | Message,
         max_new_tokens: int = _ANSWER_TOKENS,
         *,
+        scope: str = "auto",
+        on_support: Callable[[bool], object] | None = None,
         stream: Callable[[str], object] | None = None,
         stream_reasoning: Callable[[str], object] | None = None,
         max_reasoning_tokens: int | None = None,
@@ -68,8 +73,8 @@ class Chat:
     ) -> Answer:
         """Answer a user's text, or a dict with a tool's result, and add both to `messages`.
 
-        The keywords are as for `Document.ask`. An interrupt is passed on, and keeps the turn if part of its answer
-        was streamed. An error keeps nothing.
+        The keywords are as for `Document.ask`. An interrupt is passed on, and keeps the turn if part of an answer
+        from passages was streamed. An error keeps nothing. A whole-text question is answered without the earlier turns.
         """
         if not isinstance(message, dict):
             check_text(message, "The message")
@@ -80,19 +85,27 @@ class Chat:
             self._start_from(with_prompt(self._document, system, chat_template_kwargs, self._progress), form)
         if self._content is not None:
             self._content.check_file()
-        prompt = chat_prompt(form, self._patch.sizes, messages, self._content, has_next_turn=True)
         generation |= {"max_new_tokens": max_new_tokens, "max_reasoning_tokens": max_reasoning_tokens}
-        request = make_request(model, prompt, generation | {"stream": stream, "stream_reasoning": stream_reasoning})
-        parser = request.replies[0].parser
+        generation |= {"stream": stream, "stream_reasoning": stream_reasoning, "on_support": on_support}
+        reader = Reader(model, form, self._content, self._progress) if self._content else None
+        if plan := route_turn(reader, messages[-1], scope):
+            assert reader and self._content
+            answer = answer_whole(reader, self._content, messages[-1]["content"], plan, scope, "", generation)
+            self.messages += [message, {"role": "assistant", "content": answer.text.replace("\0", "\ufffd")}]
+            return answer
+        prompt = chat_prompt(form, self._patch.sizes, messages, self._content, has_next_turn=True)
+        answering = Answering(model, self._content, prompt, generation)
+        parser = answering.request.replies[0].parser
         try:
-            (request,) = Loop(model, form.tokenizer, self._prefixes).generate([request], self._progress)
-            passages, length = passages_in_view(self._patch.setup, self._content, prompt, request.result().selections)
+            (_,) = Loop(model, form.tokenizer, self._prefixes).generate([answering.request], self._progress)
+            answer = answering.answer()
         except KeyboardInterrupt:
             if stream is not None and parser.text:
                 self.messages += [message, parser.message()]
+                answering.release()
             raise
         self.messages += [message, parser.message()]
-        return answer_of(parser, messages[-1]["content"], passages, length)
+        return answer
 
     def stats(self) -> CacheStats:
         """The memory held between turns, the document's included. The latest turn is read when the next one comes."""

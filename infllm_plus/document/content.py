@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -26,6 +26,8 @@ class Content:
     file: TensorFile | None = None  # Of a loaded document, whose blocks lie in it.
     read_at: datetime | None = None  # A template that prints the date goes on printing this one.
     check_model: Callable[[], None] | None = None  # Refuses a model whose adapters have been switched since.
+    # The summaries of its pieces that questions have needed so far, each under a hash of its prompt.
+    summaries: dict[str, str] = field(default_factory=dict, compare=False)
 
     def check_file(self) -> None:
         """To be called before anything reads the document's blocks."""

@@ -5,23 +5,25 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.document import identity, storage
 from infllm_plus.document.adapters import adapter_layers, adapters_of, check_adapters
-from infllm_plus.document.answer import Answer, answer_of
+from infllm_plus.document.answer import Answer
+from infllm_plus.document.answering import Answering
 from infllm_plus.document.content import Content
 from infllm_plus.document.passages import Passage
 from infllm_plus.document.reading import UNREAD_TOKENS, catch_up, read_changed, read_document
 from infllm_plus.document.search import check_can_search, passages_of, search_segments
-from infllm_plus.document.turn import passages_in_view
+from infllm_plus.document.whole import answer_whole
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.files import Source, check_question, check_text, updating
 from infllm_plus.files.escaping import printable_name
-from infllm_plus.generation import Loop, make_request
+from infllm_plus.generation import Loop
 from infllm_plus.generation.ids import as_tensor
 from infllm_plus.generation.loop import PLACES
 from infllm_plus.generation.prefixes import Prefixes
@@ -31,6 +33,8 @@ from infllm_plus.index.sentences import spelling_of
 from infllm_plus.text.prompt import REJOINED_CHARACTERS, PromptFormat
 from infllm_plus.text.templates import Options, merged_options
 from infllm_plus.text.tokens import int_array
+from infllm_plus.whole.reader import Reader
+from infllm_plus.whole.routing import route
 
 _ANSWER_TOKENS = DefaultLimit(64)
 _CACHE_PREFIX = "cache."
@@ -85,6 +89,7 @@ class Document:
         system, options = saved["system"], saved["options"]
         read_at = datetime.fromisoformat(saved["read_at"]) if saved["read_at"] else None
         content = Content(saved["text"], sources, ids, starts, system, options, file, read_at)
+        content.summaries.update(saved["summaries"])
         state = {name.removeprefix(_CACHE_PREFIX): tensor for name, tensor in tensors.items()}
         if saved["cache"]:  # Before format 3, only the cache of `reread` had ids of its own.
             state.setdefault("ids", as_tensor(ids)[: saved["cache"]["tokens"]])
@@ -114,6 +119,7 @@ class Document:
         kept, ids, starts = self._format.encode_extension(old.text, old.ids, old.starts, text)
         moved = tuple(replace(source, start=len(old.text) + source.start) for source in sources)
         content = replace(old, text=whole, sources=old.sources + moved, ids=ids, starts=starts)
+        content = replace(content, summaries=dict(old.summaries))
         cache = read_document(self._model, self._tokenizer, ids, progress, self._cache, kept)
         return Document(self._model, self._tokenizer, content, cache)
 
@@ -132,7 +138,8 @@ class Document:
         content, cache = replace(old, sources=new.sources), self._cache
         if new.text != old.text:
             ids, starts = self._format.encode_document(new.text)
-            content = replace(content, text=new.text, ids=ids, starts=starts)
+            # A summary of what was removed must not stay behind, and be saved.
+            content = replace(content, text=new.text, ids=ids, starts=starts, summaries={})
             cache = read_changed(self._model, self._tokenizer, ids, progress, cache, old.ids)
         return Document(self._model, self._tokenizer, content, cache)
 
@@ -151,6 +158,7 @@ class Document:
             "options": self._format.options,
             "configured_options": self._patch.config.chat_template_kwargs,
             "read_at": self._content.read_at and self._content.read_at.isoformat(),
+            "summaries": dict(self._content.summaries),
             "text": self.text,
         }
         storage.save(Path(folder), tensors, content)
@@ -161,6 +169,9 @@ class Document:
         max_new_tokens: int = _ANSWER_TOKENS,
         answer_prefix: str = "",
         *,
+        scope: str = "auto",
+        progress: bool = True,
+        on_support: Callable[[bool], object] | None = None,
         stream: Callable[[str], object] | None = None,
         stream_reasoning: Callable[[str], object] | None = None,
         max_reasoning_tokens: int | None = None,
@@ -169,11 +180,13 @@ class Document:
     ) -> Answer:
         """Answer one question. `stream` gets each new piece of its text, and `stream_reasoning` of its reasoning.
 
+        It rests on "passages" or on the "whole" text, as `scope` or else `scope_of` says. `on_support` is told
+        `answer.is_supported` before anything is streamed.
         `max_reasoning_tokens` gives reasoning a budget beside `max_new_tokens`. Other keywords go to `generate()`.
         """
         generation |= {"max_new_tokens": max_new_tokens, "max_reasoning_tokens": max_reasoning_tokens}
-        generation |= {"stream": stream, "stream_reasoning": stream_reasoning}
-        (answer,) = self._answers([question], answer_prefix, chat_template_kwargs, generation)
+        generation |= {"stream": stream, "stream_reasoning": stream_reasoning, "on_support": on_support}
+        (answer,) = self._answers([question], answer_prefix, chat_template_kwargs, generation, scope, progress)
         return answer
 
     def ask_many(
@@ -182,6 +195,8 @@ class Document:
         max_new_tokens: int = _ANSWER_TOKENS,
         answer_prefix: str = "",
         *,
+        scope: str = "auto",
+        progress: bool = True,
         on_answer: Callable[[Answer], object] | None = None,
         max_reasoning_tokens: int | None = None,
         chat_template_kwargs: Options | None = None,
@@ -193,15 +208,20 @@ class Document:
         """
         if isinstance(questions, str) or not isinstance(questions, Iterable):
             raise InputError("ask_many takes a list of questions. For one question, call ask.")
-        if generation.keys() & {"stream", "stream_reasoning"}:
+        if generation.keys() & {"stream", "stream_reasoning", "on_support"}:
             raise InputError("ask_many cannot stream. Pass on_answer to get each answer when it is ready, or call ask.")
         generation |= {"max_new_tokens": max_new_tokens, "max_reasoning_tokens": max_reasoning_tokens}
         answers = []
-        for answer in self._answers(list(questions), answer_prefix, chat_template_kwargs, generation):
+        for answer in self._answers(list(questions), answer_prefix, chat_template_kwargs, generation, scope, progress):
             answers.append(answer)
             if on_answer is not None:
                 on_answer(answer)
         return answers
+
+    def scope_of(self, question: str) -> str:
+        """How `ask` would answer: "whole" for a summary, a list or a count over the text, and else "passages"."""
+        check_question(question, "")
+        return "whole" if route(Reader(self._model, self._format, self._content), [question])[0] else "passages"
 
     def search(self, question: str, tokens: int = 256) -> list[Passage]:
         """The passages that best answer `question`, best first, in at most `tokens` tokens. Nothing is generated."""
@@ -232,7 +252,13 @@ class Document:
         return f"Document({len(self.text):,} characters, {self.tokens:,} tokens)"
 
     def _answers(
-        self, questions: list[str], prefix: str, options: Options | None, generation: dict[str, Any]
+        self,
+        questions: list[str],
+        prefix: str,
+        options: Options | None,
+        generation: dict[str, Any],
+        scope: str,
+        progress: bool,
     ) -> Iterator[Answer]:
         """Every question is checked before the first is answered."""
         for question in questions:
@@ -245,14 +271,23 @@ class Document:
             )
         content, is_bounded = content_under(self, form), setup.method.is_bounded
         prompts = [question_prompt(form, setup.sizes, own, content, prefix, is_bounded) for own in questions]
-        requests = [make_request(model, prompt, generation) for prompt in prompts]
-        places = PLACES if requests and requests[0].sampling.can_share_a_batch(model) else 1
-        loop = Loop(model, self._tokenizer, prefixes_of(self), places)
-        for question, request in zip(questions, loop.generate(requests), strict=True):
-            reply = request.result()
-            passages, length = passages_in_view(setup, content, request.prompt, reply.selections)
-            yield answer_of(reply.parser, question, passages, length, prefix)
-            content.check_file()
+        content.check_file()
+        plans = route(Reader(model, form, content), questions, scope)
+        # Neighbouring questions about passages share batches. One about the whole text makes batches of its own.
+        for plan, run in groupby(range(len(questions)), plans.__getitem__):
+            if plan is None:
+                yield from self._from_passages([Answering(model, content, prompts[n], generation) for n in run])
+                continue
+            for number in run:
+                reader = Reader(model, form, content, progress)
+                yield answer_whole(reader, content, questions[number], plan, scope, prefix, generation)
+
+    def _from_passages(self, asked: list[Answering]) -> Iterator[Answer]:
+        places = PLACES if asked[0].request.sampling.can_share_a_batch(self._model) else 1
+        loop = Loop(self._model, self._tokenizer, prefixes_of(self), places)
+        for answering, _ in zip(asked, loop.generate(own.request for own in asked), strict=True):
+            yield answering.answer()
+            self._content.check_file()
 
 
 def with_prompt(document: Document, system: str | None, options: Options | None, progress: bool = True) -> Document:

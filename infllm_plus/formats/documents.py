@@ -3,7 +3,8 @@
 1. The text, its token ids, and the keys and values. The fields of `_ADDED_FIELDS` came one by one.
 2. Under `reread`, the ids and the index stand in place of keys and values.
 3. The setting `calibrated_layers` is gone. The identity names the adapters at work. A source may have a slide, a sheet
-   and a row, and the path and checksum of its file; `Source` has defaults for these.
+   and a row, and the path and checksum of its file; `Source` has defaults for these. `summaries` holds those of
+   the pieces that whole-text questions have read.
 """
 
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ FORMAT_VERSION = 3
 
 # Fields of the manifest that an older save may lack, each with the value that means what that save meant.
 _ADDED_FIELDS: dict[str, Any] = {"system": None, "options": {}, "configured_options": None, "read_at": None}
+_ADDED_FIELDS |= {"summaries": {}}
 
 
 def upgrade_manifest(content: Mapping[str, Any]) -> dict[str, Any]:

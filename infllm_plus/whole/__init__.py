@@ -1,0 +1,10 @@
+"""Questions about a whole text. Code runs a fixed plan, and the model only ever sees one short prompt at a time.
+
+| File | Job |
+|---|---|
+| `routing.py`, `wording.py` | Whether a question needs the whole text, and which plan |
+| `summary.py`, `listing.py`, `counting.py`, `mentions.py` | The plans |
+| `reader.py` | Pieces, batches of prompts, progress, and what went unread |
+
+`document/whole.py` turns a plan's result into an `Answer`.
+"""

@@ -1,0 +1,145 @@
+"""Counting and comparing. Small models cannot count, so code does: mentions, or records that the model has labelled."""
+
+import re
+
+import numpy as np
+
+from infllm_plus.text.sentences import Span, sentences
+from infllm_plus.whole.labels import can_say_yes_or_no, label_logprobs, say_yes_or_no
+from infllm_plus.whole.listing import find_items
+from infllm_plus.whole.mentions import count_mentions, count_units, pattern_of, quoted_in, units, words_to_count
+from infllm_plus.whole.reader import Reader, Result
+from infllm_plus.whole.wording import NO_MORE, RECORD_WORD, THE_TEXT
+
+_TOPICS = """\
+Text: who won the match last night
+Topic: sports
+
+Text: my tooth has ached since monday
+Topic: health
+
+Text: play something by miles davis
+Topic: music
+
+Text: when is the essay due
+Topic: school
+
+"""
+_SORTS = """\
+Text: Dreadful film, I left early.
+Label: negative
+
+Text: please call back at once, it cannot wait
+Label: urgent
+
+Text: A lovely stay, we will be back!
+Label: positive
+
+"""
+_BELOW_TYPICAL = 1.0  # In log-probability. See `_likely_ones`.
+_QUESTION = 'Does this text count towards "{}"?'
+_RECORD_TOKENS = 256  # A longer record is labelled in parts, and counts if any part does.
+_LINES_OF_A_RECORD = 20  # Blocks between blank lines that are longer than this, on average, hold a record a line.
+_ESTIMATE = "This is an estimate: the model {}, and can be wrong."
+
+_RECORDS = rf"(?P<noun>{RECORD_WORD}|these|them)(?: in {THE_TEXT})?"
+_ASKS_FOR_RECORDS = re.compile(
+    r"\b(?:how many|(?:share|fraction|percentage|proportion|number) of|count|(?:are|is) there more) "
+    rf"(?:(?:of|the|all|these) )*(?P<before>(?:[\w-]+ ){{0,3}}?){_RECORDS}\b(?: (?:are there|that|which))?"
+    rf"(?P<after>.*?){NO_MORE}",
+    re.IGNORECASE,
+)
+_VERB = re.compile(r"(?:mention|contain|concern|ask|talk|deal|complain|relate|belong|have|include|say|discuss|use)\b")
+_ABOUT = re.compile(r"(?:\w+ )?about |(?:concern|mention|discuss|deal with|relate to|related to|on) ")
+_HAS_THE_WORD = re.compile(
+    r"(?:contain(?:ing)?|(?:mention|have|include|use|with)(?= the word| [\"'“‘])) (?:the word )?(.+)"
+)
+
+
+def count(reader: Reader, request: str) -> Result:
+    if result := count_units(reader, request):
+        return result
+    words, asked = words_to_count(request), _ASKS_FOR_RECORDS.search(request)
+    if asked and (asked["before"] or asked["after"].strip() or not words):
+        return _count_records(reader, request, asked)
+    if words:
+        return count_mentions(reader, words)
+    if not re.search(r"\b(?:how many|number of|count)\b", request, re.IGNORECASE):  # It is in another language.
+        return _label(reader, "records", _records(reader, ""), [request], is_foreign=True)
+    items = find_items(reader, request)
+    opening = f"About {len(items):,} were found." if items else "None was found in the text."
+    lines = [(f"{opening} {_ESTIMATE.format('picked them out piece by piece')}", None)]
+    return Result([*lines, *((f"- {item.text}", item.sentence) for item in items)], is_list=True)
+
+
+def _count_records(reader: Reader, request: str, asked: re.Match[str]) -> Result:
+    noun = "records" if asked["noun"].lower() in ("these", "them") else asked["noun"].lower()
+    records, condition = _records(reader, noun), (asked["after"].strip() or asked["before"].strip())
+    if not condition:
+        return Result([(f"The text has {len(records):,} {noun}.", None)])
+    if literal := _HAS_THE_WORD.fullmatch(condition):
+        pattern = pattern_of(word := (quoted_in(literal[1]) or [literal[1]])[0])
+        if quoted_in(condition) or "the word" in condition or " " not in word:
+            hits = [span for span in records if pattern.search(reader.text, *span)]
+            return Result([(f'{len(hits):,} of the {len(records):,} {noun} contain "{word}".', next(iter(hits), None))])
+    if asked["before"] and asked["after"].strip():  # As in "How many negative reviews are about the price?"
+        condition = f"{asked['before']}and {condition.removeprefix('are ')}"
+    kinds = [condition]
+    if re.search(r"\bmore\b", request[: asked.start("noun")], re.IGNORECASE):
+        first, *others = re.split(r" (?:or|than) ", condition)
+        kinds = [first, *("about " * first.startswith("about ") + own.removeprefix("about ") for own in others)]
+    return _label(reader, noun, records, [kind.removeprefix("are ") for kind in kinds])
+
+
+def _records(reader: Reader, noun: str) -> list[Span]:
+    """What `noun` counts: the files, pages or sentences that it names, or else the text's paragraphs or lines."""
+    if noun.startswith("sentence"):
+        return [span for body in reader.bodies() for span in sentences(reader.text, body)]
+    if noun.startswith("page") and any(source.page for source in reader.content.sources):
+        return reader.bodies()
+    if noun.startswith("file") and reader.content.sources:
+        return reader.files()
+    lines, paragraphs = list(units(reader, "line")), list(units(reader, "paragraph"))
+    has_blocks = len(paragraphs) > 2 and len(lines) <= _LINES_OF_A_RECORD * len(paragraphs)
+    is_by_paragraph = noun.startswith("paragraph") or (has_blocks and not noun.startswith(("line", "row")))
+    return paragraphs if is_by_paragraph else lines
+
+
+def _label(reader: Reader, noun: str, records: list[Span], kinds: list[str], is_foreign: bool = False) -> Result:
+    """`kinds` are as "about banking" or "ask for a refund". If `is_foreign`, the one kind is the whole request."""
+    size = min(_RECORD_TOKENS, reader.room_after(reader.count_tokens(_TOPICS + max(kinds, key=len) + _QUESTION)))
+    # On one line, a record cannot pass for an example. Records that are alike are labelled once.
+    parts = [(record, reader.on_one_line(part)) for record in records for part in reader.pieces(size, record)]
+    texts, label = list(dict.fromkeys(text for _, text in parts)), f"Reading the {noun}"
+    can_be_asked, counted = can_say_yes_or_no(reader), []
+    for kind in kinds:
+        said, asked = (kind, f"Does it {kind}?") if _VERB.match(kind) else (f"are {kind}", f"Is it {kind}?")
+        said, asked = ("match", _QUESTION.format(kind)) if is_foreign else (said, asked)
+        found = say_yes_or_no(reader, label, texts, asked) if can_be_asked else _likely_ones(reader, label, texts, kind)
+        labels = dict(zip(texts, found, strict=True))
+        reader.failed |= {record: own for record, text in parts if isinstance(own := labels[text], Exception)}
+        hits = sorted({record for record, text in parts if labels[text] is True})
+        share = f"{len(hits):,} of the {len(records):,} {noun} ({len(hits) / max(1, len(records)):.0%})"
+        counted.append((len(hits), f"About {share} {said}.", next(iter(hits), None)))
+    lines = [(line, first) for _, line, first in sorted(counted, key=lambda entry: -entry[0])]
+    return Result([*lines, (_ESTIMATE.format("labelled each one"), None)])
+
+
+def _likely_ones(reader: Reader, label: str, texts: list[str], kind: str) -> list[bool | Exception]:
+    """For a model that cannot say yes or no. With p[i] the probability of `kind` as the label of text i,
+
+        typical = sum(p * log p) / sum(p)
+
+    is the log-probability at the texts that are of the kind, since they hold most of the sum. That serves a rare word
+    as well as a common one. A text counts if it is near that, and above an empty text.
+    """
+    about = _ABOUT.match(kind)
+    examples, heading, words = (_TOPICS, "Topic", kind[about.end() :]) if about else (_SORTS, "Label", kind)
+    blank, *found = label_logprobs(
+        reader, label, examples, [f"Text: {own}\n{heading}:" for own in ["N/A", *texts]], words
+    )
+    if isinstance(blank, Exception):
+        raise blank
+    logprobs = np.array([blank, *(own for own in found if not isinstance(own, Exception))])
+    least = max(blank, np.average(logprobs, weights=np.exp(logprobs - logprobs.max())) - _BELOW_TYPICAL)
+    return [own if isinstance(own, Exception) else bool(own > least) for own in found]
