@@ -171,6 +171,7 @@ class Queue:
             reads,
             len(reads) + more_rows,
             question=max(len(own.prompt.ids) - own.prompt.question_start for own in held),
+            opening=max(max(own.prompt.marks.opening_end, len(own.prompt.marks.opening or ())) for own in held),
             logits=max(1, min(given, TOKENS_AT_ONCE)),
             generates=any(own.sampling.reads_the_prompt(self._model) for own in held),
             decoded=most_tokens or max(own.most_tokens for own in held),

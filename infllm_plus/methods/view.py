@@ -14,6 +14,7 @@ from infllm_plus.methods.step import Marks
 from infllm_plus.search.pack import Segment, join_segments
 
 _END_OF_A_DOCUMENT = 64  # Its last tokens that stay in view.
+_MOST_WIDENING = 4096  # For a long opening. Every question reads these tokens again.
 
 
 class View(NamedTuple):
@@ -62,17 +63,23 @@ def window_of(sizes: Sizes, position: int, marks: Marks) -> int:
     return max(sizes.window_at(position), sizes.block_start(sizes.whole_blocks(marks.text_end - _END_OF_A_DOCUMENT)))
 
 
+def widening(setup: Context, opening: int) -> int:
+    """The tokens by which a view may exceed the span, to hold an opening of that length."""
+    spare = min(setup.retriever.trained_window - setup.sizes.span, _MOST_WIDENING)
+    return max(0, min(opening - setup.sizes.n_init, spare))
+
+
 def frame_at(setup: Context, position: int, question: range, marks: Marks) -> Frame:
     """For a sequence of `position` tokens, which is past the span.
 
-    An opening longer than `n_init` widens the view as far as the trained window allows, and then takes up to half of
-    the passages' room. The rest of it is searched like any text.
+    An opening longer than `n_init` widens the view, and then takes up to half of the passages' room. One that is longer
+    still is likely a document in a system prompt, so it is searched like any text.
     """
     sizes = setup.sizes
     window, room = window_of(sizes, position, marks), sizes.topk * sizes.block_size
-    spare = max(0, setup.retriever.trained_window - sizes.span)
-    longest, end = sizes.n_init + spare + room // 2, max(sizes.n_init, marks.opening_end)
-    opening, first = marks.opening or (), range(min(end, longest, window))
+    longest = sizes.n_init + widening(setup, sizes.n_init + _MOST_WIDENING) + room // 2
+    end = max(sizes.n_init, marks.opening_end)
+    opening, first = marks.opening or (), range(min(end, window) if end <= longest else sizes.n_init)
     if marks.opening is not None:
         first, window = range(marks.opening_end, end), max(window, end)
     if (length := len(opening) + len(first)) > longest:
@@ -80,11 +87,11 @@ def frame_at(setup: Context, position: int, question: range, marks: Marks) -> Fr
             f"The system prompt and tools take {length:,} tokens, and only {longest:,} fit beside the passages. "
             "Shorten them, or give them when the document is first read."
         )
-    excess = max(0, length - sizes.n_init)
-    room -= max(0, excess - spare)
+    extra = widening(setup, length)
+    room -= max(0, length - sizes.n_init - extra)
     stop = min(question.stop, window)
     pushed_out = range(max(question.start, first.stop, stop - room // 2), stop)
-    empty = View((first,), window, opening, min(excess, spare))
+    empty = View((first,), window, opening, extra)
     return Frame(empty, pushed_out, range(first.stop, window_of(sizes, position, marks)), room - len(pushed_out))
 
 

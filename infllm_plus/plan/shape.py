@@ -64,6 +64,7 @@ class Workload:
     generates: bool = False  # generate() holds the ids of the cached tokens too.
     selects: bool = True  # Not a call that only reads.
     decoded: int = 0  # The most tokens that a sequence decodes.
+    opening: int = 0  # The longest system prompt with its tools, which `reread` keeps in view.
 
     @property
     def tokens(self) -> int:

@@ -10,6 +10,7 @@ from infllm_plus.methods.context import LayerSetup
 from infllm_plus.methods.dense import DenseLayer
 from infllm_plus.methods.layer import Stored
 from infllm_plus.methods.setup import Setup
+from infllm_plus.methods.view import widening
 from infllm_plus.ops.lowbit import RANGE_BYTES
 from infllm_plus.plan.shape import Shape, Share, Workload
 
@@ -38,6 +39,12 @@ def question_bytes(shape: Shape, setup: Setup, tokens: int, question: int) -> in
         during = own.planned_bytes(heads, tokens, question).window if isinstance(own, DenseLayer) else 2 * usual
         taken += count * (during - usual)
     return taken
+
+
+def opening_bytes(shape: Shape, setup: Setup, opening: int) -> int:
+    """The keys and values by which a long `opening` widens one view of `reread`, with the buffers' spare quarter."""
+    tokens = widening(setup, opening) if setup.method.rereads else 0
+    return tokens * sum(layer.is_global for layer in setup.layers) * 2 * shape.of_heads.key_bytes * 5 // 4
 
 
 def total(parts: Iterable[Stored]) -> Stored:

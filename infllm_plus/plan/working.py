@@ -15,7 +15,7 @@ from infllm_plus.ops.lowbit import RANGE_BYTES
 from infllm_plus.ops.reference import tile_width
 from infllm_plus.plan.card import expert_copy_bytes, may_have_kernels, split_bytes, upload_bytes
 from infllm_plus.plan.shape import Shape, Workload
-from infllm_plus.plan.stored import query_bytes, question_bytes
+from infllm_plus.plan.stored import opening_bytes, query_bytes, question_bytes
 from infllm_plus.search.rerank import rerank_sizes
 from infllm_plus.search.scoring import queries_at_once
 
@@ -57,6 +57,7 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
         embeddings = 3 * min(EMBEDDINGS_AT_ONCE, shape.vocabulary) * shape.hidden + 2 * asked * shape.vocabulary
         scoring = max(scoring, max(probabilities, embeddings) * _FLOAT32)
     question = work.rows * question_bytes(shape, setup, work.tokens, work.question)
+    question += work.rows * opening_bytes(shape, setup, work.opening)
     ids = work.rows * work.tokens if work.generates else work.new_tokens
     return max(residual + max(norm, mlp, projections, attention, mixer), scoring) + kept + ids * _ID_BYTES + question
 
