@@ -24,6 +24,7 @@ from infllm_plus.plan.usage import Usage, fit, fit_block_cache
 
 
 def fitted_setup(patch: Patch) -> Setup:
+    """The patch's setup, with a smaller block cache if the default one would not fit the device."""
     shape, _, budgets = _situation(patch, patch.setup, Workload(()), ())
     return fit_block_cache(shape, patch.setup, budgets)
 
@@ -38,6 +39,7 @@ def admit(patch: Patch, setup: Setup, work: Workload, sequences: Collection[Sequ
 
 
 def try_to_admit(patch: Patch, setup: Setup, work: Workload, sequences: Collection[Sequence]) -> int | None:
+    """As `admit`, but None for work that does not fit."""
     shape, work, budgets = _situation(patch, setup, work, sequences)
     usage = fit(shape, setup, work, budgets)
     if not usage.fits:
@@ -76,7 +78,7 @@ def with_backend(shape: Shape, setup: Setup) -> Shape:
 
 
 def _warn_of_missing_memory(shape: Shape, setup: Setup, usage: Usage) -> None:
-    """It is no refusal, since the machine may have swap space."""
+    """Warn if the job fits `host_memory` but not the free memory. It may still run, on swap space."""
     budget, added = setup.config.host_memory, usage.host - shape.ranks * setup.allocator.used["host"]
     if budget is not None and added > 0 and added > machine.host_memory().free:
         warnings.warn(
@@ -89,6 +91,7 @@ def _warn_of_missing_memory(shape: Shape, setup: Setup, usage: Usage) -> None:
 def _situation(
     patch: Patch, setup: Setup, work: Workload, sequences: Collection[Sequence]
 ) -> tuple[Shape, Workload, Budgets]:
+    """The planner's inputs. Living sequences other than `sequences` count as idle, and keep their memory."""
     shape, living = shape_of(patch), [own for own in setup.allocator.sequences() if own.length]
     shape, taken = with_backend(shape, setup) if work.reads else shape, []
     for share in shape.shares:

@@ -74,7 +74,7 @@ class BatchAttention:
 
 
 def _mix(part: Part, number: int, inputs: Tensor, mixer: Mixer) -> Tensor:
-    """An error here leaves the layer as it was, so the whole pass can be undone and tried again."""
+    """Run a recurrent layer for one sequence. An error leaves its state as it was, so the pass can be tried again."""
     if part.sequence.error is not None or part.snapshots is None:
         return torch.zeros_like(inputs)
     layer = cast(MixerLayer, part.sequence.method.layers[number])

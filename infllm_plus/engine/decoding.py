@@ -90,6 +90,7 @@ class _Addressed:
 
 
 def _can_be_addressed(patch: Patch, layers: _Layers, device: torch.device) -> bool:
+    """Whether the decoding kernel can serve every layer: each keeps one buffer, on the device that has that kernel."""
     if not patch.setup.method.has_one_span or torch.is_autocast_enabled(device.type):
         return False
     if not all(layer.attends for layer in patch.setup.layers):  # A recurrent state has no fixed address.

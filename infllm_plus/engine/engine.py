@@ -32,7 +32,7 @@ class Engine:
 
     @torch.no_grad()
     def add(self, sequence: Sequence, call: Call, inputs: Tensor) -> None:
-        """For a call that has been prepared. The sequence leaves by itself when its phase becomes None."""
+        """Start a call that has been prepared. The sequence leaves the engine when its phase becomes None."""
         sequence.start(call, inputs)
         self.scheduler.add(sequence)
 

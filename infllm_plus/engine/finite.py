@@ -37,7 +37,10 @@ class NanWatch:
         self._decoded: Tensor | None = None
 
     def add(self, states: Tensor, samples: list[Tensor] | None, is_urgent: bool) -> None:
-        """Decoded tokens come with no `samples`, and wait for `check_decoded`."""
+        """Note a pass's last `states`, and each layer's `samples`. With `is_urgent`, check them at once.
+
+        A pass of decoded tokens has no samples, and is checked only by `check_decoded`.
+        """
         if samples is None:
             self._decoded = states
         elif states.is_cpu:
@@ -59,7 +62,7 @@ class NanWatch:
                     _blame(spoilt, dtypes[0], range(len(own)))
 
     def check_decoded(self, layers: Sequence[Layer], head: Callable[[Tensor], Tensor] | None = None) -> None:
-        """The latest token is enough: a spoilt one spoils those after it, and stays in the window."""
+        """Check the latest decoded token. An earlier NaN would have spread to it, and still lies in `layers`."""
         latest, self._decoded = self._decoded, None
         if latest is not None:
             keeping = {number: layer for number, layer in enumerate(layers) if type(layer) is not MixerLayer}
@@ -74,6 +77,7 @@ def _is_spoilt(samples: Tensor) -> Tensor:
 
 
 def _blame(spoilt_layers: list[bool], dtype: torch.dtype, edges: Sequence[int]) -> NoReturn:
+    """Raise the error. `spoilt_layers[i]` says whether the layer `edges[i]` was handed a NaN."""
     if not spoilt_layers:
         raise _error("one of its layers", dtype)
     if True not in spoilt_layers:

@@ -62,7 +62,7 @@ class Replays:
         return graph.result
 
     def _follow(self, decoder: nn.Module) -> None:
-        """A graph runs no Python, so it would miss a new hook, adapter or weight."""
+        """Drop all graphs if the decoder has changed. A graph runs no Python, so it would miss a new hook or weight."""
         if fingerprint(self._modules) != self._fingerprint:
             self._modules = list(decoder.modules())
             self._fingerprint, self._statics, self._graphs = fingerprint(self._modules), {}, {}
@@ -116,7 +116,10 @@ def obstacle(decoder: nn.Module) -> str | None:
 
 
 def fingerprint(modules: Sequence[nn.Module]) -> list[Any]:
-    """All that a recording depends on. The card idles while this runs at each token, so its loops are left to C."""
+    """The hooks, forwards, submodules and weight addresses that a recording depends on.
+
+    The card idles while this runs at each token, so its loops are left to `map` and `chain`.
+    """
     fields = list(map(vars, modules))
     marks: list[Any] = [*nn.modules.module._global_forward_hooks, *nn.modules.module._global_forward_pre_hooks]
     marks += map(itemgetter("training"), fields)

@@ -7,7 +7,7 @@ from infllm_plus.engine.patch import Patch
 
 
 def tell_span_once(patch: Patch, tokens: int) -> None:
-    """It is logged, and no warning: a long text is no fault, and must not stop a program that runs with -W error."""
+    """Log what a step attends to. A warning would stop a program that runs with -W error, for no fault of its own."""
     config, sizes = patch.config, patch.sizes
     if patch.has_told_span or tokens <= sizes.span or not patch.setup.method.is_bounded:
         return

@@ -16,7 +16,7 @@ class Scheduler:
             self.running.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """It keeps its place in its call, and goes on from there if it is added again."""
+        """Stop running `sequence`. It keeps its place in its call, and goes on from there if it is added again."""
         self.running = [other for other in self.running if other is not sequence]
         self.suspects.discard(sequence)
 

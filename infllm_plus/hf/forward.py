@@ -43,7 +43,7 @@ _GENERIC_KEYWORDS = {
 
 
 class ModelForward(Replacement):
-    """Tells the decoder what only the whole model's caller knows."""
+    """The whole model's forward. It sends the decoder a `Request`: which logits are wanted, and any labels."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -180,7 +180,7 @@ def _first_wanted(request: Request, keep: Any, width: int) -> int | None:
 
 
 class _NoGradient(torch.autograd.Function):
-    """Without this, `backward()` would quietly train the head alone."""
+    """Makes `backward()` raise an error. It would otherwise quietly train the head alone."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class Gathered:
 
     @property
     def is_whole(self) -> bool:
-        """Not if a row was only indexed."""
+        """Whether every row has hidden states. One that `reread` only indexed has none."""
         return all(sequence in self._reached or not len(job.inputs) for sequence, job in self._jobs.items())
 
     @torch.no_grad()

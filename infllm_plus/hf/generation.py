@@ -111,7 +111,7 @@ def _prompt_end(kwargs: dict[str, Any], cache: MemoryCache) -> tuple[int, bool]:
 
 
 class _PrepareCache(Replacement):
-    """The first place where the generation options are all merged, in a copy that is ours to change."""
+    """Turns transformers' own caches off. Here the generation options are first merged, in a copy that is ours."""
 
     method = "_prepare_cache_for_generation"
 

@@ -33,7 +33,7 @@ class RunningLoss:
 
     @property
     def first_column(self) -> int:
-        """The first that has a target."""
+        """The first column in which some row has a label to predict."""
         return int((self._targets != self._ignored).any(0).cumsum(0).eq(0).sum())
 
     def add(self, output_class: type, states: Tensor, rows: list[int], columns: Tensor) -> None:

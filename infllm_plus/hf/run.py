@@ -47,7 +47,7 @@ def run_jobs(patch: Patch, state: BatchState, jobs: list[Job], request: Request,
 
 
 def _admit(patch: Patch, state: BatchState, jobs: list[Job], request: Request, width: int) -> None:
-    """Decoding is admitted for many tokens at once, so that most of its calls pay only for the first test."""
+    """Check the call against the budgets. Decoding is checked for 64 tokens at once, since planning takes time."""
     end, rows, held = state.columns + width, sum(len(job.numbers) for job in jobs), state.sequences
     ahead = _TOKENS_ADMITTED_AHEAD if width == 1 or state.is_generating else 0
     if ahead and end <= state.admitted.columns and rows == state.admitted.rows:

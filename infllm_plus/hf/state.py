@@ -131,7 +131,7 @@ class BatchState:
 
     @contextmanager
     def announcing(self, tokens: int) -> Iterator[None]:
-        """`tokens` more will follow the call inside, so their memory can be pinned ahead."""
+        """Say that `tokens` more will follow the call inside the block, so that their memory can be pinned ahead."""
         self.announced = tokens
         try:
             yield
@@ -140,7 +140,7 @@ class BatchState:
 
     @contextmanager
     def spoilt_if_advanced(self) -> Iterator[None]:
-        """If the head fails, the cache has taken the tokens in, and the caller would feed them a second time."""
+        """Refuse further use if the head fails after the cache took the tokens in, or they would be fed twice."""
         columns = self.columns
         try:
             yield

@@ -27,7 +27,7 @@ def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device, pin
 
 
 def allocate_lasting(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """For slabs. They bypass the heap, which they would fragment: the process would take half as much again."""
+    """Memory for a slab. On the host it bypasses the heap, whose fragments would cost half as much again."""
     if device.type != "cpu" or math.prod(shape) * dtype.itemsize < _SMALLEST_MAPPING:
         return allocate(shape, dtype, device)
     return map_pages(shape, dtype, mmap.mmap)[1]

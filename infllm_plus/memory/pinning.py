@@ -20,7 +20,7 @@ _FOR_EVERY_CARD = 1  # cudaHostRegisterPortable
 
 
 class PinnablePages(mmap.mmap):
-    """It lives as long as any tensor that views it, and is unpinned just before it is unmapped."""
+    """Mapped memory that lives as long as any tensor that views it, and is unpinned just before it is unmapped."""
 
     unpin: Callable[[], None] | None = None
 
@@ -37,7 +37,7 @@ class Pinner:
         self._threads = ThreadPoolExecutor(_THREADS, "infllm-plus-pinner")
 
     def pin(self, pages: PinnablePages, device: torch.device) -> "Future[str | None]":
-        """The result is why the system refused, if it did. Write nothing to the pages before it is there."""
+        """Start to pin `pages`, and write nothing to them until the future is done. It gives any cause of a refusal."""
         return self._threads.submit(self._pin, pages, device)
 
     def _pin(self, pages: PinnablePages, device: torch.device) -> str | None:

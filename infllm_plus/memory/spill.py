@@ -40,7 +40,7 @@ def open_spill_dir(setting: str | None) -> str | None:
 
 
 def free_space(folder: str) -> int:
-    """A folder that has gone has none, which stops only the jobs that need it."""
+    """Free bytes on the folder's disk, or 0 if the folder has gone. That stops only the jobs that must spill."""
     try:
         return shutil.disk_usage(folder).free
     except OSError:

@@ -46,7 +46,7 @@ class Host:
             )
 
     def offload(self, target: Tensor, source: Tensor) -> None:
-        """`source` must not change afterwards, and `target` may be read only after `settle`."""
+        """Start a copy to the host. `source` must not change afterwards, and `target` is ready only after `settle`."""
         if not (self._asynchronous and source.is_cuda):
             target.copy_(source)
             return
@@ -103,7 +103,7 @@ class Host:
 
 
 def numbers_on(device: torch.device, numbers: Sequence | Tensor) -> Tensor:
-    """Unlike `torch.tensor(..., device=...)`, this does not wait for a GPU."""
+    """Whole numbers as a tensor on `device`. Unlike `torch.tensor(..., device=...)`, it does not wait for a GPU."""
     on_host = torch.as_tensor(numbers, dtype=torch.long, device="cpu")
     if device.type != "cuda":
         return on_host.to(device)

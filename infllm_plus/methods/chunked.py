@@ -12,7 +12,7 @@ from infllm_plus.ops.partial import Scoring
 
 
 class ChunkedLayer(DenseLayer):
-    """It keeps what a sliding window of that size keeps, and looks at part of it."""
+    """It stores the last `window` tokens, as a sliding layer does, but sees only those of the query's own piece."""
 
     def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         assert self._window is not None

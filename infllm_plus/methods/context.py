@@ -1,4 +1,4 @@
-"""What the methods need to know of a patched model. All its caches and their forks share it."""
+"""What methods and layers know of a patched model: its settings, sizes, layers and allocator. All caches share it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,7 @@
-"""The model's own attention: `origin`, and layers that have a sliding window of their own."""
+"""Plain causal attention over a buffer of rotated keys and of values, each [KV heads, tokens, head_dim].
+
+It serves `origin`, the view of `reread`, and under every type the layers that have a sliding window of their own.
+"""
 
 from collections.abc import Iterator, Mapping
 from copy import copy

@@ -1,4 +1,4 @@
-"""Far keys, which all stand at one distance from their query."""
+"""Attention to keys beyond the window, which `inf-llm` and `infinite-lm` place at one distance from the query."""
 
 from torch import Tensor
 

@@ -1,4 +1,9 @@
-"""`inf-llm` (Xiao et al. 2024): at every step, each layer selects blocks by their representative keys."""
+"""`inf-llm` (Xiao et al. 2024, arXiv 2402.04617): at every step, each layer selects blocks for itself.
+
+A block is represented by the mean key of its `repr_topk` most attended tokens, [blocks, heads, head_dim]. The step's
+mean query ranks the blocks by those. Its queries, [heads, tokens, head_dim], then attend to the window at true
+distances, and to the initial tokens and the best `topk` blocks all at the distance `n_local - 1`.
+"""
 
 from collections.abc import Iterator, Mapping
 from copy import copy

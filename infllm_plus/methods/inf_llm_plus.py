@@ -2,6 +2,9 @@
 
 A text is prefilled under a sliding window. Its question then runs twice: a probe pass yields the queries that select
 the blocks, the layers are restored, and the question runs again with those blocks in view.
+
+The blocks in host memory, each [2, KV heads, block size, head_dim], come from InfLLM (arXiv 2402.04617). Selecting
+once for all layers, by the queries [tokens, head_dim] of a few retrieval heads, comes from QRHead (arXiv 2506.09944).
 """
 
 from collections.abc import Iterator, Mapping, Sequence

@@ -54,7 +54,7 @@ class Method:
 
     @staticmethod
     def positions_used(sizes: Sizes) -> int:
-        """One more than the greatest distance at which a key is placed."""
+        """The context length that the model must have been trained for: the greatest distance to a key, plus one."""
         return sizes.n_local
 
     @staticmethod
@@ -75,9 +75,10 @@ class Method:
     # The course of a call. `position` is the number of tokens that the layers hold.
 
     def check(self, call: Call) -> None:
-        """Refuse a call before anything has changed."""
+        """Raise an error if the type cannot serve this call. Nothing has changed yet."""
 
     def needs_heads(self, call: Call) -> bool:
+        """Whether the retrieval heads must be calibrated before this call."""
         return False
 
     def begin(self, call: Call, inputs: Tensor) -> Phase | None:
@@ -89,7 +90,7 @@ class Method:
         raise NotImplementedError
 
     def next_chunk(self, call: Call, phase: Phase, position: int, most_tokens: int) -> Chunk:
-        """The next work. Asking for it changes nothing, so it can be asked for again with fewer `most_tokens`."""
+        """The steps from `position` on for the next pass. It changes nothing, so a failed pass can ask for fewer."""
         longest = self.setup.sizes.exc_block_size if self.is_bounded else most_tokens
         if phase is Phase.DECODE:
             longest = 1 if self.selects_at_each_step else longest

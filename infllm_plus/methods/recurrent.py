@@ -25,7 +25,7 @@ CROP_MARGIN = 32
 
 
 class _Memory(NamedTuple):
-    """It is never changed, so a snapshot or a fork only needs to hold on to it."""
+    """All that a recurrent layer remembers. It is replaced and never changed, so snapshots and forks can share it."""
 
     first: int = 0
     earlier: State = {}  # After `first` tokens.

@@ -161,7 +161,7 @@ class SpanLayer(Layer):
         return map(self._tiers.keys_of, self._tiers.store.pieces(blocks))
 
     def _update_index(self, newest: Tensor | None = None) -> None:
-        """`newest` are the store's last entries, still on the device.
+        """Index the stored blocks that are not indexed yet. `newest` are the last of them, still on the device.
 
         Blocks that were evicted before the heads were known, or loaded from a file, come back from the store.
         """

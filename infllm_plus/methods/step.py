@@ -1,4 +1,8 @@
-"""The units of work: a call is cut into chunks, and a chunk into steps."""
+"""The units of work: a call is cut into chunks, and a chunk into steps.
+
+With `chunk_size` 1,024 and `exc_block_size` 256, a `Call` of 3,000 tokens goes through the model as three `Chunk`s.
+In each layer a chunk attends as four `Step`s, between which the window slides.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -115,7 +119,7 @@ class Step:
         return (self.start, *self.cuts)
 
     def stairs(self, first_keys: Sequence[int], device: torch.device) -> Stairs:
-        """For a joined step whose parts each see the buffer from one of `first_keys` on."""
+        """Describe a joined step for `attend_steps`. Its part `i` sees the buffer from the key `first_keys[i]` on."""
         key = (device, tuple(first_keys))
         if key not in self._tables:
             edges = pairwise(edge - self.start for edge in (*self.starts, self.stop))
@@ -159,7 +163,7 @@ class Chunk(NamedTuple):
 
     @classmethod
     def of(cls, phase: Phase, steps: Iterable[Step], most_tokens: int) -> "Chunk":
-        """The first of `steps`, and as many more as fit."""
+        """A chunk of the first of `steps`, and of as many more as fit `most_tokens`."""
         taken: list[Step] = []
         for step in steps:
             if taken and step.stop - taken[0].start > most_tokens:
@@ -191,6 +195,7 @@ class Chunk(NamedTuple):
         return self.phase is not Phase.PROBE and self.start + self.repeated < self.stop
 
     def keeping_queries(self, start: int, stop: int, layers: Collection[int]) -> "Chunk":
+        """Have the pass return the queries of `layers`, for those of its tokens that lie from `start` to `stop`."""
         positions = range(max(start, self.start), min(stop, self.stop))
         return self._replace(query_positions=positions, query_layers=layers) if positions else self
 

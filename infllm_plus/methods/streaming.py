@@ -1,4 +1,9 @@
-"""`stream-llm` (Xiao et al. 2023) and `infinite-lm` (Han et al. 2023): a window and the initial tokens, no more."""
+"""`stream-llm` (Xiao et al. 2023) and `infinite-lm` (Han et al. 2023): a window and the initial tokens, no more.
+
+Attention likes to rest on a text's first tokens, and a sliding window breaks down once it drops them. So a layer keeps
+their keys and values, [KV heads, n_init, head_dim], beside the window's, [KV heads, n_local, head_dim], and forgets
+the rest. The two types differ only in the positions that the initial tokens get.
+"""
 
 from collections.abc import Iterator, Mapping
 from copy import copy

@@ -12,7 +12,7 @@ from infllm_plus.models import hybrids
 
 
 class Family(NamedTuple):
-    """Only what the probe cannot find out for itself."""
+    """What must be known of a family beyond its config. Its rotation is found by models/rotary.py."""
 
     alibi: bool = False
     slides_without_layer_types: bool = False  # `sliding_window` alone makes every layer slide.

@@ -16,7 +16,7 @@ class Ranks:
             self._group = mesh.get_group("tp" if mesh.ndim > 1 else None)
 
     def sum(self, part: Tensor) -> Tensor:
-        """The same total on every rank, so that all make the same selection."""
+        """The sum of `part` over the ranks. Each gets the same total, so all make the same selection."""
         if self._group is not None:
             part = part.contiguous()
             dist.all_reduce(part, group=self._group)

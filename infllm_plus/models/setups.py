@@ -31,7 +31,7 @@ from infllm_plus.ops.self_test import Traits
 def describe_setup(
     hf_config: Any, config: Config, ropes: Sequence[RopeSource | None] = (), ranks: Ranks | None = None
 ) -> Setup:
-    """With no `ropes` and `ranks` it serves a plan only."""
+    """Check the settings against the model, and derive its `Setup`. Without `ropes`, that serves only a plan."""
     windows, retrieving = families.sliding_windows(hf_config), families.retrieving_layers(hf_config)
     trained = min([families.trained_window(hf_config), *filter(None, (windows[number] for number in retrieving))])
     changes_after = rope_changes_after(hf_config)

@@ -65,7 +65,7 @@ def describe_shape(hf_config: Any, dtype: torch.dtype, shares: tuple[Share, ...]
 
 
 def kv_heads(hf_config: Any, layer: int | None = None) -> int:
-    """Of `layer`, or of the layers that retrieve. In Gemma 4 the sliding ones differ from those."""
+    """The KV heads of `layer`, or of the layers that retrieve. In Gemma 4 the sliding ones differ from those."""
     grouped = (
         getattr(_config_of(hf_config, layer), "num_key_value_heads", None) if _sizes_its_heads(hf_config) else None
     )
@@ -73,7 +73,7 @@ def kv_heads(hf_config: Any, layer: int | None = None) -> int:
 
 
 def head_dim(hf_config: Any, layer: int | None = None) -> int:
-    """Of a query, key or value, as the attention hook hands it on."""
+    """The features of a query, key or value, as the attention hook hands it on."""
     if families.is_latent(hf_config):  # Its `head_dim` counts only the features that rotate.
         return max(hf_config.qk_nope_head_dim + hf_config.qk_rope_head_dim, hf_config.v_head_dim)
     named = getattr(_config_of(hf_config, layer), "head_dim", None) if _sizes_its_heads(hf_config) else None
@@ -85,7 +85,7 @@ def _config_of(hf_config: Any, layer: int | None) -> Any:
 
 
 def _sizes_its_heads(hf_config: Any) -> bool:
-    """These two cut the hidden state evenly, whatever else their config holds."""
+    """False for MPT and GPT-NeoX, which cut the hidden state evenly among the heads, whatever their config says."""
     return hf_config.model_type not in ("mpt", "gpt_neox")
 
 

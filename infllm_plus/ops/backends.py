@@ -35,7 +35,7 @@ class Backend(NamedTuple):
     attend_chunk: Callable[[Tensor, Tensor, Tensor, Stairs, Scoring], Partial] | None = None  # Faster than a loop.
 
     def attend_steps(self, queries: Tensor, keys: Tensor, values: Tensor, stairs: Stairs, scoring: Scoring) -> Partial:
-        """It may overwrite the keys and values that the last step no longer sees."""
+        """Attend for all steps of a chunk. It may overwrite the keys and values that the last step no longer sees."""
         return (self.attend_chunk or partial(steps.attend_steps, self.attend))(queries, keys, values, stairs, scoring)
 
     def attend_span(self, span: Span, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Partial:

@@ -16,7 +16,7 @@ _USUAL = Traits()
 
 
 def order(dtype: torch.dtype) -> tuple[str, ...]:
-    """In float32 our attention kernel cannot use the matrix units and spills registers, so torch's is faster."""
+    """The backends, best first. In float32 our kernel cannot use the matrix units, so torch's is faster."""
     return ("flash-attn", *(("triton", "torch") if dtype.itemsize == 2 else ("torch", "triton")), "reference")
 
 
@@ -61,7 +61,7 @@ def unsuited(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def _for(name: str, traits: Traits) -> Traits:
-    """Triton compiles its kernels for each model. torch's are the same for all, and are tried only once."""
+    """The traits to test a backend with. torch's kernels are the same for every model, so one test serves all."""
     return _USUAL if name == "torch" else traits
 
 

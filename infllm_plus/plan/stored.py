@@ -18,7 +18,7 @@ _SCORE_BYTES = 4
 
 
 def sequence_bytes(shape: Shape, setup: Setup, share: Share, tokens: int) -> Stored:
-    """For the layers of `share`, once `tokens` have been read."""
+    """What one sequence of `tokens` holds in the layers that `share` computes."""
     if not tokens:
         return Stored()
     parts = [_retrieval(shape, setup, share, tokens)]
@@ -28,7 +28,7 @@ def sequence_bytes(shape: Shape, setup: Setup, share: Share, tokens: int) -> Sto
 
 
 def question_bytes(shape: Shape, setup: Setup, tokens: int, question: int) -> int:
-    """What the layers that do not retrieve take so that a pass can be undone, and give back after it."""
+    """The extra bytes that sliding and recurrent layers hold during a probe pass, so that it can be undone."""
     if setup.method.rereads:
         return 0
     taken = 0
@@ -92,7 +92,7 @@ def selection_bytes(shape: Shape, setup: Setup, work: Workload) -> int:
 
 
 def query_bytes(shape: Shape, setup: Setup) -> int:
-    """One token's retrieval queries."""
+    """The bytes of one token's queries, over the layers that have a retrieval head."""
     retriever = setup.retriever
     layers = min(MOST_HEADS, len(retriever.ropes)) if retriever.needs_heads else len(retriever.layers)
     layers = len(retriever.ropes) if setup.config.retrieval_heads else layers

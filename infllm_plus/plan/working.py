@@ -26,6 +26,7 @@ _ID_BYTES = 6 * 8  # generate() holds the ids, a mask and positions. transformer
 
 
 def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> int:
+    """The peak of a pass of `chunk` tokens: the residual stream and a layer's largest stage, or else a selection."""
     size, sizes = shape.dtype.itemsize, setup.sizes
     step = min(work.new_tokens, sizes.exc_block_size if setup.method.is_bounded else chunk)
     tokens, seen = max(step, min(chunk, work.new_tokens)), work.tokens
@@ -77,6 +78,7 @@ def logit_bytes(shape: Shape, work: Workload) -> int:
 
 
 def _step_bytes(shape: Shape, setup: Setup, tokens: int, step: int, chunk: int) -> int:
+    """The scratch memory of one layer's attention, for steps of `step` queries in a sequence of `tokens`."""
     sizes, method, states = setup.sizes, setup.method, shape.of_heads.key_bytes
     rotating = 2 * states + shape.kv_heads * shape.head_dim * _FLOAT32
     far = 0 if method.rereads else min(sizes.topk, sizes.evicted_blocks(tokens)) * sizes.block_size
