@@ -161,11 +161,11 @@ def load(device, folder, **settings):
     return model(IDS[:1, :32].to(device)).logits, [plan.fits for plan in plans]
 
 
-def reread(device, folder, family="llama"):
-    model = model_on(device, family, type="reread")
+def reread(device, folder, **settings):
+    model = model_on(device, type="reread", **settings)
     feed(model, cache := MemoryCache(model), IDS[:1, :PROMPT].to(device), read_only=True, logits_to_keep=1)
     cache = MemoryCache.import_state(model, *cache.export_state())
-    return feed(model, cache, IDS[:1, :40].to(device), score_from=6), generate(device, folder, kind="reread")
+    return feed(model, cache, IDS[:1, :40].to(device), score_from=6)
 
 
 def unlisted(device, folder):
@@ -175,7 +175,8 @@ def unlisted(device, folder):
 FLOWS = {
     **{kind: partial(read_and_decode, type=kind) for kind in TYPES},
     "inf-llm, per head": partial(read_and_decode, type="inf-llm", perhead=True, cache_strategy="lru-s"),
-    "reread, saved": reread,
+    "reread, saved with its heads' keys": partial(reread, read_layers=2),
+    "reread, greedy": partial(generate, kind="reread"),
     "reread, latent attention": partial(reread, family="glm4_moe_lite"),
     "greedy": generate,
     "sampling": partial(generate, do_sample=True, num_return_sequences=2),
@@ -240,16 +241,16 @@ def test_16_bit_models_run_on_the_cards_that_people_have(description, dtype, bac
     assert_close(got[0].float(), expected[0], tolerance)
 
 
-@pytest.mark.parametrize("kind", TYPES)
-def test_a_deeper_model_renews_batches_saves_and_serves_as_on_the_cpu(kind, tmp_path, no_self_test):
+@pytest.mark.parametrize(("kind", "read_layers"), [*((kind, None) for kind in TYPES), ("reread", 2)])
+def test_a_deeper_model_renews_batches_saves_and_serves_as_on_the_cpu(kind, read_layers, tmp_path, no_self_test):
     """It has a layer that no search runs, so its passes differ in depth."""
 
     def run(device):
         model = deepcopy(stock_model("llama", num_hidden_layers=3)).to(device)
-        patch_model(model, TEXT_SETTINGS, type=kind, read_layers=2, renew_every=6, renew_early=False)
+        patch_model(model, TEXT_SETTINGS, type=kind, read_layers=read_layers, renew_every=6, renew_early=False)
         scored = feed(model, None, IDS[:, :118].to(device), score_from=110)  # A renewal inside one call.
         Document.read(model, TOKENIZER, TEXT, progress=False).save(tmp_path)
-        answers = Document.load(tmp_path, model, TOKENIZER).ask_many(["Who?", "Why so?"], 8)
+        answers = Document.load(tmp_path, model, TOKENIZER).ask_many(["Whale?", "Why ship?"], 8)
         with served(model) as server:
             reply, _ = server.reply(TEXT + "?", max_tokens=2)
         return scored, reply.logprobs, [[passage.start for passage in answer.passages] for answer in answers]
@@ -273,6 +274,21 @@ def test_reread_indexes_many_pieces_in_a_pass_and_its_waits_do_not_grow_with_the
         read(100)  # It calibrates.
         assert read(200) == read(3000)
         assert max(widths) > 8000 and len(widths) <= 4
+
+
+def test_the_launches_of_a_whole_search_do_not_grow_with_the_text(no_self_test):
+    """The words are searched on the host, so the card only reads the shortlist."""
+
+    def launches(sentences):
+        document = Document.read(model, TOKENIZER, "A whale met a ship. " * sentences, progress=False)
+        card.launches = 0
+        assert document.search("Whale?")
+        return card.launches
+
+    with pretend_card() as card:
+        model = model_on("cuda", **TEXT_SETTINGS, type="reread")
+        launches(30)  # The first search also makes tables that it keeps.
+        assert 20 < launches(30) == launches(3000) < 500
 
 
 def test_scoring_ten_million_tokens_takes_under_500_launches():
