@@ -155,6 +155,7 @@ class Reread(Method):
         setup, state, more = self.setup, self._states[-1]._replace(start=position), None
         frame = frame_at(setup, position, state.question, call.marks)
         if state.view is None:  # The question fitted the span, so it has not been searched for yet.
+            self._clear(View())  # A new view follows anyway, and the search needs the memory.
             tokens = state.question or range(position - self._unmarked_length(), position)
             state = state._replace(found=self._search(call, reader, tokens, frame.hidden, frame.room))
         elif setup.sizes.topk and frame.hidden:

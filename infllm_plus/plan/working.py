@@ -15,7 +15,7 @@ from infllm_plus.ops.lowbit import RANGE_BYTES
 from infllm_plus.ops.reference import tile_width
 from infllm_plus.plan.card import expert_copy_bytes, may_have_kernels, split_bytes, upload_bytes
 from infllm_plus.plan.shape import Shape, Workload
-from infllm_plus.plan.stored import opening_bytes, query_bytes, question_bytes
+from infllm_plus.plan.stored import opening_bytes, query_bytes, question_bytes, sequence_bytes
 from infllm_plus.search.rerank import rerank_sizes
 from infllm_plus.search.scoring import queries_at_once
 
@@ -26,23 +26,29 @@ _ID_BYTES = 6 * 8  # generate() holds the ids, a mask and positions. transformer
 
 
 def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> int:
-    """The peak of a pass of `chunk` tokens: the residual stream and a layer's largest stage, or else a selection."""
-    size, sizes = shape.dtype.itemsize, setup.sizes
+    """The peak of a pass of `chunk` tokens, or of a selection if that takes more."""
+    sizes, seen = setup.sizes, work.tokens
     step = min(work.new_tokens, sizes.exc_block_size if setup.method.is_bounded else chunk)
-    tokens, seen = max(step, min(chunk, work.new_tokens)), work.tokens
-    shortlist, asked = _reranked_tokens(setup, work)
+    tokens = max(step, min(chunk, work.new_tokens))
     if setup.method.rereads:  # A chunk is one step, and however few tokens are new, pieces and the view are read.
         is_long, seen = seen > sizes.span, min(seen, sizes.span)
         piece = piece_sizes(sizes).tokens if is_long and setup.retriever.ropes else 0
-        tokens = step = max(min(chunk, max(work.new_tokens, seen)), piece, shortlist + asked)
-    queries, states = shape.heads * shape.head_dim * size, shape.of_heads.key_bytes
+        tokens = step = max(min(chunk, max(work.new_tokens, seen)), piece)
+    kept, scoring = scoring_bytes(shape, setup, work)
+    peak = max(_pass_bytes(shape, setup, work, seen, step, tokens), scoring, _reranking_bytes(shape, setup, work))
+    row = question_bytes(shape, setup, work.tokens, work.question) + opening_bytes(shape, setup, work.opening)
+    ids = work.rows * work.tokens if work.generates else work.new_tokens
+    return peak + kept + work.rows * row + ids * _ID_BYTES
 
+
+def _pass_bytes(shape: Shape, setup: Setup, work: Workload, seen: int, step: int, tokens: int) -> int:
+    """The residual stream and a layer's largest stage, for a pass of `tokens` in a sequence of `seen`."""
+    size = shape.dtype.itemsize
+    queries, states = shape.heads * shape.head_dim * size, shape.of_heads.key_bytes
     residual = tokens * 3 * shape.hidden * size  # The embeddings, a layer's input, and its normed copy.
     # Each step keeps its cosines and sines for all layers. Those of inf-llm cover its whole window.
-    positions = tokens + (
-        tokens // step * min(work.tokens, sizes.n_local + step) if setup.method.selects_at_each_step else 0
-    )
-    residual += positions * 2 * shape.head_dim * _FLOAT32
+    windows = tokens // step * min(seen, setup.sizes.n_local + step) if setup.method.selects_at_each_step else 0
+    residual += (tokens + windows) * 2 * shape.head_dim * _FLOAT32
     norm = tokens * shape.hidden * (size + 2 * _FLOAT32)
     mlp = tokens * (shape.hidden + shape.mlp_states) * size + shape.unpacked_weight
     mlp += expert_copy_bytes(shape, work.rows, max(tokens, work.rows))
@@ -50,25 +56,24 @@ def activation_bytes(shape: Shape, setup: Setup, work: Workload, chunk: int) -> 
     attention = tokens * (2 * queries + 2 * states + shape.is_latent * (queries + 2 * states))
     attention += _step_bytes(shape, setup, seen, step, tokens)
     mixer = tokens * max((layer.state.working for layer in setup.layers if layer.state), default=0) * _FLOAT32
-    kept, scoring = scoring_bytes(shape, setup, work)
-    if shortlist:
-        # Each reranking layer's queries and keys outlive the pass. Then one layer's attention at a time is formed.
-        kept += min(RERANK_HEADS, len(setup.retriever.rerank_ropes)) * (shortlist + asked) * (queries + 2 * states)
-        probabilities = 3 * shape.heads * asked * (shortlist + asked)
-        embeddings = 3 * min(EMBEDDINGS_AT_ONCE, shape.vocabulary) * shape.hidden + 2 * asked * shape.vocabulary
-        scoring = max(scoring, max(probabilities, embeddings) * _FLOAT32)
-    question = work.rows * question_bytes(shape, setup, work.tokens, work.question)
-    question += work.rows * opening_bytes(shape, setup, work.opening)
-    ids = work.rows * work.tokens if work.generates else work.new_tokens
-    return max(residual + max(norm, mlp, projections, attention, mixer), scoring) + kept + ids * _ID_BYTES + question
+    return residual + max(norm, mlp, projections, attention, mixer)
 
 
-def _reranked_tokens(setup: Setup, work: Workload) -> tuple[int, int]:
-    """The tokens of the shortlist and of the question in a search's pass, if the job has one."""
+def _reranking_bytes(shape: Shape, setup: Setup, work: Workload) -> int:
+    """What a search of `reread` takes beyond the keys and values of its view, which are dropped before it."""
     if not setup.retriever.rerank_ropes or work.tokens <= setup.sizes.span:
-        return 0, 0
+        return 0
     shortlist, longest = rerank_sizes(setup.retriever.trained_window)
-    return min(shortlist, work.tokens), min(longest, work.question or setup.sizes.exc_block_size)
+    asked = min(longest, work.question or setup.sizes.exc_block_size)
+    tokens, states = min(shortlist, work.tokens) + asked, shape.of_heads.key_bytes
+    # Each reranking layer's queries and keys outlive the pass. Then one layer's attention at a time is formed.
+    layers = min(RERANK_HEADS, len(setup.retriever.rerank_ropes))
+    kept = tokens * (shape.heads * shape.head_dim * shape.dtype.itemsize + 2 * states)
+    during = (layers - 1) * kept + _pass_bytes(shape, setup, work, tokens, tokens, tokens)
+    after = layers * kept + 3 * shape.heads * asked * tokens * _FLOAT32
+    similar = (3 * min(EMBEDDINGS_AT_ONCE, shape.vocabulary) * shape.hidden + 2 * asked * shape.vocabulary) * _FLOAT32
+    view = min(sequence_bytes(shape, setup, share, work.tokens).window for share in shape.shares)
+    return max(during, after, similar) - view
 
 
 def logit_bytes(shape: Shape, work: Workload) -> int:
