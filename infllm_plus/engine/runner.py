@@ -1,5 +1,7 @@
 """Runs a batch through the stock decoder, with our attention."""
 
+from contextlib import nullcontext
+
 import torch
 
 from infllm_plus.engine.batch import BatchAttention, Part
@@ -24,16 +26,22 @@ class Runner:
         # For a model that also uses positions outside its rotation. Those of `reread` are already counted in its view.
         if patch.setup.method.is_bounded and not patch.setup.method.rereads:
             positions.clamp_(max=patch.sizes.span - 1)
-        if attention.samples is None and inputs.shape == (1, len(batch)) and not self._every_layer:
-            result = decode_tokens(patch, batch, inputs, positions, attention)
-        else:
-            result = decode_with(patch.stock, patch.decoder, inputs, positions, attention, self._every_layer)
+        is_decoding = attention.samples is None and not self._every_layer
+        # Beside 8-bit products, what torch notes of each view for autograd is a fourteenth of a token's time.
+        is_lean = is_decoding and patch.config.quantization == "8bit" and device.type == "cpu"
+        with torch.inference_mode() if is_lean else nullcontext():
+            if is_decoding and inputs.shape == (1, len(batch)):
+                result = decode_tokens(patch, batch, inputs, positions, attention)
+            else:
+                result = decode_with(patch.stock, patch.decoder, inputs, positions, attention, self._every_layer)
         if attention.layers_seen != (layers := len(patch.setup.layers)):
             raise UnsupportedModelError(
                 f"The patch took effect in {attention.layers_seen} of {layers} layers. "
                 "If the model was changed after it was patched, call patch_model again."
             )
         states, samples = [result.last_hidden_state, *(result.hidden_states or ())], attention.samples
+        if is_lean:
+            states = [states[0].clone()]  # A caller may change an ordinary tensor, or give it to autograd.
         return [
             Output(
                 part.sequence,

@@ -51,8 +51,9 @@ class Fbgemm(Kernel):
             warnings.filterwarnings("ignore", ".*quantized tensor creation functions")
             zeros = torch.zeros_like(scales, dtype=torch.long)
             self._weight = torch._make_per_channel_quantized_tensor(codes, scales.double(), zeros, 0)
-        self._with_step = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default
-        self._with_own_step = torch.ops.quantized.linear_dynamic.default
+        # `op` is the operator itself. Its Python wrapper searches the arguments of each call for tracing's stand-ins.
+        self._with_step = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32.default.op
+        self._with_own_step = torch.ops.quantized.linear_dynamic.default.op
 
     def pack(self) -> None:
         self._weight = torch.ops.quantized.linear_prepack(self._weight, None)

@@ -32,7 +32,7 @@ def hadamard(size: int, gain: float = 1.0) -> Tensor:
 
 def row_peaks(rows: Tensor) -> Tensor:
     """The largest magnitude in each row, as [..., 1]. It is NaN for a row that holds one."""
-    return torch.maximum(rows.amax(-1, keepdim=True), rows.amin(-1, keepdim=True).neg_()).clamp_min_(_SMALLEST_PEAK)
+    return rows.abs().amax(-1, keepdim=True).clamp_min_(_SMALLEST_PEAK)
 
 
 def round_weight(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -37,8 +37,12 @@ class DenseLayer(Layer):
         return self._keys.like
 
     def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        near = self.attend_near(step, self._layer.rope_for(step.reach), queries, keys, values, scoring)
-        return with_sinks(near, scoring).output
+        rope = self._layer.rope_for(step.reach)
+        if step.count > 1:
+            return with_sinks(self.attend_near(step, rope, queries, keys, values, scoring), scoring).output
+        output = self._setup.backend(queries).span_output(self._span(step, keys, rope), queries, keys, values, scoring)
+        self.finish(step)
+        return output
 
     def attend_near(
         self, step: Step, rope: Rope, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring

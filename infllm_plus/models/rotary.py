@@ -10,8 +10,10 @@ from transformers import PreTrainedModel
 from infllm_plus.config import Config
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.models import families
+from infllm_plus.models.attention_hook import attention_modules
 from infllm_plus.models.overrides import Overrides, Replacement
 from infllm_plus.models.probe import PROBE_TOKENS, probe
+from infllm_plus.models.skipped_rotation import skip_rotation
 from infllm_plus.ops.rope import NO_ROTATION, Rope
 
 _PROBE_TOLERANCE = 0.03  # Relative. It passes bfloat16's rounding; a wrong layout misses by far more.
@@ -112,6 +114,8 @@ def take_over_rotation(decoder: PreTrainedModel, config: Config, overrides: Over
 def switch_off_rotation(decoder: PreTrainedModel, overrides: Overrides) -> None:
     if (rotary := _rotary_of(decoder)) is not None:
         overrides.install(_IdentityRotary(rotary))
+        for module in attention_modules(decoder):
+            skip_rotation(module, overrides)
 
 
 def _rotary_of(decoder: PreTrainedModel) -> Any:

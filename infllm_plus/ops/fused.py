@@ -13,6 +13,7 @@ from infllm_plus.ops.steps import Stairs
 
 _BIAS_ALIGNMENT = 16
 _WIDEST_FLASH_HEAD = 256  # Gemma 4 has heads of 512, which only the memory-efficient kernel takes.
+_CPU_STRIP, _LONGEST_IN_STRIPS = 64, 1024
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, band: Band, scoring: Scoring) -> Partial:
@@ -107,6 +108,8 @@ def _kernel(
     queries: Tensor, keys: Tensor, values: Tensor, scale: float, causal: bool = False, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The best fused kernel that the device has, on [1, heads, tokens, head_dim]. Also returns the log-sum-exp."""
+    if queries.is_cpu and causal and 2 * _CPU_STRIP < queries.shape[2] <= _LONGEST_IN_STRIPS:
+        return _causal_in_strips(queries, keys, values, scale)
     if queries.is_cpu:
         return torch._scaled_dot_product_flash_attention_for_cpu(
             queries, keys, values, 0.0, causal, attn_mask=bias, scale=scale
@@ -114,6 +117,17 @@ def _kernel(
     if bias is None and _has_cuda_flash(queries):
         return torch._scaled_dot_product_flash_attention(queries, keys, values, 0.0, causal, scale=scale)[:2]
     return _memory_efficient(queries, keys, values, scale, causal, bias)
+
+
+def _causal_in_strips(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The CPU kernel skips hidden keys only in blocks of 512, so for a short prompt it computes the whole square."""
+    count = queries.shape[2]
+    bias, strips = queries.new_full((count, count), -torch.inf).triu_(1), []
+    for first in range(0, count, _CPU_STRIP):
+        own, seen = slice(first, first + _CPU_STRIP), slice(first + _CPU_STRIP)
+        strips.append(_kernel(queries[:, :, own], keys[:, :, seen], values[:, :, seen], scale, bias=bias[own, seen]))
+    outputs, lses = zip(*strips, strict=True)
+    return torch.cat(outputs, 2), torch.cat(lses, 2)
 
 
 def _memory_efficient(

@@ -15,6 +15,7 @@ from infllm_plus import (
     CacheError,
     ConfigError,
     Document,
+    MemoryCache,
     UnsupportedModelError,
     load_model,
     patch_model,
@@ -25,9 +26,19 @@ from infllm_plus.cli import main
 from infllm_plus.int8.choice import Choice, choose_kernel
 from infllm_plus.int8.linear import Int8Linear
 from infllm_plus.loading import load_unpatched
+from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.models.fingerprint import weight_samples
 from infllm_plus.models.quick_norms import QuickNorm, use_quick_norms
-from tests.support.tiny import EVERY_FAMILY, LATENT, TINY, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
+from tests.support.tiny import (
+    EVERY_FAMILY,
+    LATENT,
+    TINY,
+    TYPES,
+    random_ids,
+    save_tiny_checkpoint,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 DATA = Path(__file__).parents[1] / "data"
 BOOK = " ".join(f"Room {n} holds {n * 7 % 11} lamps." for n in range(8))
@@ -77,6 +88,16 @@ def test_every_family_stays_close_to_float32(family, tmp_path):
     expected = exact(steps.sequences[:, :-1]).logits[0, -3:]
     most = 0.2 if "gemma4" in family else 0.08  # It does not scale its attention down, which magnifies any noise.
     assert 1e-4 < relative_error(torch.cat(steps.logits), expected) < most
+
+
+@pytest.mark.parametrize("kind", [*TYPES, "reread"])
+def test_every_type_decodes_and_reads_on_past_its_span(folder, kind):
+    model, _ = in_8_bits(folder, type=kind, retrieval_heads=["1.0"], renew_every=8)
+    ids, options = random_ids(100), {"min_new_tokens": 10, "max_new_tokens": 10, CACHE_ARGUMENT: MemoryCache(model)}
+    for _ in range(2):
+        result = model.generate(ids, **options, output_logits=True, return_dict_in_generate=True)
+        assert all(logits.isfinite().all() and not logits.is_inference() for logits in result.logits)
+        ids = torch.cat([result.sequences, random_ids(12)], 1)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "olmo2", "qwen3", "gpt_oss"])

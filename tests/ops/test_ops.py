@@ -135,3 +135,10 @@ def test_equal_blocks_tie_across_slabs_and_tiles():
     got = similarities(slabs, query)
     assert_close(got, torch.einsum("bhf,hf->hb", entries, query))
     assert torch.equal(got, got[:, :7].repeat(1, 100))
+
+
+@pytest.mark.parametrize("count", [129, 200])
+def test_a_causal_square_in_strips_equals_the_reference(count):
+    queries, keys, values = torch.randn(8, count, 16, generator=torch.Generator().manual_seed(0)).split([4, 2, 2])
+    found, expected = (ops.attend(queries, keys, values, Band(0), Scoring(0.25)) for ops in (fused, reference))
+    torch.testing.assert_close(found, expected)
