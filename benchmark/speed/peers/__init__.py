@@ -1,0 +1,1 @@
+"""8 bits on a CPU, beside llama.cpp and CTranslate2."""
