@@ -14,6 +14,7 @@ from infllm_plus.memory.buffer import TokenBuffer, planned_capacity
 from infllm_plus.methods.context import Context, LayerSetup
 from infllm_plus.methods.layer import HeadShape, Layer, Stored
 from infllm_plus.methods.step import Step
+from infllm_plus.ops.groups import FEW_TOKENS
 from infllm_plus.ops.partial import Partial, Scoring, with_sinks
 from infllm_plus.ops.rope import Rope
 from infllm_plus.ops.span import Span, token_addresses
@@ -38,7 +39,7 @@ class DenseLayer(Layer):
 
     def attend(self, step: Step, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         rope = self._layer.rope_for(step.reach)
-        if step.count > 1:
+        if step.cuts or step.count > FEW_TOKENS:
             return with_sinks(self.attend_near(step, rope, queries, keys, values, scoring), scoring).output
         output = self._setup.backend(queries).span_output(self._span(step, keys, rope), queries, keys, values, scoring)
         self.finish(step)

@@ -33,6 +33,12 @@ class _Unrotated(Replacement):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._forward(self.module, *args, **kwargs)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_forward": None}  # A function is copied by its name, which is the stock forward's.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _forward=_without_rotation(type(state["module"]).forward))
+
 
 @cache
 def _without_rotation(forward: Any) -> Callable[..., Any] | None:

@@ -44,7 +44,8 @@ class Backend(NamedTuple):
 
     def span_output(self, span: Span, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         """Append a step to `span` and attend, where no other keys share the softmax: [heads, tokens, head_dim]."""
-        if self.joins_groups and queries.shape[1] == 1 and span.window is None and groups.suits(queries, scoring):
+        is_few = groups.are_few(queries, span.keys) and span.window is None
+        if self.joins_groups and is_few and groups.suits(queries, scoring):
             return groups.attend_alone(self.append(span, queries, keys, values), span.keys, span.values, scoring.scale)
         return with_sinks(self.attend_span(span, queries, keys, values, scoring), scoring).output
 

@@ -13,6 +13,7 @@ from infllm_plus.ops import fused
 from infllm_plus.ops.partial import Attended, Band, Group, Partial, Scoring, merge
 
 MOST_LOGITS = 1 << 19  # At once, so that they stay in the processor's cache.
+FEW_TOKENS = 8
 
 
 def suits(queries: Tensor, scoring: Scoring) -> bool:
@@ -20,11 +21,19 @@ def suits(queries: Tensor, scoring: Scoring) -> bool:
     return is_plain and queries.is_cpu and queries.dtype == torch.float32
 
 
-def attend_alone(query: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
-    """One token that sees all of one group. For it, three plain ops cost less than the fused one."""
-    heads, _, head_dim = query.shape
-    logits = torch.bmm(query.view(keys.shape[0], -1, head_dim), keys.mT).mul_(scale)
-    return torch.bmm(logits.softmax(-1), values).view(heads, 1, head_dim)
+def are_few(queries: Tensor, keys: Tensor) -> bool:
+    """A decoded token, or one with its draft."""
+    heads, count, _ = queries.shape
+    return count == 1 or (count <= FEW_TOKENS and heads * count * keys.shape[1] <= MOST_LOGITS)
+
+
+def attend_alone(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """The last few tokens of one group, each seeing all up to itself. Three plain ops cost less than the fused one."""
+    heads, count, head_dim = queries.shape
+    logits = torch.bmm(queries.reshape(keys.shape[0], -1, head_dim), keys.mT).mul_(scale)
+    if count > 1:
+        logits.view(heads, count, -1)[..., -count:].add_(logits.new_full((count, count), -torch.inf).triu_(1))
+    return torch.bmm(logits.softmax(-1), values).view(heads, count, head_dim)
 
 
 def attend(groups: Sequence[Group], scored: int) -> Attended:

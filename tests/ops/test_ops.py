@@ -142,3 +142,10 @@ def test_a_causal_square_in_strips_equals_the_reference(count):
     queries, keys, values = torch.randn(8, count, 16, generator=torch.Generator().manual_seed(0)).split([4, 2, 2])
     found, expected = (ops.attend(queries, keys, values, Band(0), Scoring(0.25)) for ops in (fused, reference))
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize(("count", "total"), [(1, 9), (3, 3), (8, 20)])
+def test_a_few_tokens_alone_equal_the_reference(count, total):
+    queries, keys, values = torch.randn(8, total, 16, generator=torch.Generator().manual_seed(0)).split([4, 2, 2])
+    expected = reference.attend(queries[:, -count:], keys, values, Band(total - count), Scoring(0.25)).output
+    torch.testing.assert_close(groups.attend_alone(queries[:, -count:], keys, values, 0.25), expected)
