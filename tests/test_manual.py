@@ -94,7 +94,9 @@ def options_of(program, words):
 
 
 def check_benchmark(name, words):
-    module = f"benchmark.{name}.__main__" if (ROOT / "benchmark" / name).is_dir() else f"benchmark.{name}"
+    module = (
+        f"benchmark.{name}.__main__" if (ROOT / "benchmark" / name.replace(".", "/")).is_dir() else f"benchmark.{name}"
+    )
     options = vars(options_of(importlib.import_module(module).main, words))
     for config in options.get("config_path") or [None]:
         for variant in ["", *options.get("variant", [])]:

@@ -10,14 +10,20 @@ from benchmark.speed.peers.__main__ import main
 from benchmark.speed.peers.engines import PACKAGES, Generated
 from benchmark.speed.peers.tables import Result, tables
 from infllm_plus import InputError, MissingDependencyError
-from tests.support.tiny import save_tiny_checkpoint
+from tests.support.tiny import save_tiny_checkpoint, tiny_tokenizer
 
 TEXT = " ".join(f"Room {n} holds {n * 7 % 11} lamps." for n in range(9))
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return str(save_tiny_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=1024))
+    folder, tokenizer = (
+        save_tiny_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=1024),
+        tiny_tokenizer(),
+    )
+    tokenizer.bos_token = tokenizer.unk_token = tokenizer.pad_token  # CTranslate2 needs both.
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 @pytest.fixture
