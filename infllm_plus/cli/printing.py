@@ -89,8 +89,7 @@ def print_json(answer: "Answer") -> None:
     record = {"version": JSON_VERSION, "question": answer.question, "answer": answer.text, "is_cut": answer.is_cut}
     record |= {"reasoning": answer.reasoning} if answer.reasoning else {}
     record |= {} if answer.parsed is None else {"parsed": answer.parsed}
-    record |= {"scope": answer.scope, "coverage": answer.coverage, "is_supported": answer.is_supported}
-    record |= {"citations": [asdict(citation) for citation in answer.citations]}
+    record |= answer.grounds()
     print(json.dumps(record | {"passages": [asdict(passage) for passage in answer.passages]}), flush=True)
 
 

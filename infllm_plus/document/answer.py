@@ -1,6 +1,6 @@
 """An answer, and how a notebook shows it."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from html import escape
 from typing import Any
 
@@ -41,6 +41,11 @@ class Answer:
 
     def __str__(self) -> str:
         return self.text
+
+    def grounds(self) -> dict[str, Any]:
+        """What the answer rests on, as JSON, for the commands and the server."""
+        grounds = {"scope": self.scope, "coverage": self.coverage, "is_supported": self.is_supported}
+        return grounds | {"citations": [asdict(citation) for citation in self.citations]}
 
     def _repr_html_(self) -> str:
         marks = "".join(self._mark(passage) for passage in reversed(self.passages))

@@ -7,11 +7,27 @@ from typing import Any
 
 from infllm_plus.document.answer import Answer, answer_of
 from infllm_plus.document.content import Content
-from infllm_plus.document.passages import Passage
 from infllm_plus.document.support import Evidence
 from infllm_plus.document.turn import passages_in_view
 from infllm_plus.engine.patch import require_patch
-from infllm_plus.generation import Prompt, make_request
+from infllm_plus.generation import Prompt, Reply, make_request
+from infllm_plus.methods.setup import Setup
+
+
+def answer_from_passages(
+    setup: Setup, content: Content | None, prompt: Prompt, reply: Reply, verdict: bool | None = None
+) -> Answer:
+    """`verdict` is for an answer that was judged while it was being written."""
+    question, text = prompt.messages[-1]["content"], prompt.answer_prefix + reply.parser.text
+    passages, length = passages_in_view(setup, content, prompt, reply.selections)
+    answer = answer_of(reply.parser, question, passages, length, prompt.answer_prefix)
+    if content is None:
+        return answer
+    evidence = Evidence(content, passages, question)
+    if _is_checked(content, prompt) and reply.parser.text.strip():
+        is_supported = bool(evidence.verdict(text) if verdict is None else verdict)
+        answer = replace(answer, is_supported=is_supported, citations=evidence.citations(text, is_supported))
+    return replace(answer, coverage=evidence.coverage)
 
 
 class Answering:
@@ -23,31 +39,21 @@ class Answering:
 
     def __init__(self, model: Any, content: Content | None, prompt: Prompt, keywords: dict[str, Any]) -> None:
         self._setup, self._content, self._prompt = require_patch(model).setup, content, prompt
-        self._question, keywords = prompt.messages[-1]["content"], dict(keywords)
+        keywords = dict(keywords)
         self._stream: Callable[[str], object] | None = keywords.get("stream")
         self._on_support: Callable[[bool], object] | None = keywords.pop("on_support", None)
-        # After a tool's result, the answer rests on that and not on the document.
-        self._is_checked = content is not None and prompt.messages[-1]["role"] == "user"
         self._held = ""
         self._verdict: bool | None = None
-        if self._stream and self._on_support and self._is_checked:
+        if self._stream and self._on_support and _is_checked(content, prompt):
             keywords["stream"] = self._hold
         self.request = make_request(model, prompt, keywords)
 
     def answer(self) -> Answer:
-        parser, prefix = self.request.result().parser, self._prompt.answer_prefix
-        passages, length = self._in_view()
-        answer = answer_of(parser, self._question, passages, length, prefix)
-        if self._content is None:
-            return answer
-        evidence = Evidence(self._content, passages, self._question)
-        if not self._is_checked or not parser.text.strip():
-            self.release()
-            return replace(answer, coverage=evidence.coverage)
+        answer = answer_from_passages(self._setup, self._content, self._prompt, self.request.result(), self._verdict)
         if self._verdict is None:
-            self._decide(evidence.verdict(prefix + parser.text))
-        citations = evidence.citations(prefix + parser.text, bool(self._verdict))
-        return replace(answer, coverage=evidence.coverage, is_supported=self._verdict, citations=citations)
+            self._decide(answer.is_supported)
+        self.release()
+        return answer
 
     def release(self) -> None:
         """Stream what is held back, as after an interrupt."""
@@ -73,7 +79,10 @@ class Answering:
     def _first_evidence(self) -> Evidence:
         """What the question selected. A long answer may select more as it goes on."""
         assert self._content is not None
-        return Evidence(self._content, self._in_view()[0], self._question)
+        passages, _ = passages_in_view(self._setup, self._content, self._prompt, self.request.replies[0].selections)
+        return Evidence(self._content, passages, self._prompt.messages[-1]["content"])
 
-    def _in_view(self) -> tuple[list[Passage], int]:
-        return passages_in_view(self._setup, self._content, self._prompt, self.request.replies[0].selections)
+
+def _is_checked(content: Content | None, prompt: Prompt) -> bool:
+    """After a tool's result, the answer rests on that and not on the document."""
+    return content is not None and prompt.messages[-1]["role"] == "user"

@@ -12,6 +12,7 @@ from infllm_plus.document.content import Content
 from infllm_plus.document.support import cite, summary_citations
 from infllm_plus.errors import first_line
 from infllm_plus.generation import Request, make_request
+from infllm_plus.generation.sampling import Sampling
 from infllm_plus.whole.counting import count
 from infllm_plus.whole.listing import list_items
 from infllm_plus.whole.reader import Reader, Result
@@ -24,7 +25,14 @@ _CITED_PIECE_TOKENS = 512
 
 
 def answer_whole(
-    reader: Reader, content: Content, question: str, plan: str, scope: str, prefix: str, keywords: dict[str, Any]
+    reader: Reader,
+    content: Content,
+    question: str,
+    plan: str,
+    scope: str,
+    prefix: str,
+    keywords: dict[str, Any],
+    sampling: Sampling = Sampling(),  # noqa: B008
 ) -> Answer:
     """`plan` is what `route` gave under `scope`. `keywords` are those of `Document.ask`."""
     keywords = dict(keywords)
@@ -32,7 +40,16 @@ def answer_whole(
     if isinstance(limit := keywords["max_new_tokens"], DefaultLimit):
         wanted = min(_SUMMARY_TOKENS, reader.window // 3) if plan == "summary" else _LIST_TOKENS
         limit = keywords["max_new_tokens"] = DefaultLimit(max(limit, wanted))
-    _last_request(reader, "", question, prefix, keywords)  # A bad keyword is refused now, and not after the wait.
+
+    def request_after(notes: str) -> Request:
+        prompt = reader.answer_prompt(f"{notes.strip()}\n\n{question.strip()}", prefix)
+        return make_request(reader.model, prompt, keywords, sampling=sampling)
+
+    def written_from(notes: str) -> Answer:
+        parser = reader.write(request_after(notes), shows_progress=not keywords["stream"]).parser
+        return answer_of(parser, question, [], len(content.text), prefix)
+
+    request_after("")  # A bad keyword is refused now, and not after the wait.
 
     if plan == "summary":
         result = summarise(reader, question, limit, may_skip=scope == "auto")
@@ -45,14 +62,14 @@ def answer_whole(
     is_streamed = not on_support and (result.notes is not None or has_schema)
     keywords["stream"] = stream if is_streamed else None
     if result.notes is not None:
-        answer = _written_by_the_model(reader, result.notes, question, prefix, keywords)
+        answer = written_from(result.notes)
         citations = summary_citations(content, reader.pieces(_CITED_PIECE_TOKENS), prefix + answer.text)
         is_supported = 2 * sum(own.passage is not None for own in citations) >= max(1, len(citations))
         answer = replace(answer, citations=citations, is_supported=is_supported)
     elif has_schema:  # Only the model can put a list or a count into the caller's form.
         room = reader.room(question, reader.window // 2, reader.form)
         found = _written_by_code(reader, content, result, question, "", room)
-        answer = _written_by_the_model(reader, found.text, question, prefix, keywords)
+        answer = written_from(found.text)
         answer = replace(answer, citations=found.citations, is_supported=True, is_cut=answer.is_cut or found.is_cut)
     else:
         answer = _written_by_code(reader, content, result, question, prefix, limit)
@@ -67,16 +84,6 @@ def answer_whole(
         stream(unsent)
     passages = list(dict.fromkeys(own.passage for own in answer.citations if own.passage))
     return replace(answer, text=answer.text + ending, passages=passages, scope="whole", coverage=reader.coverage)
-
-
-def _last_request(reader: Reader, notes: str, question: str, prefix: str, keywords: dict[str, Any]) -> Request:
-    prompt = reader.answer_prompt(f"{notes.strip()}\n\n{question.strip()}", prefix)
-    return make_request(reader.model, prompt, keywords)
-
-
-def _written_by_the_model(reader: Reader, notes: str, question: str, prefix: str, keywords: dict[str, Any]) -> Answer:
-    parser = reader.write(_last_request(reader, notes, question, prefix, keywords), keywords["stream"] is None).parser
-    return answer_of(parser, question, [], len(reader.text), prefix)
 
 
 def _written_by_code(

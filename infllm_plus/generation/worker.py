@@ -4,7 +4,6 @@ import gc
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
@@ -43,15 +42,20 @@ class Worker:
         self._inbox.put(None)
         self._thread.join()
 
+    @property
+    def share(self) -> int:
+        """The replies that one call of `generate` runs at once: half of the places, so that other clients find some."""
+        return max(1, self.loop.places // 2)
+
     def generate(self, requests: Iterable[Request], cancelled: threading.Event | None = None) -> Iterator[Request]:
-        """As `Loop.generate`, but it submits only enough for half of the places, so that other clients find some.
+        """As `Loop.generate`, but it submits a request only while fewer than `share` replies are under way.
 
         Once `cancelled` is set, it raises `InterruptedError`.
         """
         pending, requests = deque[Request](), iter(requests)
         try:
             while True:
-                for request in islice(requests, max(1, self.loop.places // 2) - len(pending)):
+                while sum(len(own.replies) for own in pending) < self.share and (request := next(requests, None)):
                     pending.append(request)
                     self.submit(request)
                 if not pending:

@@ -52,6 +52,7 @@ class Body(Strict):
     logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     ignore_eos: bool = False
     passages: int = Field(0, ge=0, le=10_000)
+    scope: Literal["auto", "passages", "whole"] = "auto"
 
 
 class ChoicesBody(Body):

@@ -81,7 +81,7 @@ class Wire:
         if last.passages is not None:
             choice["passages"] = [asdict(passage) for passage in last.passages]
         self._begun.add(number)
-        return choice
+        return choice | (last.grounds or {})
 
     def _call(self, number: int, call: Json, key: str) -> Json:
         function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}

@@ -39,6 +39,7 @@ class Exchange:
     async def respond(self, request: Request, jobs: list[Job], wire: Wire, streams: bool) -> Response:
         self._wire, self._unsent, self._replies_of_a_job = wire, deque(jobs), len(jobs[0].parsers)
         self._unfinished, self._free_places = len(jobs) * self._replies_of_a_job, self._worker.loop.places
+        self._detour = jobs[0].detour
         self._submit()
         self._watchers.add(watcher := asyncio.create_task(self._cancel_at_the_end(request, jobs)))
         watcher.add_done_callback(self._watchers.discard)  # The loop itself holds a task only weakly.
@@ -57,7 +58,10 @@ class Exchange:
     def _submit(self) -> None:
         while self._unsent and self._free_places >= self._replies_of_a_job:
             self._free_places -= self._replies_of_a_job
-            self._worker.submit((job := self._unsent.popleft()).request)
+            if (job := self._unsent.popleft()).detour:
+                job.detour.start(self._worker)
+            else:
+                self._worker.submit(job.request)
             self._metrics.prompt_tokens.inc(job.prompt_tokens)
 
     async def _cancel_at_the_end(self, request: Request, jobs: list[Job]) -> None:
@@ -66,6 +70,8 @@ class Exchange:
             pass
         self._unsent.clear()
         for job in jobs:
+            if job.detour:
+                job.detour.cancelled.set()
             if not job.request.done.is_set():
                 self._worker.cancel(job.request)
         self._events.put_nowait(ApiError("The client left.", status=CLIENT_LEFT))
@@ -76,7 +82,7 @@ class Exchange:
             try:
                 token = self._note(await asyncio.wait_for(self._events.get(), KEEP_ALIVE_SECONDS))
             except asyncio.TimeoutError:
-                yield ": reading\n\n"
+                yield f": {self._detour.progress.line if self._detour else 'reading'}\n\n"
             except ApiError as error:
                 self._metrics.failures.inc(error.status >= 500)
                 yield self._wire.fail(error)

@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from infllm_plus.config.counts import DefaultLimit
+from infllm_plus.document.answer import Answer
+from infllm_plus.document.answering import answer_from_passages
 from infllm_plus.document.content import Content
 from infllm_plus.document.passages import Passage
 from infllm_plus.document.turn import passages_in_view
@@ -19,6 +22,7 @@ from infllm_plus.server.bodies import ChatBody, ChoicesBody, CompletionBody
 from infllm_plus.server.errors import ApiError, blaming
 from infllm_plus.server.limits import Limits
 from infllm_plus.server.prompts import Prompts
+from infllm_plus.server.whole import Detour
 from infllm_plus.text.messages import Message, check_tools, function_of
 from infllm_plus.text.reply import Delta, ReplyParser
 
@@ -28,13 +32,14 @@ _LEAST_TEMPERATURE = 1e-5  # Dividing by less could overflow, and would choose t
 
 
 class Token(NamedTuple):
-    """What one step adds to the reply number `choice`. Only its last has a `finish_reason` and `passages`."""
+    """What one step adds to the reply number `choice`. Only its last has a `finish_reason` and what follows."""
 
     choice: int
     deltas: list[Delta]
     logprobs: Sequence[Logprob] = ()
     finish_reason: str | None = None
     passages: list[Passage] | None = None
+    grounds: dict[str, Any] | None = None  # `Answer.grounds`, in a chat about the server's document.
 
 
 Event = Started | Token | Exception
@@ -48,6 +53,7 @@ class Job:
     prompt_tokens: int
     warnings: Sequence[str] = ()
     echo: str | None = None
+    detour: Detour | None = None  # It is started in place of submitting the request.
 
     @property
     def parsers(self) -> list[ReplyParser]:
@@ -66,6 +72,12 @@ class Jobs:
             raise ApiError(f"logit_bias must name token ids from 0 to {self._prompts.vocabulary - 1}.", "logit_bias")
         if body.n > self._limits.running:
             raise ApiError(f"n exceeds this server's limit of {self._limits.running}. Lower it.", "n")
+        if body.scope == "whole" and not self._can_take_a_plan(body):
+            raise ApiError(
+                'scope "whole" is for a chat about the server\'s --document, without tools, logprobs, n or '
+                "continue_final_message. Leave one side out.",
+                "scope",
+            )
         if isinstance(body, ChatBody):
             return [self._of_chat(body, emit)]
         assert isinstance(body, CompletionBody)
@@ -93,9 +105,33 @@ class Jobs:
         for warning in warnings:
             logging.getLogger("infllm_plus").warning(warning)
         marks = prompt.marks
-        return Job(
-            request, len(prompt.ids) + (len(marks.opening) - marks.opening_end if marks.opening else 0), warnings
-        )
+        job = Job(request, len(prompt.ids) + (len(marks.opening) - marks.opening_end if marks.opening else 0), warnings)
+        if content is not None and body.scope != "passages" and self._can_take_a_plan(body):
+            job.detour = self._detour(body, request, content, schema, emit)
+        return job
+
+    def _can_take_a_plan(self, body: ChoicesBody) -> bool:
+        """A plan gives one answer, which code may have written. So it has no tool calls and no log-probabilities."""
+        if not (self._prompts.has_document and isinstance(body, ChatBody)):
+            return False
+        has_tools = body.tools and body.tool_choice != "none"
+        return not (has_tools or body.logprobs or body.n > 1 or body.continue_final_message)
+
+    def _detour(
+        self, body: ChatBody, request: Request, content: Content, schema: Any, emit: Callable[[Event], object]
+    ) -> Detour:
+        def tell(event: Any) -> object:
+            if not isinstance(event, Answer):
+                return emit(event)
+            deltas = [Delta(*own) for own in (("reasoning", event.reasoning), ("text", event.text)) if own[1]]
+            passages = event.passages[: body.passages] if body.passages else None
+            return emit(Token(0, deltas, (), "length" if event.is_cut else "stop", passages, event.grounds()))
+
+        # With no limit from the client or the operator, each plan has its own.
+        limit = self._max_tokens(body)
+        is_default = limit == _CHAT_TOKENS and not (body.max_tokens or body.max_completion_tokens)
+        keywords = {"max_new_tokens": DefaultLimit(1) if is_default else limit, "schema": schema}
+        return Detour(body, request, content, keywords, tell)
 
     def _of_completion(self, body: CompletionBody, given: Any, first: int, emit: Callable[[Event], object]) -> Job:
         prompt, content = self._prompts.of_completion(given)
@@ -157,6 +193,8 @@ class Jobs:
                 parser.tokens = 0
                 return emit(Token(token.choice, [], finish_reason="length"))
             reason = "length" if parser.is_cut else "tool_calls" if parser.tool_calls else "stop"
+            if content is not None and isinstance(body, ChatBody):
+                token = token._replace(grounds=answer_from_passages(setup, content, prompt, event.reply).grounds())
             found = passages_in_view(setup, content, prompt, event.reply.selections)[0] if body.passages else None
             return emit(token._replace(finish_reason=reason, passages=found and found[: body.passages]))
 

@@ -194,4 +194,5 @@ class ResponsesWire(Wire):
         usage |= {"output_tokens_details": counts["completion_tokens_details"], "total_tokens": counts["total_tokens"]}
         response = self._head | {"status": status, "output": self._items, "usage": usage}
         response["incomplete_details"] = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        response |= self._last.grounds or {}
         return response | ({} if passages is None else {"passages": [asdict(own) for own in passages]})

@@ -36,7 +36,7 @@ Text: A lovely stay, we will be back!
 Label: positive
 
 """
-_BELOW_TYPICAL = 1.0  # In log-probability. See `_likely_ones`.
+_BELOW_TYPICAL, _ABOVE_BLANK = 0.75, 0.5  # In log-probability. See `_likely_ones`.
 _QUESTION = 'Does this text count towards "{}"?'
 _RECORD_TOKENS = 256  # A longer record is labelled in parts, and counts if any part does.
 _LINES_OF_A_RECORD = 20  # Blocks between blank lines that are longer than this, on average, hold a record a line.
@@ -141,5 +141,5 @@ def _likely_ones(reader: Reader, label: str, texts: list[str], kind: str) -> lis
     if isinstance(blank, Exception):
         raise blank
     logprobs = np.array([blank, *(own for own in found if not isinstance(own, Exception))])
-    least = max(blank, np.average(logprobs, weights=np.exp(logprobs - logprobs.max())) - _BELOW_TYPICAL)
+    least = max(blank + _ABOVE_BLANK, np.average(logprobs, weights=np.exp(logprobs - logprobs.max())) - _BELOW_TYPICAL)
     return [own if isinstance(own, Exception) else bool(own > least) for own in found]

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any, Protocol, TextIO
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -60,6 +60,7 @@ class Result:
 class Reader:
     """Serves one question. `form` is that of the answer.
 
+    `progress` may be a stream for the bars, in place of standard error.
     `generate` runs the prompts, by default on a loop of its own. One request asks for at most `places` replies.
     """
 
@@ -68,7 +69,7 @@ class Reader:
         model: Any,
         form: PromptFormat,
         content: Text,
-        progress: bool = True,
+        progress: bool | TextIO = True,
         generate: Generate | None = None,
         places: int = PLACES,
     ) -> None:
@@ -221,7 +222,9 @@ class Reader:
     def _bar(self, label: str | None, total: int) -> Iterator[tqdm]:
         """Batches end in bursts, so the time left comes from the mean speed and not from the latest."""
         is_shown = self._progress and label is not None and total > 0
-        with tqdm(desc=label, total=total, bar_format=_BAR, smoothing=0, leave=False, disable=not is_shown) as bar:
+        place = {} if isinstance(self._progress, bool) else {"file": self._progress, "position": 0, "ascii": True}
+        shape = {"bar_format": _BAR, "smoothing": 0, "leave": False, **place}
+        with tqdm(desc=label, total=total, disable=not is_shown, **shape) as bar:
             yield bar
 
 
