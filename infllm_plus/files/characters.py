@@ -32,7 +32,7 @@ SYMBOL_FONT = str.maketrans(
 
 def as_typed(text: str) -> str:
     """Marked text gives 10⁶, 2^x, 1st, H2O and 101₂, and "oﬃce" gives "office"."""
-    if text.isascii() and "\0" not in text:
+    if not re.search("[\0\xad\u2011\u2e80-\u2fdf\uf000-\ufefc]", text):
         return text
     text = _SHIFTED.sub(_shifted, text).translate(_MARKS | _LOOKALIKES)
     return _PRESENTATION_FORMS.sub(lambda forms: unicodedata.normalize("NFKC", forms[0]), text)

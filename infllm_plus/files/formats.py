@@ -10,6 +10,7 @@ from pathlib import Path
 
 from infllm_plus.errors import InputError, MissingDependencyError, first_line
 from infllm_plus.files import limits
+from infllm_plus.files.archives import protected
 from infllm_plus.files.encodings import decode
 from infllm_plus.files.source import Part
 
@@ -86,12 +87,15 @@ def _kind_of(data: bytes, file: str, name: str) -> str | None:
         if "__substg1.0_".encode("utf-16-le") in data and (suffix == ".msg" or not suffix):
             return "msg"
         if "EncryptedPackage".encode("utf-16-le") in data:
-            raise InputError(f"{name} is protected by a password. Save a copy without it, and pass that.")
+            raise protected(name)
         if suffix in (".doc", ".xls", ".ppt", ".docx", ".xlsx", ".pptx"):
             raise InputError(f"{name} is in the binary format of Office 97. Save it as {suffix[:4]}x, or as PDF.")
     if data.startswith(b"PK\3\4"):
-        with suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(io.BytesIO(data)) as file_:
-            kinds = [_MAIN_PARTS[part] for part in file_.namelist() if part in _MAIN_PARTS]
+        with (
+            suppress(zipfile.BadZipFile, ValueError, NotImplementedError),
+            zipfile.ZipFile(io.BytesIO(data)) as archive,
+        ):
+            kinds = [_MAIN_PARTS[part] for part in archive.namelist() if part in _MAIN_PARTS]
             if kinds := kinds + [kind for mark, kind in _MIME_TYPES.items() if mark in data[30:100]]:
                 return kinds[0]
     return None if suffix == ".msg" or not data else _SUFFIXES.get(suffix)

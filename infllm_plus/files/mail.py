@@ -14,8 +14,14 @@ from infllm_plus.files.escaping import printable_name
 from infllm_plus.files.web import page_text
 
 _HEADERS = ("From", "To", "Cc", "Date", "Subject")
+_LOSSES = ("CloseBoundaryNotFound", "StartBoundaryNotFound", "InvalidBase64")  # Among the defects that Python notes.
 # Mail programs write these names for the larger character sets.
 _SUPERSETS = {"iso-8859-1": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932", "ks_c_5601-1987": "cp949"}
+_PARSE_HEADER: Any = email.policy.default.header_factory
+# Parsing a header takes time and memory by the square of its length, so a very long one stays as it is written.
+_POLICY = email.policy.default.clone(
+    header_factory=lambda key, text: _PARSE_HEADER(key, text) if len(text) < 8192 else text
+)
 
 # Takes an attachment's bytes, its file name, and its name for messages.
 FileReader = Callable[[bytes, str, str], str]
@@ -26,17 +32,21 @@ def read_texts(data: bytes, kind: str, name: str, read_file: FileReader) -> Iter
         yield from _outlook(data, name, read_file)
         return
     for one in re.split(rb"(?m)^From .*\n", data) if kind == "mbox" else [data]:
-        message = email.message_from_bytes(one.removeprefix(b"\xef\xbb\xbf").lstrip(), policy=email.policy.default)
+        message = email.message_from_bytes(one.removeprefix(b"\xef\xbb\xbf").lstrip(), policy=_POLICY)
         if kind != "mhtml":
             yield from _part(message, name, read_file)
         elif page := message.get_body(("html",)):  # A browser's "single file" is a mail of a page and its pictures.
             yield page_text(_decoded(page, name), name)
         else:
             raise ValueError("it holds no page")
+        if any(type(defect).__name__.startswith(_LOSSES) for part in message.walk() for defect in part.defects):
+            warnings.warn(f"{name} is damaged, so that text may be missing. Save it again.", stacklevel=2)
 
 
 def _part(part: Any, name: str, read_file: FileReader) -> Iterator[str]:
     yield "\n".join(f"{header}: {part[header]}" for header in _HEADERS if part[header])
+    if encoding := part["Content-Transfer-Encoding"]:  # Python does not know "base64 " for base64.
+        part.replace_header("Content-Transfer-Encoding", encoding.strip())
     kind, file = part.get_content_type(), part.get_filename()
     if kind == "multipart/encrypted" or kind.endswith("pkcs7-mime"):
         raise protected(name)
@@ -57,8 +67,6 @@ def _part(part: Any, name: str, read_file: FileReader) -> Iterator[str]:
 
 def _decoded(part: Any, name: str) -> str:
     data, charset = part.get_payload(decode=True), part.get_content_charset()
-    if part.defects:
-        warnings.warn(f"{name} is damaged, so that text may be missing. Save it again.", stacklevel=2)
     return decode(data, name, None if charset == "us-ascii" else _SUPERSETS.get(charset, charset), keeps_utf8=True)
 
 
@@ -70,7 +78,7 @@ def _outlook(data: bytes, name: str, read_file: FileReader) -> Iterator[str]:
     values = (message.sender, receivers, None, message.sent_date, message.subject)
     headers = {header: str(value) for header, value in zip(_HEADERS, values, strict=True) if value}
     headers |= {header: value for header, value in message.message_headers.items() if header in _HEADERS}
-    yield "\n".join(f"{key}: {email.policy.default.header_fetch_parse(key, value)}" for key, value in headers.items())
+    yield "\n".join(f"{key}: {_POLICY.header_fetch_parse(key, value)}" for key, value in headers.items())
     if not (message.html_body or message.body):
         warnings.warn(f"{name} has no body as text or HTML. If it should, save it as .eml.", stacklevel=2)
     yield page_text(message.html_body, name) if message.html_body else (message.body or "").replace("\r\n", "\n")

@@ -6,20 +6,17 @@ import warnings
 import zipfile
 from copy import deepcopy
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
 from typing import Any
 
 from infllm_plus.files.archives import Archive, attribute, parse_xml, protected
 from infllm_plus.files.characters import LEVEL, LOWERED, RAISED, SYMBOL_FONT, TICKS, as_typed
+from infllm_plus.files.excel_dates import BUILT_IN_FORMATS, date_parts, shown_date
 
 START = "\ufdd3"  # Marks the start of a slide, and a sheet's first cell, neither of which anydoc reports.
 SKIPPED = "\ufdd5"  # The text of a list's item that only takes up a number.
 _SHIFTS = {"superscript": RAISED, "subscript": LOWERED}
 _DRAWING = "{http://schemas.openxmlformats.org/drawingml/2006/main}"
 _ODF_TEXT = "{urn:oasis:names:tc:opendocument:xmlns:text:1.0}"
-# Excel's built-in formats of dates and times. The others follow the reader's region, and come as 2024-03-01.
-_BUILT_IN = {"15": "d-mmm-yy", "16": "d-mmm", "17": "mmm-yy", "18": "h:mm AM/PM", "19": "h:mm:ss AM/PM", "20": "h:mm"}
-_DATE_CODE = re.compile(r'(?i)"[^"]*"|\\.|\[[^]]*]|[_*].|AM/PM|y+|m+|d+|h+|s+|.')
 
 
 @dataclass
@@ -37,6 +34,11 @@ def prepare(data: bytes, name: str) -> Prepared:
     parts = dict(zip(paths, archive.read(paths), strict=True))
     if b"encryption-data" in parts.get("META-INF/manifest.xml", b""):
         raise protected(name)
+    links = parts.get("xl/_rels/workbook.xml.rels", b"") + parts.get("ppt/_rels/presentation.xml.rels", b"")
+    if lost := {link.decode() for link in re.findall(rb"(?:worksheets|slides)/(\w+\.xml)", links)} - {
+        path.rpartition("/")[2] for path in parts
+    }:
+        raise ValueError(f"its part {min(lost)} is missing")  # anydoc would pass over that sheet or slide.
     wanted = r"(word|ppt|xl)/.*\.xml|content\.xml|styles\.xml"
     trees = {path: parse_xml(part) for path, part in parts.items() if re.fullmatch(wanted, path) and part.strip()}
     nothing, asides = etree.Element("nothing"), []
@@ -161,13 +163,13 @@ def _sheet(root: Any, book: Any, styles: Any, name: str) -> None:
     if (rows := root.find("{*}sheetData")) is None or not len(rows):
         return
     x = root.tag[: root.tag.find("}") + 1]
-    codes = _BUILT_IN | {code.get("numFmtId"): code.get("formatCode") for code in styles.iter("{*}numFmt")}
+    codes = BUILT_IN_FORMATS | {code.get("numFmtId"): code.get("formatCode") for code in styles.iter("{*}numFmt")}
     formats = [codes.get(style.get("numFmtId"), "") for style in styles.iterfind("{*}cellXfs/{*}xf")]
-    dates = {str(at): parts for at, code in enumerate(formats) if (parts := _date_parts(code))}
+    dates = {str(at): parts for at, code in enumerate(formats) if (parts := date_parts(code))}
     is_1904 = attribute(book.find("{*}workbookPr"), "date1904") in ("1", "true")
     for cell in rows.iter(f"{x}c"):
         if cell.get("s") in dates and cell.get("t", "n") == "n" and 0 <= float(cell.findtext(f"{x}v") or -1) < 2.9e6:
-            shown = _date(float(cell.findtext(f"{x}v")) + 1462 * is_1904, dates[cell.get("s")])
+            shown = shown_date(float(cell.findtext(f"{x}v")) + 1462 * is_1904, dates[cell.get("s")])
             cell[:] = [_nested(cell, [f"{x}is", f"{x}t"], shown)]
             cell.set("t", "inlineStr")
     formulas = (formula.getparent() for formula in rows.iter(f"{x}f"))
@@ -183,33 +185,6 @@ def _sheet(root: Any, book: Any, styles: Any, name: str) -> None:
     if not any(text.strip() for text in rows[0].itertext()):
         rows[0][:] = [_nested(rows, [f"{x}c", f"{x}is", f"{x}t"], START)]
         rows[0][0].attrib.update({"r": "A1", "t": "inlineStr"})
-
-
-def _date_parts(code: str) -> list[str]:
-    """The parts of a format such as `d mmm yyyy`. None for numbers, durations and fractions of a second."""
-    parts = _DATE_CODE.findall(code.split(";")[0])
-    is_other = any(re.fullmatch(r"(?i)[0#?eg]|\[[hms]+]", part) for part in parts)
-    return [] if is_other or not any(part[0] in "ymdhYMDH" for part in parts) else parts
-
-
-def _date(days: float, parts: list[str]) -> str:
-    moment = datetime(1899, 12, 30) + timedelta(seconds=round((days + (days < 60)) * 86400))  # Excel has 29 Feb 1900.
-    hour = (moment.hour % 12 or 12) if "AM/PM" in map(str.upper, parts) else moment.hour
-    numbers = {"d": moment.day, "m": moment.month, "h": hour, "s": moment.second}
-    words = {"yy": "%y", "yyyy": "%Y", "mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A", "am/pm": "%p"}
-    fields, shown = "".join(part[0].lower() if part[0] in "ymdhsYMDHS" else "" for part in parts), []
-    at = 0
-    for part in parts:
-        letter = part[0].lower()
-        if part.lower() in words:
-            shown.append(moment.strftime(words[part.lower()]))
-        elif letter in numbers:  # An m next to hours or seconds is minutes.
-            is_minute = letter == "m" and (fields[:at].endswith("h") or fields[at + 1 :].startswith("s"))
-            shown.append(f"{moment.minute if is_minute else numbers[letter]:0{min(len(part), 2)}}")
-        elif letter not in "[_*":
-            shown.append(str(moment.year) if letter == "y" else part.strip('"').removeprefix("\\"))
-        at += letter in "ymdhs"
-    return "".join(shown)
 
 
 def _open_document(root: Any, styles: Any) -> None:

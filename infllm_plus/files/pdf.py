@@ -1,5 +1,6 @@
 """The text of a PDF, page by page, through PDFium. What a viewer would show and we cannot read is warned of."""
 
+import base64
 import ctypes
 import re
 import threading
@@ -75,16 +76,17 @@ def _has_damaged_stream(data: bytes, name: str) -> bool:
     is_damaged, total, view = False, 0, memoryview(data)
     for stream in () if b"/Encrypt" in data else _STREAM.finditer(data):
         entries = data[max(stream.start() - 1000, 0) : stream.start()].rpartition(b" obj")[2]
-        if re.search(rb"/Subtype\s*/Image|/EmbeddedFile|/ASCII|/LZW", entries):
+        if re.search(rb"/Subtype\s*/Image|/EmbeddedFile|/ASCIIHex|/LZW", entries):
             continue
         end = data.find(b"endstream", stream.end())
         content: Any = view[stream.end() : end if end >= 0 else len(data)]
-        for _ in range(entries.count(b"/FlateDecode")):
-            try:
+        try:
+            if b"/ASCII85" in entries:
+                content = base64.a85decode(bytes(content).strip().removeprefix(b"<~").removesuffix(b"~>"))
+            for _ in range(entries.count(b"/FlateDecode")):
                 content = zlib.decompressobj().decompress(content, limits.MAX_MARKUP_BYTES + 1)
-            except zlib.error:
-                is_damaged |= len(content) > 2
-                break
+        except (zlib.error, ValueError):
+            is_damaged |= len(content) > 2
         # A long PDF rightly holds more than one limit's worth in all, though none holds 32 times as much.
         limits.check_markup(max(len(content), (total := total + len(content)) // 32), f"A part of {name}")
     return is_damaged
@@ -141,7 +143,7 @@ def _annotations(page: Any, raw: Any) -> Iterator[Any]:
 
 def _note(annotation: Any, form: Any, layout: Any, raw: Any) -> str:
     """A comment's text, or a filled field as `Label: value`."""
-    from infllm_plus.files.pdf_layout import Piece
+    from infllm_plus.files.pdf_pieces import Piece
 
     if (kind := raw.FPDFAnnot_GetSubtype(annotation)) in (raw.FPDF_ANNOT_LINK, raw.FPDF_ANNOT_POPUP):
         return ""

@@ -1,54 +1,21 @@
-"""From the places of a PDF's characters to its lines, raised digits and tables. PDFium gives the reading order.
-
-Coordinates are in points, with y upwards. Distances are judged against the height of a line's font.
-"""
+"""From the pieces of a PDF page to its lines and tables. PDFium gives the reading order."""
 
 import ctypes
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from pypdfium2 import raw
 
 from infllm_plus.files import tables
-from infllm_plus.files.characters import LEVEL, LOWERED, RAISED, as_typed
+from infllm_plus.files.characters import as_typed
+from infllm_plus.files.pdf_pieces import CELL_GAP, HYPHEN, Piece, Span, pieces_of
 
-_HYPHEN = "\ufffe"  # PDFium's mark for a hyphen that ends a line.
-# White space, then a word or a single digit: any digit may be raised.
-_TOKEN = re.compile(rf"(\s*)(\d|(?<=\d)[),\]]|[^\s\d{_HYPHEN}]+{_HYPHEN}?|{_HYPHEN})")
-_RIGHT_TO_LEFT = re.compile("[\u0590-\u06ff]{2}")
-_CELL_GAP = 0.8  # A gap of more heights than this parts two cells.
 _MOST_WRAPPED_LINES = 10  # Of one cell. More are a column of running text.
 _MOST_PIECES = 100  # Of one row.
 _LINES_BETWEEN = 5  # A table may go on after this many other lines, such as a footer and the next page's header.
-
-Span = tuple[float, float]
-
-
-@dataclass(slots=True)
-class Piece:
-    """Words that stand together on one line."""
-
-    text: str
-    left: float
-    bottom: float
-    right: float
-    top: float
-
-    @property
-    def height(self) -> float:
-        return self.top - self.bottom
-
-    def gap_to(self, other: "Piece") -> float:
-        return max(other.left - self.right, self.left - other.right)
-
-    def is_level_with(self, other: "Piece") -> bool:
-        return min(self.top, other.top) - max(self.bottom, other.bottom) > 0.3 * min(self.height, other.height)
-
-    def overlaps(self, span: Span) -> bool:
-        return self.left < span[1] and span[0] < self.right
 
 
 Row = list[Piece]
@@ -66,7 +33,7 @@ class Layout:
         self.has_drawn_boxes = False
 
     def text_of(self, page: Any, characters: Any) -> str:
-        self.pieces, self.has_drawn_boxes = list(_pieces(characters)), False
+        self.pieces, self.has_drawn_boxes = list(pieces_of(characters)), False
         lines: list[str] = []
         rules = None
         for run in _runs(_rows(self.pieces)):
@@ -86,7 +53,7 @@ class Layout:
             lines += table or map(_plain, run)
         text = re.sub(r"(?<=[A-Za-z])(?=[\u0590-\u06ff])", " ", "\n".join(lines))  # PDFium drops this space,
         text = re.sub(r" (?=[\u064b-\u0652])", "", text)  # and adds one before an Arabic vowel sign.
-        return _without_line_end_hyphens(text) if _HYPHEN in text else text
+        return _without_line_end_hyphens(text) if HYPHEN in text else text
 
     def label_of(self, box: Piece, is_tick: bool) -> str:
         """The printed words that are nearest on the line of a form's field; for a field of text, before it."""
@@ -102,7 +69,8 @@ class Layout:
                 tables.could_be_headings(rows[0]) and tables.has_words_for_figures(rows[0], self.fullest_row)
             ):
                 return [tables.labelled(row, self.names) for row in rows[is_repeated:]]
-        columns = _columns(run)
+        if not (columns := _columns(run)):
+            return None
         rows = _cells(run, columns)
         headings = tables.find_headings(rows)
         headings = range(0) if headings.start else headings
@@ -113,75 +81,18 @@ class Layout:
         return tables.table_lines(rows, self.name, len(headings) or None)
 
 
-def _pieces(characters: Any) -> Iterator[Piece]:
-    handle, count = characters.raw, characters.count_chars()
-    text = characters.get_text_range() if count > 0 else ""
-    if len(text) != count:  # PDFium left out or joined some codes, so that positions in the text would be wrong.
-        text = "".join(chr(min(raw.FPDFText_GetUnicode(handle, at), 0x10FFFF)) for at in range(count))
-        text = text.replace("\2", _HYPHEN)
-    rect, x, y, matrix = raw.FS_RECTF(), ctypes.c_double(), ctypes.c_double(), raw.FS_MATRIX(1, 0, 0, 1, 0, 0)
-    raw.FPDFText_GetMatrix(handle, next((word.start(2) for word in _TOKEN.finditer(text, count // 2)), 0), matrix)
-    turn = (1j if matrix.b < 0 else -1j) if abs(matrix.b) > abs(matrix.a) else 0  # For a page that is set sideways.
-
-    def box(at: int) -> tuple[float, float, float, float]:
-        raw.FPDFText_GetLooseCharBox(handle, at, rect)
-        if not turn:
-            return rect.left, rect.bottom, rect.right, rect.top
-        one, other = complex(rect.left, rect.bottom) * turn, complex(rect.right, rect.top) * turn
-        return (
-            min(one.real, other.real),
-            min(one.imag, other.imag),
-            max(one.real, other.real),
-            max(one.imag, other.imag),
-        )
-
-    def baseline(at: int) -> float:
-        raw.FPDFText_GetCharOrigin(handle, at, x, y)
-        return (complex(x.value, y.value) * (turn or 1)).imag
-
-    piece, base, has_right_to_left = None, 0, _RIGHT_TO_LEFT.search(text)
-    for token in _TOKEN.finditer(text):
-        (space, word), (start, end) = token.groups(), token.span(2)
-        left, bottom, right, top = box(start)
-        if end - start > 1:
-            last = box(end - 1)
-            left, right = min(left, last[0]), max(right, last[2])
-        if has_right_to_left and _RIGHT_TO_LEFT.search(word):
-            # PDFium reverses the letters inside a ligature, such as lam-alef. Those share one box.
-            glyphs = groupby(range(start, end), key=box)
-            word = "".join(text[at] for _, letters in glyphs for at in reversed(list(letters)))
-        if piece is not None and piece.text[-1] != _HYPHEN:
-            height, gap = piece.top - piece.bottom, max(left - piece.right, piece.left - right)
-            is_level = min(top, piece.top) - max(bottom, piece.bottom) > 0.3 * min(height, top - bottom)
-            if not space or (is_level and gap < _CELL_GAP * height and (gap > -0.5 * height or "\n" not in space)):
-                is_close, mark = gap < 0.15 * height, ""
-                if (bottom, top) != (piece.bottom, piece.top) and is_level and gap > -0.3 * height and height > 0:
-                    rise, size = (baseline(start) - baseline(base)) / height, (top - bottom) / height
-                    mark = RAISED if rise > 0.15 and size < 1.05 else LOWERED if rise < -0.08 and size < 0.9 else ""
-                    if rise < -0.2 and size > 1.15 and len(piece.text) < 4:  # A footnote starts with its raised mark.
-                        piece.text = f"{RAISED}{piece.text}{LEVEL}"
-                is_joined = not space or (is_close and ("\n" in space or mark or piece.text[-1] == LEVEL))
-                piece.text += ("" if is_joined else " ") + (f"{mark}{word}{LEVEL}" if mark else word)
-                piece.left, piece.right = min(piece.left, left), max(piece.right, right)
-                if not mark:
-                    piece.bottom, piece.top, base = bottom, top, start
-                continue
-        if piece is not None:
-            yield piece
-        piece, base = Piece(word, left, bottom, right, top), start
-    if piece is not None:
-        yield piece
-
-
 def _rows(pieces: list[Piece]) -> list[Row]:
     """Pieces that stand side by side. Each takes up earlier lines that lie beside it, as those of a wrapped cell do."""
     rows: list[Row] = []
     for piece in pieces:
         last = rows[-1][-1] if rows else None
-        if last and last.is_level_with(piece) and -0.5 < last.gap_to(piece) / max(last.height, 1) < _CELL_GAP:
+        if last and last.is_level_with(piece) and -0.5 < last.gap_to(piece) / max(last.height, 1) < CELL_GAP:
             # A line in two writing directions comes in several pieces.
             left, right = min(last.left, piece.left), max(last.right, piece.right)
             rows[-1][-1] = Piece(f"{last.text} {piece.text}", left, last.bottom, right, last.top)
+            continue
+        if last and len(rows[-1]) == 1 and last.gap_to(piece) < 0:  # The next line of running text.
+            rows.append([piece])
             continue
         count, beside = 0, [piece]
         for row in reversed(rows[-_MOST_WRAPPED_LINES:]):
@@ -234,6 +145,8 @@ def _columns(run: list[Row]) -> list[Span]:
     columns: list[Span] = []
     for piece in (piece for row in sorted(run, key=len, reverse=True) for piece in sorted(row, key=_width)):
         met = [at for at, column in enumerate(columns) if piece.overlaps(column)]
+        if not met and len(columns) == _MOST_PIECES:  # No table is so wide: these are the labels of a map or a chart.
+            return []
         if not met:
             columns.append((piece.left, piece.right))
         elif len(met) == 1:
@@ -277,7 +190,7 @@ def _plain(row: Row) -> str:
 
 def _without_line_end_hyphens(text: str) -> str:
     """ "Cur-abitur" is one word. "chat-optimized" keeps its hyphen if "chat" stands elsewhere on the page alone."""
-    words = set(re.findall(rf"\b\w+\b(?!{_HYPHEN})", text.lower()))
+    words = set(re.findall(rf"\b\w+\b(?!{HYPHEN})", text.lower()))
 
     def joined(match: re.Match[str]) -> str:
         first, second = match.groups()
@@ -286,7 +199,7 @@ def _without_line_end_hyphens(text: str) -> str:
         )
         return first + "-" * (is_compound or not (first[-1:].islower() and second[:1].islower())) + second
 
-    return re.sub(rf"\b(\w+){_HYPHEN}\s?(\w*)", joined, text).replace(_HYPHEN, "-")
+    return re.sub(rf"\b(\w+){HYPHEN}\s?(\w*)", joined, text).replace(HYPHEN, "-")
 
 
 def _with_merged_cells(run: list[Row], rules: list[Piece]) -> list[Row]:

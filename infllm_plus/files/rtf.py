@@ -6,7 +6,7 @@ import warnings
 from infllm_plus.files import limits
 from infllm_plus.files.characters import LEVEL, LOWERED, RAISED, TICKS
 
-_TOKEN = re.compile(rb"\\([a-zA-Z]+)(-?\d+)? ?|\\'..|\\\*\s*(?=\\annotation\b)|\\.|[{}]|[^\\{}]+", re.DOTALL)
+_TOKEN = re.compile(rb"\\([a-zA-Z]+)(-?\d+)? ?|\\'..|\\.|[{}]|[^\\{}]+", re.DOTALL)
 _PICTURE = re.compile(rb"(?:[0-9a-fA-F]{64,}\s{0,2}){4,}|[0-9a-fA-F]{256,}")
 _SHIFTS = {b"super": RAISED, b"up": RAISED, b"sub": LOWERED, b"nosupersub": LEVEL, b"plain": LEVEL}
 _CHARACTERS = re.compile(rb"u|par|line|tab|e[mn]dash|bullet|[lr](dbl)?quote|footnote")
@@ -41,12 +41,12 @@ def prepare(data: bytes, name: str) -> bytes:
         elif word == b"fldrslt" and form.pop(b"fftype", None) == b"1":
             state = form.pop(b"ffres", b"25")  # 25 stands for the box's default.
             text += _escaped(TICKS[(form.get(b"ffdefres") if state == b"25" else state) == b"1"])
+        elif text == rb"\*" and data.startswith(rb"\annotation", at):
+            text = b""
         elif word == b"annotation":
             text = rb"\footnote Comment: "
         elif unseen and (_CHARACTERS.fullmatch(word) or not word and text != rb"\*") or _DROPPED.fullmatch(word):
             text = b"{}"  # An empty group ends the control word before it.
-        elif text.startswith(rb"\*") and data.startswith(rb"\annotation", at):
-            text = b""
         output += text + (_escaped(groups[-1][0]) if groups[-1][0] != shift else b"")
     warnings.warn(f"{name} is cut short, so that text may be missing. Save it again.", stacklevel=2)
     return bytes(output)

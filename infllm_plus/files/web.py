@@ -21,6 +21,7 @@ _AROUND = dict.fromkeys(_BLOCKS, (_BREAK, _BREAK)) | dict.fromkeys(("s", "strike
 _AROUND |= {"sup": (RAISED, LEVEL), "sub": (LOWERED, LEVEL), "br": ("\n", ""), "dt": ("\n", ""), "dd": ("\n", "")}
 _AROUND |= {"rt": ("(", ")"), "q": ("“", "”"), "button": (" ", " "), "label": (" ", " "), "text": (" ", " ")}
 _STYLED = {r"vertical-align:\s*super": "sup", r"vertical-align:\s*sub": "sub", r"line-through": "s"}
+_FORMATTING = re.compile(r"""(?i)<(font|b|i|u|s|em|strong|strike|big|small|tt|code|nobr)\s(?:[^<>"]|"[^<>"]*")*>""")
 _SELF_CLOSED = re.compile(r"<(?!br\b)([a-zA-Z][\w:]*)(\s[^<>]*)?/>")
 
 
@@ -30,7 +31,8 @@ def page_text(page: str, name: str) -> str:
     page = re.sub(r"""(?<=["'(])data:[\w/+.-]+;base64,[\w+/=]+""", "", page)  # Pictures can be most of a saved page.
     limits.check_markup(len(page), name)
     _check_nesting(page)
-    tree = LexborHTMLParser(page)
+    # The parser opens every unclosed <font> again in each paragraph, but at most three that are alike.
+    tree = LexborHTMLParser(_FORMATTING.sub(r"<\1>", page))
     for node in reversed(tree.css(_UNSEEN)):
         node.decompose()
     return _text(tree.root, name).replace(_SPACE, " ") + "\n"

@@ -47,6 +47,12 @@ def test_one_form_of_the_body_and_every_attachment_with_text(tmp_path):
     assert text == TEXT.replace(BODY, f"10⁶\n\n{attached}") + "\n" + TEXT
 
 
+def test_a_mail_that_is_cut_short_is_warned_of(tmp_path):
+    (message := mail()).add_attachment("More.", filename="a.txt")
+    with pytest.warns(UserWarning, match="damaged"):
+        read(tmp_path, bytes(message)[:-60])
+
+
 def test_an_encrypted_mail_is_refused(tmp_path):
     with pytest.raises(InputError, match="protected"):
         read(tmp_path, b"Content-Type: application/pkcs7-mime; smime-type=enveloped-data\n\nMIAGCSqG")

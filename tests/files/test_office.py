@@ -227,6 +227,15 @@ def test_a_damaged_file_is_named(tmp_path, kind):
         read_text(path)
 
 
+def test_a_missing_sheet_is_not_passed_over(tmp_path):
+    (book := openpyxl.Workbook()).create_sheet()["A1"] = "Text"
+    book.save(path := tmp_path / "a.xlsx")
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist() if "sheet1" not in name}
+    with pytest.raises(InputError, match="sheet1.xml is missing"):
+        read_text(zipped(path, parts))
+
+
 def test_protected_and_old_files_name_the_cause(tmp_path):
     start = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"
     (old := tmp_path / "a.doc").write_bytes(start + bytes(500))

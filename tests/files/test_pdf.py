@@ -64,6 +64,7 @@ def test_fields_comments_and_stamps_are_read(path, annotation, added):
     ("cause", "parts"),
     [
         ("damaged", {"extra": stream("not deflated", f"/Subtype/Form/Filter/FlateDecode{FONT}")}),
+        ("damaged", {"extra": stream("87cURD]~>", f"/Subtype/Form/Filter[/ASCII85Decode/FlateDecode]{FONT}")}),
         ("picture.*page 1", {"extra": stream("x", "/Subtype/Image/Width 1/Height 1")}),
         ("which letters.*page 1", {"font": "/Type0/BaseFont/A/Encoding/Identity-H/DescendantFonts[<</W[]>>]"}),
         ("attached files", {"catalog_entries": "/Names<</EmbeddedFiles<</Names[(a.pdf)<<>>]>>>>"}),
