@@ -91,10 +91,7 @@ def _kind_of(data: bytes, file: str, name: str) -> str | None:
         if suffix in (".doc", ".xls", ".ppt", ".docx", ".xlsx", ".pptx"):
             raise InputError(f"{name} is in the binary format of Office 97. Save it as {suffix[:4]}x, or as PDF.")
     if data.startswith(b"PK\3\4"):
-        with (
-            suppress(zipfile.BadZipFile, ValueError, NotImplementedError),
-            zipfile.ZipFile(io.BytesIO(data)) as archive,
-        ):
+        with suppress(Exception), zipfile.ZipFile(io.BytesIO(data)) as archive:  # The reader names any damage.
             kinds = [_MAIN_PARTS[part] for part in archive.namelist() if part in _MAIN_PARTS]
             if kinds := kinds + [kind for mark, kind in _MIME_TYPES.items() if mark in data[30:100]]:
                 return kinds[0]

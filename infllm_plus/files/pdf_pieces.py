@@ -106,7 +106,7 @@ def pieces_of(characters: Any) -> Iterator[Piece]:
             if not space or (is_level and gap < CELL_GAP * height and (gap > -0.5 * height or "\n" not in space)):
                 is_close, mark = gap < 0.15 * height, ""
                 if (bottom, top) != (piece.bottom, piece.top) and is_level and gap > -0.3 * height and height > 0:
-                    # `rise` is how far the word's baseline lies above the line's, and `size` its height; both in heights.
+                    # How far the word's baseline lies above the line's, and its size, in the line's heights.
                     rise, size = (baseline(start) - baseline(base)) / height, (top - bottom) / height
                     mark = RAISED if rise > 0.15 and size < 1.05 else LOWERED if rise < -0.08 and size < 0.9 else ""
                     if rise < -0.2 and size > 1.15 and len(piece.text) < 4:  # A footnote starts with its raised mark.

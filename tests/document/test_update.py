@@ -13,6 +13,7 @@ from infllm_plus.cli import main
 from infllm_plus.document import storage
 from infllm_plus.document.passages import Extent, cut_passages
 from infllm_plus.files import Source, read_files, updating
+from tests.support import worded
 from tests.support.commands import checkpoint, in_a_folder_with_a_book, model_options  # noqa: F401
 from tests.support.documents import CASES, SIZES, TEXT, TOKENIZER, assert_same_answers, patched_model, tokens_run_by
 from tests.support.pdfs import pdf_of
@@ -61,6 +62,24 @@ def test_an_updated_save_answers_as_a_fresh_read(case):
     write(a="Short.")  # Now all of it fits in view.
     short = first.update(*read_files("notes/a"), remove=["notes/b", "notes/c"], progress=False)
     assert_same_answers(short, read(model, "notes/a"))
+
+
+def test_the_word_index_of_an_updated_save_finds_the_new_words_and_not_the_old():
+    filler = "The ship sails on the sea. A whale swims by.\n" * 20
+    write(a=filler, b="The rent is low.", c=filler)
+    model = worded.model_for(tokenizer := worded.tokenizer_for(f"{filler} The rent is low. The deposit is high."))
+
+    def fresh():
+        text, sources = read_files("notes")
+        return Document.read(model, tokenizer, text, sources=sources, progress=False)
+
+    fresh().save("saved")
+    write(b="The deposit is high now.")
+    newer = Document.load("saved", model, tokenizer).update(*read_files("notes"), progress=False)
+    assert "deposit" in newer.search("What is the deposit?")[0].text
+    for question in ("What is the deposit?", "What is the rent?", "Where is the whale?"):
+        assert newer.search(question) == fresh().search(question)
+        assert newer.ask(question, 4).text == fresh().ask(question, 4).text
 
 
 def test_only_what_follows_the_first_change_is_read_again():
