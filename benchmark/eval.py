@@ -51,6 +51,8 @@ def _scope(folder: ScoredFolder) -> str:
             notes.append(f"{subject} at most {settings[key]} tokens")
     if settings.get("bm25"):
         notes.append("texts cut by BM25")
+    if settings.get("plans"):
+        notes.append("whole-text plans, not the official protocol")
     return f" ({'; '.join(notes)})" if notes else ""
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmark.command import run_command
 from benchmark.prediction.job import prepare_job
+from benchmark.prediction.plans import check_has_plans
 from benchmark.prediction.shards import find_shard
 from benchmark.provenance import describe_config
 from benchmark.replies import add_reasoning_option
@@ -29,6 +30,7 @@ _FIXED_OPTIONS = (
     "max_new_tokens",
     "gold_logprob",
     "bm25",
+    "plans",
     "max_reasoning_tokens",
 )
 
@@ -40,10 +42,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     config = load_config(args.config_path[0], **parse_overrides(args.overrides))
     if args.bm25 and config.max_len is None and config.type != "origin":
         raise ConfigError("--bm25 cuts each prompt to max_len, which is not set. Add max_len=N.")
+    if args.plans and (args.bm25 or args.gold_logprob):
+        raise ConfigError(
+            "--plans reads a text piece by piece, so --bm25 and --gold_logprob do not apply. Leave them out."
+        )
     if args.bm25:
         import_module("bm25s")  # If it is missing, say so once, and not for every row.
     shard = find_shard(args.rank, args.world_size, config.tensor_parallel)
     tasks = available_tasks(args.datasets, args.data_dir)
+    if args.plans:
+        check_has_plans(tasks)
     jobs = [prepare_job(task, args.data_dir, args.protocol, args.max_new_tokens) for task in tasks]
     settings = {"config": json.loads(json.dumps(describe_config(config)))}
     settings |= {name: vars(args)[name] for name in _FIXED_OPTIONS}
@@ -77,6 +85,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--gold_logprob", action="store_true", help="also record the gold answer's mean log-probability")
     # Unset is None, which is also what a folder from before this option holds.
     add("--bm25", action="store_const", const=True, help="cut a prompt to max_len by keeping BM25's best passages")
+    add("--plans", action="store_const", const=True, help="summarise or count piece by piece; not official")
     add("--seed", type=int, default=0, help="for tasks that sample; each row derives its own from it")
     add("--retry_failed", action="store_true", help="run the rows that failed earlier again")
     add("--rank", type=int, help="this launch's number, from 0")

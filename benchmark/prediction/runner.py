@@ -13,6 +13,7 @@ from benchmark.costs import Meter
 from benchmark.prediction.answering import Answerer
 from benchmark.prediction.job import Job
 from benchmark.prediction.peers import Peers
+from benchmark.prediction.plans import answer_by_plan
 from benchmark.prediction.shards import Shard
 from benchmark.provenance import describe_environment
 from benchmark.run_folder import RunFolder
@@ -72,7 +73,10 @@ class Runner:
         name, row = job.task.name, {"index": example.index, "pred": "", **example.label}
         meter = Meter()
         try:
-            row |= self.answerer.answer(job.task, job.recipe, example)
+            if self.options.plans:
+                row |= answer_by_plan(self.answerer.model, self.answerer.tokenizer, job.task, job.recipe, example)
+            else:
+                row |= self.answerer.answer(job.task, job.recipe, example)
         except Exception as error:
             row["error"] = f"{type(error).__name__}: {error}"
             _say(f"{name}, row {example.index} failed. {row['error']}")

@@ -1,0 +1,1 @@
+"""Questions about a whole text, and the check of what an answer rests on."""
