@@ -17,7 +17,9 @@ from infllm_plus.text.sentences import Span, sentences
 
 _SENTENCES_TOGETHER = 3
 _LEAST_SHARE = 0.6  # Of a sentence's terms, in the passage that is cited for it.
-_LEAST_MATCH = 1.0  # Of `Match.asked + Match.said`, for an answer's first claim.
+# For an answer's first claim: of `Match.asked` and of `Match.said`, and of their sum. A right answer stands near more
+# than a third of its question's terms 97 times in 100.
+_LEAST_OF_EACH, _LEAST_MATCH = 0.35, 1.15
 # Words about the text and the asking, which the text itself need not hold.
 _FRAMING = frozenset(
     terms_of(
@@ -52,7 +54,7 @@ class Match(NamedTuple):
 
     @property
     def is_enough(self) -> bool:
-        return min(self.asked, self.said) > 0 and self.asked + self.said >= _LEAST_MATCH
+        return min(self.asked, self.said) >= _LEAST_OF_EACH and self.asked + self.said >= _LEAST_MATCH
 
 
 class Evidence:
