@@ -124,7 +124,7 @@ class DecoderForward(Replacement):
         if every_layer:
             request = replace(request, last_columns=0, every_layer=True, first_wanted=0)
         gathered = run_jobs(self._patch, state, jobs, request, inputs.shape[1])
-        last, *layers = gathered.states if gathered.is_whole else [self._patch.no_output[0].expand(len(inputs), 0, -1)]
+        last, *layers = gathered.states if gathered.is_whole else [self._no_states().expand(len(inputs), 0, -1)]
         if torch.is_grad_enabled():
             last = _NoGradient.apply(last.requires_grad_())
         returned = cache if given is not None or self._option(kwargs, "use_cache") else None
@@ -132,6 +132,12 @@ class DecoderForward(Replacement):
             last_hidden_state=last, hidden_states=tuple(layers) or None, **{CACHE_ARGUMENT: returned}
         )
         return output if self._option(kwargs, "return_dict") else output.to_tuple()
+
+    def _no_states(self) -> Tensor:
+        """[1, 0, hidden], as the head takes them. The model may have been moved or cast since it was patched."""
+        states, head = self._patch.no_output[0], getattr(self._patch.model.get_output_embeddings(), "weight", None)
+        is_plain = isinstance(head, Tensor) and head.is_floating_point() and not head.is_meta
+        return states.to(head.device, head.dtype) if head is not None and is_plain else states
 
     def _option(self, kwargs: dict[str, Any], name: str) -> Any:
         return getattr(self.module.config, name, False) if kwargs.get(name) is None else kwargs[name]

@@ -210,6 +210,14 @@ def test_settings_that_it_cannot_honour_are_refused_by_name(family, settings, ca
         reread(family, **settings)
 
 
+def test_a_model_may_be_cast_after_it_is_patched():
+    before, after = (
+        patch_model(documents.plain_model().half(), **documents.SIZES, type="reread"),
+        documents.patched_model(type="reread"),
+    )
+    assert documents.read(after.half()).search("whale") == documents.read(before).search("whale") != []
+
+
 def test_a_nan_in_a_text_that_is_only_indexed_is_traced():
     model, ids = calibrated(reread(read_layers=2)), random_ids(200)
     ids[0, 50], model.model.embed_tokens.weight[2] = 2, torch.nan
