@@ -38,17 +38,18 @@ _SPELLINGS = {
     "only_closes": re.compile(rf"^(?=.){_CLOSERS}$"),
     "starts_with_space": re.compile(r"^\s"),
     "starts_with_newline": re.compile(r"^[ \t]*[\r\n]"),
+    "is_carriage_return": re.compile(r"\A\r\Z"),
 }
+_TRAITS = np.dtype([(name, bool) for name in _SPELLINGS])
 
 
 class Spelling:
-    """What a tokenizer's ids stand for. Each id is looked at once, when it first occurs."""
+    """What a tokenizer's ids stand for. Each id is looked at when it first occurs, so tokens may be added later."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self._size = tokenizer, len(tokenizer)
+        self.tokenizer = tokenizer
         self._letter = self.ids_of("x")[-1:]
-        self._is_known = np.zeros(self._size + 1, bool)  # The last entry serves ids past the tokenizer's own.
-        self._traits = np.zeros(self._size + 1, [(name, bool) for name in _SPELLINGS])
+        self._traits: dict[int, tuple[bool, ...]] = {}  # For each id, which of `_SPELLINGS` its text matches.
 
     def ids_of(self, text: str) -> list[int]:
         """Only for our own words, since a control token in a user's text would be taken as one."""
@@ -58,12 +59,15 @@ class Spelling:
         """The text of each run of ids. A model may have more embeddings than its tokenizer has tokens."""
         if self.tokenizer.is_fast:  # Its backend skips unknown ids, and decodes a batch in one call.
             return self.tokenizer.backend_tokenizer.decode_batch(runs, skip_special_tokens=False)
-        return [self.tokenizer.decode([token for token in run if token < self._size]) for run in runs]
+        size = len(self.tokenizer)
+        return [self.tokenizer.decode([token for token in run if token < size]) for run in runs]
 
     def boundaries(self, ids: np.ndarray) -> np.ndarray:
         """The `Boundary` before each of `ids` and after the last, [tokens + 1]. The two ends count as paragraphs."""
         traits = self._traits_of(ids)
-        before, after = traits[:-1], traits[1:]
+        # A carriage return that is a token of its own is passed over, so that CRLF is cut where a line feed is.
+        kept = np.flatnonzero(~(traits["is_carriage_return"] & np.roll(traits["starts_with_newline"], -1)))
+        before, after = traits[kept[:-1]], traits[kept[1:]]
         has_stopped = before["ends_in_stop"] | (before["only_closes"] & np.roll(before["ends_in_stop"], 1))
         # A sentence keeps the line breaks after it, so that passages which are joined again stay apart.
         ends_line = before["ends_line"] & ~after["starts_with_newline"]
@@ -77,7 +81,8 @@ class Spelling:
             Boundary.CLAUSE: before["ends_clause"],
             Boundary.WORD: after["starts_with_space"],
         }
-        inner = np.select(list(kinds.values()), list(kinds), Boundary.INSIDE_A_WORD)
+        inner = np.full(max(0, len(ids) - 1), Boundary.INSIDE_A_WORD)
+        inner[kept[:-1]] = np.select(list(kinds.values()), list(kinds), Boundary.INSIDE_A_WORD)
         return np.pad(inner, 1, constant_values=Boundary.PARAGRAPH).astype(np.int8)
 
     def character_start(self, ids: np.ndarray, cut: int) -> int:
@@ -87,14 +92,13 @@ class Spelling:
         return next((place for place, text in zip(places, texts, strict=True) if text[:1] != "\ufffd"), cut)
 
     def _traits_of(self, ids: np.ndarray) -> np.ndarray:
-        ids = np.minimum(ids, self._size)
-        new = np.unique(ids[~self._is_known[ids]]).tolist()
+        distinct, places = np.unique(ids, return_inverse=True)
+        new = [token for token in distinct.tolist() if token not in self._traits]
         # Each is decoded after a letter, since some tokenizers drop the space that a text starts with.
         letter, *texts = self.texts([self._letter, *([*self._letter, token] for token in new)])
         for token, text in zip(new, texts, strict=True):
             self._traits[token] = tuple(bool(pattern.search(text[len(letter) :])) for pattern in _SPELLINGS.values())
-        self._is_known[new] = True
-        return self._traits[ids]
+        return np.array([self._traits[token] for token in distinct.tolist()], _TRAITS)[places]
 
     def __deepcopy__(self, memo: dict) -> "Spelling":
         return self

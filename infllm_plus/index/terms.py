@@ -43,7 +43,9 @@ def _terms_of_word(word: str) -> tuple[str, ...]:
     if _IS_UNSPACED.match(word):  # Most of their words have one character or two, so each counts, and each pair.
         return (*word, *(word[start : start + 2] for start in range(len(word) - 1)))
     if word[0].isdigit() and not word.isalnum() and "_" not in word:
-        return (_THOUSANDS.sub("", word),)
+        # Other commas may separate a row's fields, as in 4711,2020,5. One or two digits are more likely decimals.
+        fields = [] if "," not in (number := _THOUSANDS.sub("", word)) else word.split(",")
+        return (number, *(field for field in fields if len(field) > 2))
     parts = _PARTS_OF_A_NAME.findall(word) if word.isascii() else word.split("_")
     # parseHeader and parse_header share the whole name, and "the header's parser" finds its parts.
     forms = [word.replace("_", ""), *(parts if len(parts) > 1 else ())]

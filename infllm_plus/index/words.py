@@ -28,7 +28,7 @@ LONGEST_PARAGRAPH = 320  # In tokens. A longer one is not about one thing, so ea
 _K1, _B = 1.2, 0.5
 _HEADING = 1 << 62  # A term in a heading is indexed a second time, with this bit flipped.
 # A saved index is used only if this text still gives the same terms, which a new stemmer may change.
-_PROBE = "The Naïve parseHeaders_2 generously studied 1,024.5 三国 organizations' ﬁles"
+_PROBE = "The Naïve parseHeaders_2 generously studied 1,024.5 4711,2020 三国 organizations' ﬁles"
 _PREFIX = "words."
 
 

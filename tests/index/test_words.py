@@ -35,6 +35,7 @@ def small_shards(monkeypatch):
         ("file", "ﬁles"),
         ("1024", "about 1,024 bytes"),
         ("3.14", "is 3.14."),
+        ("4711", "bolt,4711,2020,5"),
         ("rfc 822", "RFC-822"),
         ("3f2a9c", "commit 3f2a9c,"),
         ("WHO", "the WHO's report"),
@@ -73,6 +74,29 @@ def test_sentences_end_at_stops_and_blank_lines(by_words):
     sentences, opens = sentences_of(text := "".join(expected), tokenizer_for(text if by_words else "。"))
     assert [own.strip() for own in sentences] == [own.strip() for own in expected]
     assert opens == [True, False, False, True, False]
+
+
+@pytest.mark.parametrize("by_words", [False, True])
+def test_windows_line_endings_give_the_same_sentences_and_paragraphs(by_words):
+    text = "The first line ends.\nThe second one does not\nend here\n\nA Heading\n\nIt is all over now.\n"
+    tokenizer = tokenizer_for(text if by_words else "。")
+    sentences, opens = sentences_of(text, tokenizer)
+    expected = [own.replace("\n", "\r\n") for own in sentences]
+    assert sentences_of("".join(expected), tokenizer) == (expected, opens) and opens.count(True) == 3
+
+
+def test_tokens_that_are_added_later_are_spelt_and_unknown_ids_are_passed_over():
+    sentences_of(text := "Ada has a dog", tokenizer := tokenizer_for(text))
+    tokenizer.add_tokens(["<one>", "<end>.\n\n"])
+    assert sentences_of(f"{text}<one>{text}<end>.\n\n{text}", tokenizer)[1] == [True, True]
+    assert cut_sentences(np.arange(5) + len(tokenizer), spelling_of(tokenizer))[0].tolist() == [0]
+
+
+def test_a_text_of_whole_shards_is_searched_to_its_end(small_shards):
+    tokenizer = tokenizer_for(text := " wind" * 127 + " dog")
+    index = index_of(model_for(tokenizer), torch.tensor(tokenizer.encode(text)), tokenizer)
+    scores = score_words(index.words(range(128)), make_query([Part(tokenizer.encode(" dog"), 1.0)], index.spelling))
+    assert len(index.ids) == 128 and scores.argmax() == len(scores) - 1
 
 
 @pytest.mark.parametrize("piece", ["word ", "x", "line\n", "曹操", ". ", "\n"])
