@@ -46,7 +46,10 @@ def with_defaults(arguments: argparse.Namespace, config: Config) -> Config:
         config = replace(config, type="reread")
     if config.type != "reread" or "span" in given or trained_window(read_hf_config(config).get_text_config()) < _SPAN:
         return config
-    sizes = _SIZES | {"exc_block_size": min(_SIZES["exc_block_size"], config.n_local or _SPAN)}
+    sizes = _SIZES | {  # A step must fit the window, whichever of the two the user has set.
+        "exc_block_size": min(_SIZES["exc_block_size"], config.n_local or _SPAN),
+        "n_local": max(_SIZES["n_local"], config.exc_block_size or 0),
+    }
     return replace(config, **{name: size for name, size in sizes.items() if name not in given})
 
 

@@ -26,6 +26,7 @@ def test_the_type_is_reread_unless_the_options_need_another(checkpoint):
     assert (config_for(checkpoint, "topk=48").topk, config_for(checkpoint, "topk=48").n_local) == (48, 1024)
     assert derive_sizes(config_for(checkpoint, "span=4k"), 8192).span == 4096
     assert derive_sizes(config_for(checkpoint, "n_local=100"), 8192).exc_block_size == 100
+    assert config_for(checkpoint, "exc_block_size=2k").n_local == 2048
     for config in (config_for(checkpoint, "kv_dtype=int8"), config_for(checkpoint, config="smollm2")):
         assert config.type == "inf-llm-plus"
     assert config_for(checkpoint, "type=origin").topk is None
