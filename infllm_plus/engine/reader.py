@@ -62,9 +62,12 @@ class ModelReader:
         mean = embed(vocabulary[:: -(-len(vocabulary) // _SAMPLED_EMBEDDINGS)]).float().mean(0)
         with torch.autocast(device.type, enabled=False):
             wanted = normalize(embed(numbers_on(device, list(tokens))) - mean, dim=1)
-            parts = vocabulary.split(EMBEDDINGS_AT_ONCE)
-            cosines = torch.cat([wanted @ normalize(embed(part) - mean, dim=1).T for part in parts], 1)
-        values, indices = cosines.topk(min(count, len(vocabulary)))
+            # Only the best so far are kept: all cosines of a long question, [tokens, vocabulary], could take gigabytes.
+            values, indices = wanted[:, :0], vocabulary.new_empty(len(wanted), 0)
+            for part in vocabulary.split(EMBEDDINGS_AT_ONCE):
+                values = torch.cat([values, wanted @ normalize(embed(part) - mean, dim=1).T], 1)
+                values, places = values.topk(min(count, values.shape[1]))
+                indices = torch.cat([indices, part.expand(len(wanted), -1)], 1).gather(1, places)
         return [dict(zip(*own, strict=True)) for own in zip(indices.tolist(), values.tolist(), strict=True)]
 
     @torch.no_grad()

@@ -124,6 +124,7 @@ def _marks(sequel: ChatPrompt, messages: Sequence[Message], first: int, question
         tokens(previous),
         tokens(answer if answer > previous else -1),
         tokens(min((n for n in places if messages[n]["role"] != "system"), default=-1)).start,
+        is_tool_result=last in places and messages[last]["role"] == "tool",
     )
 
 

@@ -6,6 +6,9 @@ is searched for in that index (search/search.py). The initial tokens, the passag
 which ordinary dense layers read and decode from. Their keys and values, [KV heads, at most the span, head_dim], can
 be dropped at any time and made again from the ids.
 
+The engine calls `begin`, then `search` for as long as the phase is SEARCH, and then `next_chunk` and `advance` around
+each pass. A question goes from `search` to `_select`, which makes its view. A long answer goes to `_renew`.
+
 REFORM (Song et al., 2025) has the same outline.
 """
 
@@ -102,6 +105,7 @@ class Reread(Method):
         return Phase.SEARCH if self._must_renew(call, call.start) else self._resume(call, call.start)
 
     def search(self, call: Call, position: int, reader: Reader) -> tuple[Phase | None, int]:
+        """One turn: read some pieces ahead if any are missing, and else search. Returns the next phase and token."""
         index, is_prompt = self.index, position < call.prompt_end
         if is_prompt:
             self._clear(View())

@@ -49,6 +49,7 @@ class Marks(NamedTuple):
     opening_end: int = 0
     opening: tuple[int, ...] | None = None
     text_end: int = 0  # Where the document ends and the conversation about it begins, if there is a document.
+    is_tool_result: bool = False  # Whether the last message is one.
 
 
 class SearchOnly(NamedTuple):
@@ -89,9 +90,8 @@ class Call:
         """The prompt's last `tokens`, as a search of those `within` takes them."""
         marks, is_marked = self.marks, self.question_tokens is not None
         opening = range(sizes.n_init if config.question_first and not is_marked else 0)
-        return Question(
-            tokens, within, is_marked, marks.question, marks.previous_message, marks.previous_answer, opening
-        )
+        turns = (marks.question, marks.previous_message, marks.previous_answer)
+        return Question(tokens, within, is_marked, *turns, opening, marks.is_tool_result)
 
 
 @dataclass

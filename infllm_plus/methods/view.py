@@ -1,4 +1,8 @@
-"""What the whole model reads under `reread`: the opening, the passages that a search found, and the window."""
+"""What the whole model reads under `reread`: the opening, the passages that a search found, and the window.
+
+the sequence:  | first tokens | hidden, which is searched ...................... | window, with the question |
+its view:      | first tokens | passages | window, with the question |
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""The retrieval heads' share of a search. They score blocks (scoring.py), and words score sentences."""
+"""What a search takes from the model before it reranks: where the question starts, and the retrieval heads' scores.
+
+The heads score blocks (scoring.py) and words score sentences, so scores are carried over between the two here.
+"""
 
 import numpy as np
 import torch
@@ -14,11 +17,12 @@ from infllm_plus.search.question_start import question_weights
 from infllm_plus.search.scoring import score_blocks
 
 _WORDS_WEIGHT = 1.0  # Beside the heads' scores under `inf-llm-plus`. Both are in standard deviations above the mean.
+_SHORTEST_QUESTION = 8  # Of a message's own tokens, in case the attention takes only the template for the question.
 
 
 def find_question(index: Index, reader: Reader, question: Question) -> Question:
     """If nothing has marked the question, the model's attention says where among the prompt's last tokens it starts."""
-    if question.is_marked or question.own:
+    if question.is_marked:
         return question
     retriever = index.retriever
     layers = {head.layer: retriever.rerank_ropes[head.layer] for head in retriever.rerank_heads or ()}
@@ -27,8 +31,13 @@ def find_question(index: Index, reader: Reader, question: Question) -> Question:
 
 
 def starting_at(question: Question, weights: Tensor) -> Question:
-    """`weights` say how likely each of the question's last tokens is to belong to it."""
-    return question._replace(tokens=question.tokens[-max(1, int((weights > 0.5).sum())) :], is_marked=True)
+    """`weights` say how likely each of the question's last tokens is to belong to it.
+
+    A message that is longer than the window is mostly a pasted text, so its `own` words are cut there too.
+    """
+    tokens = question.tokens[-max(1, int((weights > 0.5).sum())) :]
+    own = question.own[-max(_SHORTEST_QUESTION, question.own.stop - tokens.start) :]
+    return question._replace(tokens=tokens, own=own, is_marked=True)
 
 
 def score_by_heads(index: Index, reader: Reader, words: Words, question: Question) -> np.ndarray | None:

@@ -41,7 +41,8 @@ def fitting(lengths: Sequence[int], tokens: int) -> list[int]:
 def pack(words: Words, scores: np.ndarray, tokens: int) -> list[Segment]:
     """Best first. If the best sentence alone is too long, it is cut short."""
     best = best_sentences(words, scores, tokens) if tokens > 0 else np.empty(0, int)
-    starts, stops = words.edges[best], np.minimum(words.edges[best + 1], words.edges[best] + tokens)
+    starts = words.edges[best]
+    stops = starts + words.lengths[best].clip(max=min(tokens, int(words.edges[-1])))  # A budget may overflow int64.
     return list(map(Segment, starts.tolist(), stops.tolist(), scores[best].tolist()))
 
 

@@ -24,7 +24,7 @@ _ABOUT_THE_ANSWER = frozenset(
     )
 )
 _INSTRUCTION_SHARE = 0.7  # A sentence is an instruction if this share of its terms is about the answer.
-_AFTER_THE_QUESTION = 0.3  # The weight of what follows the last question mark: options, or an unknown instruction.
+_AFTER_THE_QUESTION = 0.3  # The weight of what follows the question: options, an instruction, or a tool's result.
 _REFERS_BACK = re.compile(
     r"^\W*(?:and|but|so|also|then|what about|how about)\b|\b(?:it|its|he|him|his|she|her|they|them|their|there|"
     r"those|these|that one|else|same)\b|\b(?:this|that)\W*$|[他她它那呢]",
@@ -35,15 +35,16 @@ _STRONG_REFERENCE, _WEAK_REFERENCE = 0.7, 0.25  # The weight of the previous mes
 
 
 class Question(NamedTuple):
-    """All are ranges of the index's tokens."""
+    """The ranges count the index's tokens. Those of a chat come from `Marks`, in methods/step.py."""
 
     tokens: range  # With whatever the chat template puts after the question.
     within: range  # The tokens to search.
     is_marked: bool = True  # Otherwise `tokens` are just a prompt's end, and may start with some of the text.
-    own: range = range(0)  # The user's own words among `tokens`, if they are known.
+    own: range = range(0)  # The last message's own words, without the template, if they are known.
     previous_message: range = range(0)
     previous_answer: range = range(0)
     opening: range = range(0)  # Under `question_first`, the text's initial tokens, which may hold the question instead.
+    is_tool_result: bool = False  # Then `own` is that result, and the user asked in `previous_message`.
 
 
 class Part(NamedTuple):
@@ -54,23 +55,28 @@ class Part(NamedTuple):
 
 
 def parts_of(index: Index, question: Question) -> list[Part]:
-    """In the order in which they were written, so the question itself comes last."""
+    """What asks the question comes last, since reranking may read only the end."""
 
     def ids_of(tokens: range) -> list[int]:
         return index.ids.read(tokens.start, tokens.stop).tolist()
 
     asked = _without_instructions(index, question.own or question.tokens)
-    weight = _weight_of_previous_turn(index, asked)
-    previous = _without_instructions(index, question.previous_message) if weight else []
-    earlier = [
-        Part(ids_of(question.opening), 1.0),
-        *(Part(part.ids, weight * part.weight) for part in previous),
-        Part(ids_of(question.previous_answer[:LONGEST_UNMARKED_QUESTION]), weight / 2),
-    ]
-    return [part for part in earlier if part.ids and part.weight] + asked
+    # The previous message may be a whole pasted document, and then its end asked the question.
+    previous = _without_instructions(index, question.previous_message[-LONGEST_UNMARKED_QUESTION:])
+    answer = [Part(ids_of(question.previous_answer[:LONGEST_UNMARKED_QUESTION]), 0.5)]
+    if question.previous_message and (question.is_tool_result or _are_instructions(index, asked)):
+        parts = [*_weighted(asked, _AFTER_THE_QUESTION), *answer, *previous]  # The previous question still stands.
+    else:
+        parts = [*_weighted([*previous, *answer], _weight_of_previous_turn(index, asked)), *asked]
+    return [part for part in (Part(ids_of(question.opening), 1.0), *parts) if part.ids and part.weight]
+
+
+def _weighted(parts: list[Part], weight: float) -> list[Part]:
+    return [Part(part.ids, weight * part.weight) for part in parts]
 
 
 def _without_instructions(index: Index, tokens: range) -> list[Part]:
+    """A part for each sentence. If all are instructions, all are kept."""
     ids = index.ids.read(tokens.start, tokens.stop).numpy()
     if index.spelling is None or not tokens:
         return [Part(ids.tolist(), 1.0)]
@@ -79,6 +85,10 @@ def _without_instructions(index: Index, tokens: range) -> list[Part]:
     kept = [(run, text) for run, text in sentences if not _is_instruction(text)] or sentences
     last = max((number for number, (_, text) in enumerate(kept) if re.search("[?？؟]", text)), default=len(kept))
     return [Part(run, 1.0 if number <= last else _AFTER_THE_QUESTION) for number, (run, _) in enumerate(kept)]
+
+
+def _are_instructions(index: Index, parts: list[Part]) -> bool:
+    return index.spelling is not None and all(map(_is_instruction, index.spelling.texts([part.ids for part in parts])))
 
 
 def _is_instruction(sentence: str) -> bool:

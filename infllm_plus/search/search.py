@@ -2,6 +2,9 @@
 
 `reread` calls `search`, which spends the model on the question and not on the text. `inf-llm-plus` has read the text
 anyway, so in place of reranking it adds the words' scores to its retrieval heads': see `with_words`.
+
+The steps, each in its file: question.py (what is asked), query.py (its terms), shortlist.py and hop.py (scores by
+words), rerank.py (scores by attention) and pack.py (the budget). Scores are [sentences], as `Words` numbers them.
 """
 
 from collections.abc import Mapping, Sequence

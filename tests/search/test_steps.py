@@ -1,6 +1,7 @@
 """The steps of `reread`'s search. A random model's attention means nothing, so most cases look at the shortlist."""
 
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ import torch
 
 from infllm_plus import Chat, Document, MemoryCache, patch_model
 from infllm_plus.engine.patch import require_patch
+from infllm_plus.engine.reader import ModelReader
 from infllm_plus.index.calibration import ASKING, draw_ids
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.search import search
+from infllm_plus.search.heads import starting_at
 from tests.support.naive_words import middles, word_scores
 from tests.support.runs import calibrated, patched
 from tests.support.tiny import LATENT, TINY, random_ids, tiny_model
@@ -151,6 +154,50 @@ def test_a_follow_up_searches_with_what_it_refers_to(document):
 
     assert paid_after("Who designed the Ashford bridge?") == FACTS[1:2]
     assert paid_after("Who designed the Oakmere chapel?") == FACTS[2:3]
+
+
+def searched_with(monkeypatch, chat, message):
+    """The text and weight of each part of the question, in the search for the reply to `message`."""
+    seen, make_query = [], search.make_query
+    monkeypatch.setattr(search, "make_query", lambda parts, *rest: seen.append(parts) or make_query(parts, *rest))
+    chat.send(message, 1)
+    return [(TOKENIZER.decode(part.ids).strip(), part.weight) for part in seen[0]]
+
+
+@pytest.mark.parametrize(
+    "message", ["Answer in one brief sentence.", *({"role": "tool", "content": filler(7, n)} for n in (1, 25))]
+)
+def test_an_instruction_or_a_tools_result_leaves_the_users_question_standing(document, monkeypatch, message):
+    chat, question = Chat(document._model, TOKENIZER, document, progress=False), "Who designed the Ashford bridge?"
+    chat.messages += [{"role": "user", "content": question}, {"role": "assistant", "content": "Ada."}]
+    *others, last = searched_with(monkeypatch, chat, message)
+    assert last == (question, 1) and {weight for _, weight in others} == {0.3, 0.5}
+
+
+@pytest.mark.parametrize("kind", ["reread", "inf-llm-plus"])
+def test_a_pasted_text_is_no_part_of_the_question_after_it_nor_of_a_follow_up(monkeypatch, kind):
+    question = "Who designed the Ashford bridge? Where was its maker born?"
+    chat = Chat(model_for(TOKENIZER, type=kind, exc_block_size=64), TOKENIZER, progress=False)
+    cue = TOKENIZER.apply_chat_template([{"role": "user", "content": "@"}], add_generation_prompt=True, tokenize=False)
+    length = len(TOKENIZER.encode(question + cue.partition("@")[2]))  # A trained model's attention would find this.
+    for module in ("search.heads", "methods.selector"):
+        monkeypatch.setattr(f"infllm_plus.{module}.starting_at", lambda own, _: starting_at(own, torch.ones(length)))
+    assert " ".join(text for text, _ in searched_with(monkeypatch, chat, f"{TEXT}\n\n{question}")) == question
+    asked = " ".join(text for text, _ in searched_with(monkeypatch, chat, "And who paid for it?"))
+    assert question in asked and len(TOKENIZER.encode(asked)) < 128
+
+
+def test_the_most_alike_tokens_are_found_across_the_parts_of_the_vocabulary(monkeypatch):
+    monkeypatch.setattr("infllm_plus.engine.reader.EMBEDDINGS_AT_ONCE", 7)
+    embeddings = (model := patched("reread")).get_input_embeddings().weight.detach()
+    embeddings = torch.nn.functional.normalize(embeddings - embeddings.mean(0), dim=1)
+    found = ModelReader(require_patch(model), 64).similar_tokens([3, 90], 10)
+    assert list(map(list, found)) == (embeddings[[3, 90]] @ embeddings.T).topk(10).indices.tolist()
+
+
+@pytest.mark.parametrize("tokens", [sys.maxsize, 10**30])
+def test_a_boundless_budget_gives_all_that_matches(document, tokens):
+    assert document.search("Who owns a dog?", tokens) == document.search("Who owns a dog?", 10**6) != []
 
 
 @pytest.mark.parametrize("question", ["Who is he?", "???", "Zzyzx?"])
