@@ -91,14 +91,12 @@ def _written_by_code(
 ) -> Answer:
     """A list keeps the lines that fit `limit`, and says how many do not. A count is never cut."""
     lines, missing = result.lines, 0
-    if result.is_list:
-        kept = bisect_right(list(accumulate(reader.count_tokens(line + "\n") for line, _ in lines)), limit)
-        kept = max(kept, not lines[0][0].startswith("- "))
-        lines, missing = lines[:kept], len(lines) - kept
-    ending = [f"[{missing:,} more {'item is' if missing == 1 else 'items are'} missing from this list.]"] * bool(
-        missing
-    )
-    text = "\n" * bool(prefix) + "\n".join([*(line for line, _ in lines), *ending])
+    if result.first_item is not None:
+        fitting = bisect_right(list(accumulate(reader.count_tokens(line + "\n") for line, _ in lines)), limit)
+        lines = lines[: max(fitting, result.first_item)]
+        missing = len(result.lines) - len(lines)
+    ending = f"[{missing:,} more {'item is' if missing == 1 else 'items are'} missing from this list.]"
+    text = "\n" * bool(prefix) + "\n".join([line for line, _ in lines] + [ending] * bool(missing))
     citations = [cite(content, line, span) for line, span in lines]
     answer = Answer(question, text, [], len(content.text), prefix, is_cut=bool(missing))
     return replace(answer, citations=citations, is_supported=True)

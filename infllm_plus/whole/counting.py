@@ -59,24 +59,24 @@ _HAS_THE_WORD = re.compile(
 def count(reader: Reader, request: str) -> Result:
     if result := count_units(reader, request):
         return result
-    words, asked = words_to_count(request), _ASKS_FOR_RECORDS.search(request)
-    if asked and (asked["before"] or asked["after"].strip() or not words):
-        return _count_records(reader, request, asked)
-    if words:
+    if words := words_to_count(request):
         return count_mentions(reader, words)
+    if asked := _ASKS_FOR_RECORDS.search(request):
+        return _count_records(reader, request, asked)
     if not re.search(r"\b(?:how many|number of|count)\b", request, re.IGNORECASE):  # It is in another language.
-        return _label(reader, "records", _records(reader, ""), [request], is_foreign=True)
+        return _label(reader, "records", _records(reader, "")[1], [request], is_foreign=True)
     items = find_items(reader, request)
     opening = f"About {len(items):,} were found." if items else "None was found in the text."
     lines = [(f"{opening} {_ESTIMATE.format('picked them out piece by piece')}", None)]
-    return Result([*lines, *((f"- {item.text}", item.sentence) for item in items)], is_list=True)
+    return Result([*lines, *((f"- {item.text}", item.sentence) for item in items)], first_item=1)
 
 
 def _count_records(reader: Reader, request: str, asked: re.Match[str]) -> Result:
     noun = "records" if asked["noun"].lower() in ("these", "them") else asked["noun"].lower()
-    records, condition = _records(reader, noun), (asked["after"].strip() or asked["before"].strip())
+    (unit, records), condition = _records(reader, noun), (asked["after"].strip() or asked["before"].strip())
     if not condition:
-        return Result([(f"The text has {len(records):,} {noun}.", None)])
+        assumed = "" if noun.startswith(unit) else f", if each {unit} is one"
+        return Result([(f"The text has {len(records):,} {noun}{assumed}.", None)])
     if literal := _HAS_THE_WORD.fullmatch(condition):
         pattern = pattern_of(word := (quoted_in(literal[1]) or [literal[1]])[0])
         if quoted_in(condition) or "the word" in condition or " " not in word:
@@ -91,18 +91,18 @@ def _count_records(reader: Reader, request: str, asked: re.Match[str]) -> Result
     return _label(reader, noun, records, [kind.removeprefix("are ") for kind in kinds])
 
 
-def _records(reader: Reader, noun: str) -> list[Span]:
-    """What `noun` counts: the files, pages or sentences that it names, or else the text's paragraphs or lines."""
+def _records(reader: Reader, noun: str) -> tuple[str, list[Span]]:
+    """The unit that `noun` counts, and each one: files, pages or sentences if it says so, else paragraphs or lines."""
     if noun.startswith("sentence"):
-        return [span for body in reader.bodies() for span in sentences(reader.text, body)]
+        return "sentence", [span for body in reader.bodies() for span in sentences(reader.text, body)]
     if noun.startswith("page") and any(source.page for source in reader.content.sources):
-        return reader.bodies()
+        return "page", reader.bodies()
     if noun.startswith("file") and reader.content.sources:
-        return reader.files()
+        return "file", reader.files()
     lines, paragraphs = list(units(reader, "line")), list(units(reader, "paragraph"))
     has_blocks = len(paragraphs) > 2 and len(lines) <= _LINES_OF_A_RECORD * len(paragraphs)
     is_by_paragraph = noun.startswith("paragraph") or (has_blocks and not noun.startswith(("line", "row")))
-    return paragraphs if is_by_paragraph else lines
+    return ("paragraph", paragraphs) if is_by_paragraph else ("line", lines)
 
 
 def _label(reader: Reader, noun: str, records: list[Span], kinds: list[str], is_foreign: bool = False) -> Result:
@@ -135,9 +135,8 @@ def _likely_ones(reader: Reader, label: str, texts: list[str], kind: str) -> lis
     """
     about = _ABOUT.match(kind)
     examples, heading, words = (_TOPICS, "Topic", kind[about.end() :]) if about else (_SORTS, "Label", kind)
-    blank, *found = label_logprobs(
-        reader, label, examples, [f"Text: {own}\n{heading}:" for own in ["N/A", *texts]], words
-    )
+    cases = [f"Text: {own}\n{heading}:" for own in ["N/A", *texts]]
+    blank, *found = label_logprobs(reader, label, examples, cases, words)
     if isinstance(blank, Exception):
         raise blank
     logprobs = np.array([blank, *(own for own in found if not isinstance(own, Exception))])

@@ -64,7 +64,7 @@ class Item(NamedTuple):
 def list_items(reader: Reader, request: str) -> Result:
     if not (items := find_items(reader, request)):
         return Result([("None was found in the text.", None)])
-    return Result([(f"- {item.text}", item.sentence) for item in items], is_list=True)
+    return Result([(f"- {item.text}", item.sentence) for item in items], first_item=0)
 
 
 def find_items(reader: Reader, request: str) -> list[Item]:
@@ -103,10 +103,8 @@ def _candidates(reader: Reader, question: str) -> Iterator[tuple[Item, Span]]:
     pieces, label = reader.pieces(min(_PIECE_TOKENS, room)), "Reading the whole text"
     while pieces:
         prompts = (reader.continuation(_PROMPT.format(reader.on_one_line(piece), question)) for piece in pieces)
-        smaller = []
-        for piece, reply in zip(
-            pieces, reader.complete(label, len(pieces), prompts, _REPLY_TOKENS, ["\n"]), strict=True
-        ):
+        replies, smaller = reader.complete(label, len(pieces), prompts, _REPLY_TOKENS, ["\n"]), []
+        for piece, reply in zip(pieces, replies, strict=True):
             if isinstance(reply, Exception):
                 reader.failed[piece] = reply
                 continue

@@ -12,10 +12,12 @@ _UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\
 _LETTER = rf"[^\W_{_UNSPACED}]"
 _QUOTED = re.compile(r"""["“„«「『`]\s*([^"“”„«»「」『』`]+?)\s*["”“»」』`]|(?<!\w)['‘](.+?)'(?!\w)""")
 _TIMES = r"(?:how many times|how often|how frequently|number of times)"
+_TIMES_UNSPACED = r"(?:多少|几|幾)次|次[数數]|何回"
 _USED = rf"(?:{MENTIONED}|used|said|written)"
 _IS_ABOUT_MENTIONS = re.compile(
     rf"{_TIMES}|{_USED} (?:more|most|less|least)|\b(?:mentions|occurrences|appearances|instances) of\b"
-    r"|\bcount (?:the words? .|[\"'“‘])|\b(?:fois|oft|häufig\w*|veces|vezes|volte|vaak|keer|razy?|раз|чаще)\b|[次回번]",
+    r"|\bcount (?:the words? .|[\"'“‘])|\b(?:fois|oft|häufig\w*|veces|vezes|volte|vaak|keer|razy?|раз|чаще)\b"
+    rf"|{_TIMES_UNSPACED}|몇 번",
     re.IGNORECASE,
 )
 # Each has the words to be counted as its group. The first that matches is taken.
@@ -64,7 +66,7 @@ def words_to_count(request: str) -> list[str]:
         return quoted
     if found := next(filter(None, (pattern.search(request) for pattern in _UNQUOTED)), None):
         return [word.removeprefix("the ") for word in _SEPARATOR.split(found[1]) if word]
-    if re.search("[次回]", request):
+    if re.search(_TIMES_UNSPACED, request):
         return _UNSPACED_FRAME.sub(" ", request).split()
     return [] if re.search(_TIMES, request, re.IGNORECASE) else _NAME.findall(request)
 

@@ -49,12 +49,13 @@ class Text(Protocol):
 class Result:
     """What a plan found: the answer's `lines`, written by code, or else `notes` from which the model is to answer.
 
-    Each line has the span of the text that bears it out, if one does. `is_list` allows leaving out the last lines.
+    Each line has the span of the text that bears it out, if one does. A list may lose its last lines, back to
+    the one numbered `first_item`.
     """
 
     lines: list[tuple[str, Span | None]] = field(default_factory=list)
     notes: str | None = None
-    is_list: bool = False
+    first_item: int | None = None
 
 
 class Reader:

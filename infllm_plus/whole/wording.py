@@ -13,7 +13,7 @@ THE_TEXT = rf"(?:(?:the|this|these|my|our|that) (?:whole |entire |full |attached
 # What may follow a request without narrowing it down, as in "... in the whole book, in total?".
 NO_MORE = (
     rf"(?:,? (?:(?:in|of|from|for|across|throughout|within) (?:all of )?{THE_TEXT}|(?:in )?here|in total|in all"
-    r"|overall|altogether|anywhere|throughout|please))*\s*(?:[.?!:]|$)"
+    r"|overall|altogether|anywhere|throughout|please))*\s*(?:[.?!:](?!\w)|$)"
 )
 MENTIONED = (
     r"(?:(?:is |are |was |were |gets? |got )?(?:mentioned|named|cited|quoted|referenced|referred to|listed|brought up)"

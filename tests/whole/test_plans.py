@@ -156,6 +156,9 @@ def test_a_crowded_piece_is_read_again_and_a_long_list_says_what_is_missing(monk
         ('Count the occurrences of "Moby Dick".', '"Moby Dick" occurs 1 time in the text.'),
         ("How many times does 'a+b (' occur?", '"a+b (" occurs 1 time in the text.'),
         ("How many times is log mentioned?", '"log" occurs 0 times in the text.'),
+        ("How many times is the page mentioned?", '"page" occurs 0 times in the text.'),
+        ("Count the mentions of a.com.", '"a.com" occurs 0 times in the text.'),
+        ("How many pages are there in this document?", "The text has 4 pages, if each paragraph is one."),
         ("曹操在书中出现了多少次？", '"曹操" occurs 2 times in the text.'),
         ("Wie oft kommt Moby Dick im Text vor?", '"Moby Dick" occurs 1 time in the text.'),
         (
