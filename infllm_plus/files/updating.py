@@ -89,7 +89,7 @@ def removed_files(
     """
     present = {key for source in now for key in (source.name, source.path)}
     absent = {own.name: own.path or location(own.name) for own in sources if not {own.name, own.path or ""} & present}
-    removed = {}
+    removed: dict[str, None] = {}  # In order, and each name once.
     for top in map(Path, filter(os.path.isdir, tops)):
         left_out = {path for path, why in folders.walk(top, (), exclude, ignore) if why in folders.UNWANTED}
         real_top = top.resolve()
