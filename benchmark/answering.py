@@ -31,33 +31,23 @@ def timed(work: Callable[[], Any], drafts: bool = True) -> tuple[float, Any]:
         return time.process_time() - began, result
 
 
-def drafts(document: Document, questions: Sequence[str], tokens: int) -> str:
-    """Answers of their natural length, timed from their first text on. The two ways take turns."""
-    seconds, same = {False: 0.0, True: 0.0}, 0
-    for question in questions:
-        texts = set()
-        for has_drafts in seconds:
-            times, text = _piece_times(document, question, tokens, has_drafts)
-            seconds[has_drafts] += times[-1] - times[0]
-            texts.add(text)
-        same += len(texts) == 1
-    plain, drafted = seconds.values()
-    return (
-        f"Decoding: {plain:.1f} s, and {drafted:.1f} s with drafts: {plain / drafted:.2f} times. {same} answers equal."
-    )
-
-
 def many(document: Document, questions: Sequence[str], tokens: int) -> str:
-    def one_by_one() -> list[str]:
-        return [document.ask(own, tokens, min_new_tokens=tokens).text for own in questions]
+    """Every answer has `tokens` tokens. The time until the first of them, for search and prompt, is never shared."""
 
-    (plain, expected), (drafted, _) = timed(one_by_one, drafts=False), timed(one_by_one)
+    def one_by_one(drafts: bool) -> tuple[float, float, list[str]]:
+        asked = [_piece_times(document, own, tokens, drafts, min_new_tokens=tokens) for own in questions]
+        return sum(t[-1] for t, _ in asked), sum(t[-1] - t[0] for t, _ in asked), [text for _, text in asked]
+
     batched, answers = timed(lambda: document.ask_many(questions, tokens, min_new_tokens=tokens))
-    same = sum(answer.text == text for answer, text in zip(answers, expected, strict=True))
-    return (
-        f"ask_many: {batched:.1f} s. One by one: {plain:.1f} s ({plain / batched:.2f} times), and with drafts "
-        f"{drafted:.1f} s ({drafted / batched:.2f} times). {same} answers equal."
-    )
+    lines = [f"ask_many: {batched:.1f} s"]
+    for drafts in (True, False):
+        seconds, decoding, texts = one_by_one(drafts)
+        same = sum(answer.text == text for answer, text in zip(answers, texts, strict=True))
+        lines.append(
+            f"One by one, with{'' if drafts else 'out'} drafts: {seconds:.1f} s, {seconds / batched:.2f} times as "
+            f"long. Decoding took {decoding:.1f} s. {same} answers equal."
+        )
+    return "\n".join(lines)
 
 
 def schema(document: Document, questions: Sequence[str], tokens: int) -> str:
@@ -72,15 +62,15 @@ def schema(document: Document, questions: Sequence[str], tokens: int) -> str:
 
 
 def _piece_times(document: Document, question: str, tokens: int, drafts: bool, **options: Any) -> tuple[list, str]:
-    """When each piece of the answer came, and then when it ended."""
-    times: list[float] = []
-    options["stream"] = lambda _: times.append(time.process_time())
-    _, answer = timed(lambda: document.ask(question, tokens, **options), drafts)
-    return [*times, time.process_time()], answer.text
+    """The seconds until each piece of the answer, and then until its end."""
+    times, began = [], time.process_time()
+    options["stream"] = lambda _: times.append(time.process_time() - began)
+    seconds, answer = timed(lambda: document.ask(question, tokens, **options), drafts)
+    return [*times, seconds], answer.text
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    measures = {own.__name__: own for own in (drafts, many, schema)}
+    measures = {own.__name__: own for own in (many, schema)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="a question set, as for benchmark.questions")
     parser.add_argument("--measure", nargs="+", choices=measures, default=[*measures])
