@@ -80,19 +80,18 @@ class Reader:
     def ask(self, text: str, wants_reply: bool, **limits: Any) -> tuple[Retrieval, Reply | None]:
         patch, content, cache = require_patch(self._model), self._content, self._cache
         prompt = PromptFormat(self._tokenizer, patch.config.conv_type, None, patch.config.chat_template_kwargs)
-        kept, question_ids = prompt.encode_question(content.text, content.ids, text, "")
         reply: Reply | None = None
         if self._via_ask and patch.setup.method.rereads:
             return self._search(prompt, text, limits if wants_reply else None)
+        asked = question_prompt(prompt, patch.sizes, text, content, "", is_bounded=self._via_ask)
         with cache.tracing:
             if self._via_ask:
-                asked = question_prompt(prompt, patch.sizes, text, content, "", is_bounded=True)
                 loop = Loop(self._model, self._tokenizer, Prefixes(cache, content.ids))
                 (request,) = loop.generate([make_request(self._model, asked, limits | GREEDY)])
                 reply, cache.selections = request.result().parser, request.result().selections
             else:
-                reply = self._generate(prompt, [*content.ids[:kept], *question_ids], limits)
-        question = range(kept if self._via_ask else cache.selections[0].position, kept + len(question_ids))
+                reply = self._generate(prompt, asked.ids[:].tolist(), asked.cue, limits)
+        question = range(asked.ids.kept if self._via_ask else cache.selections[0].position, len(asked.ids))
         window = patch.setup.method.window_start(patch.sizes, question, Marks())
         first = _passages(content, attended_tokens(cache.selections, patch.sizes, question.start, window))[0]
         # The first selection is the prompt's. Later ones are renewals, which also know the start of the answer.
@@ -113,9 +112,9 @@ class Reader:
         spans, lengths = [in_characters(self._content, span) for span in ranked], [end - start for start, end in ranked]
         return {budget: sorted(spans[n] for n in fitting(lengths, budget)) for budget in self._budgets}
 
-    def _generate(self, prompt: PromptFormat, ids: list[int], limits: dict[str, Any]) -> Reply:
+    def _generate(self, prompt: PromptFormat, ids: list[int], cue: str | None, limits: dict[str, Any]) -> Reply:
         stops = stop_ids(self._model, self._tokenizer, prompt.conv_type)
-        reply = ReplyParser(self._tokenizer, prompt.cue(""), end_ids=stops, **limits)
+        reply = ReplyParser(self._tokenizer, cue, end_ids=stops, **limits)
         row = torch.tensor([ids], device=self._model.device)
         generate_replies(
             self._model,

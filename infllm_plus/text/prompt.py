@@ -62,8 +62,7 @@ class PromptFormat:
         self.transcriber = Transcriber(tokenizer, conv_type, system, self.options, now)
         self.template = self.transcriber.template
         self.template.warn_of_unused_options()
-        probe = self.transcriber.transcribe(turns("x"), has_document=True)
-        self.opening, self._cue = probe.opening, probe.cue
+        self.opening = self.transcriber.transcribe(turns("x"), has_document=True).opening
         self._trims = self.transcriber.trims()
 
     def varied(self, system: str | None, options: Options | None) -> "PromptFormat":
@@ -72,10 +71,6 @@ class PromptFormat:
         if (system, options) == (self.system, self.options):
             return self
         return PromptFormat(self.tokenizer, self.conv_type, system, options, self.template.now)
-
-    def cue(self, answer_prefix: str) -> str:
-        """The template's text between a question and its `answer_prefix`, which may be empty."""
-        return self._cue + self.answer_pieces(self._cue, answer_prefix)[0].text
 
     def answer_pieces(self, cue: str, answer_prefix: str) -> tuple[Piece, Piece]:
         """What takes a prompt that ends in `cue` past any reasoning, and then the answer's first words, if given."""
@@ -97,11 +92,6 @@ class PromptFormat:
         kept, new_ids, from_the_end = self.encode_sequel(text, ids, [Piece(more, is_literal=True)])
         new_starts = (np.asarray(from_the_end) + len(text) + len(more)).clip(starts[0])
         return kept, ids[:kept] + new_ids, starts[:kept] + int_array(new_starts)
-
-    def encode_question(self, text: str, ids: Sequence[int], question: str, answer_prefix: str) -> tuple[int, array]:
-        """How many of the document's `ids` stay as they are, and the ids that follow those."""
-        pieces = self.transcriber.transcribe(turns(question), has_document=True).pieces
-        return self.encode_sequel(text, ids, [*pieces, *self.answer_pieces(self._cue, answer_prefix)])[:2]
 
     def encode_sequel(self, text: str, ids: Sequence[int], pieces: list[Piece]) -> tuple[int, array, array]:
         """How many of the document's `ids` stay before `pieces`, and the rest as `encode` gives it.
