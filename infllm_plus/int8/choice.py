@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from infllm_plus.int8.kernels import Fbgemm, Kernel, OneDnn
+from infllm_plus.int8.kernels import Fbgemm, Kernel, OneDnn, WeightsOnly
 from infllm_plus.int8.product import Product
 from infllm_plus.int8.rounding import LARGEST_CODE, round_weight
 
@@ -44,7 +44,7 @@ def _candidates() -> tuple[str, list[type[Kernel]]]:
     features = torch.cpu.get_capabilities()
     if instructions := next((name for feature, name in _X86.items() if features.get(feature)), None):
         return instructions, [Fbgemm, OneDnn]
-    return str(features.get("architecture", "this processor")), [OneDnn]
+    return str(features.get("architecture", "this processor")), [OneDnn, WeightsOnly]
 
 
 def find_fault(kernel: type[Kernel]) -> str | None:

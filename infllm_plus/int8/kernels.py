@@ -85,3 +85,29 @@ class OneDnn(Kernel):
         return torch.ops.onednn.qlinear_pointwise.default(
             codes, step, ZERO_POINT, *weight, None, 1.0, 0, torch.float32, "none", [], ""
         )
+
+
+class WeightsOnly(Kernel):
+    """For Apple's processors and others with no integer product in torch. Only the weights are 8 bits.
+
+    A few rows take torch's NEON kernel, which reads a quarter of float32's bytes. A prompt takes the float32 product.
+    """
+
+    name = "torch's weights-only kernel"
+    _FEW_ROWS, _OUTPUTS_AT_ONCE = 8, 2048
+
+    def __init__(self, codes: Tensor, scales: Tensor) -> None:
+        self._codes, self._scales = codes, scales
+
+    def pack(self) -> None:
+        """The codes serve as they are."""
+
+    def multiply_steps(self, rows: Tensor, step: float) -> Tensor:
+        return self.multiply(rows.div(step).round_().mul_(step))
+
+    def multiply(self, rows: Tensor) -> Tensor:
+        flat = rows.flatten(0, -2)
+        if len(flat) <= self._FEW_ROWS:
+            return torch._weight_int8pack_mm(flat, self._codes, self._scales).view(*rows.shape[:-1], -1)
+        parts = [rows @ codes.float().T for codes in self._codes.split(self._OUTPUTS_AT_ONCE)]
+        return torch.cat(parts, -1).mul_(self._scales)

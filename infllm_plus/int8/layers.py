@@ -24,11 +24,11 @@ def tied_modules(model: Any) -> set[str]:
 
 
 def unquantized_share(model: nn.Module) -> tuple[float, list[str]]:
-    """The share of the multiplied weights that stay in floating point, and the names of the layers that hold them."""
+    """After `replace_linears`: the share of multiplied weights left in floating point, and their layers' names."""
     total, left = 0, Counter[str]()
     for name, module in model.named_modules():
-        if isinstance(module, Int8Linear) or suits(name, module):
-            total += module.in_features * module.out_features  # type: ignore[operator, assignment]
+        if isinstance(module, Int8Linear):
+            total += module.in_features * module.out_features
         elif not isinstance(module, nn.Embedding | nn.Conv1d | nn.Conv2d | nn.Conv3d) and not _is_router(name):
             size = sum(weight.numel() for weight in module.parameters(recurse=False) if weight.ndim > 1)
             left[name.rpartition(".")[2]] += size
@@ -36,7 +36,7 @@ def unquantized_share(model: nn.Module) -> tuple[float, list[str]]:
 
 
 def replace_linears(model: Any, kernel: type[Kernel], packer: Packer) -> None:
-    """Put an `Int8Linear` in the place of each layer that suits it. The weights may be loaded before or after."""
+    """Put an `Int8Linear` in the place of each layer that suits it. Call it before the weights are loaded."""
     tied = tied_modules(model)
     for prefix, parent in list(model.named_modules()):
         path = f"{prefix}." if prefix else ""

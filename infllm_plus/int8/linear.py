@@ -1,5 +1,6 @@
 """The layer that stands in for `nn.Linear`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -80,6 +81,7 @@ class Int8Linear(nn.Linear):
 
     def _take(self, weight: nn.Parameter) -> nn.Parameter:
         """Quantise `weight`, and return what the layer keeps in its place."""
+        check_shape("a linear layer's weight", weight.shape, (self.out_features, self.in_features))
         self._stack.fill(self._place, weight.detach())
         setattr(self, CODE_SAMPLES, code_samples(weight.detach()))
         kept: Any = nn.Parameter(evenly_spaced(weight.detach()).clone().as_subclass(_Samples), requires_grad=False)
@@ -128,6 +130,15 @@ class _Samples(Tensor):
 
     def __deepcopy__(self, memo: dict) -> Tensor:
         return nn.Parameter(self.clone(), requires_grad=False)
+
+
+def check_shape(name: str, found: Sequence[int], expected: Sequence[int]) -> None:
+    """transformers 5.17 checks no shape in a model that it quantises."""
+    if tuple(found) != tuple(expected):
+        raise UnsupportedModelError(
+            f"The checkpoint is wrongly shaped: {name} is {list(found)}, and its config.json gives {list(expected)}. "
+            "Use the model's own files."
+        )
 
 
 def packed_bytes(layer: nn.Linear) -> int:

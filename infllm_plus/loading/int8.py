@@ -13,7 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from infllm_plus.errors import UnsupportedModelError
 from infllm_plus.int8.choice import choose_kernel
 from infllm_plus.int8.layers import replace_linears, unquantized_share
-from infllm_plus.int8.linear import Int8Linear
+from infllm_plus.int8.linear import Int8Linear, check_shape
 from infllm_plus.int8.packing import Packer
 from infllm_plus.int8.samples import CODE_SAMPLES, code_samples
 from infllm_plus.models.quick_norms import use_quick_norms
@@ -35,6 +35,7 @@ class _Quantizer(HfQuantizer):
         kernel = choose_kernel().kernel
         assert kernel is not None
         _keep_freed_memory()
+        self._shapes = {name: weight.shape for name, weight in model.named_parameters()}
         self._packer = Packer()
         replace_linears(model, kernel, self._packer)
         share, names = unquantized_share(model)
@@ -47,6 +48,9 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         self._packer.finish()
+        for name, weight in model.named_parameters():
+            if name in self._shapes and type(weight) is nn.Parameter:  # Not the samples that stand for a matrix.
+                check_shape(name, weight.shape, self._shapes[name])
         self._sample_like_bitsandbytes(model)
         use_quick_norms(model)
         return model

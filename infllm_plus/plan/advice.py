@@ -53,6 +53,8 @@ def remedies(
         yield f"{allow}, or use more devices."
         yield from _device_remedies(shape, setup, work, budgets, usage)
         if not shape.unpacked_weight and device.items["weights"] > device.total // 4:
+            if all(share.device.type == "cpu" for share in shape.shares) and shape.ranks == 1:
+                yield "Set quantization: 8bit, for weights of one byte each. That is faster, and changes the output."
             effect = "for weights of about a third of the size"
             if in_4_bits is not None:
                 effect = f"and the device needs {show_at_least(fit(in_4_bits, setup, work, budgets).fullest.total)}"

@@ -190,13 +190,14 @@ def test_what_cannot_work_is_refused_before_a_weight_is_read(folder, tmp_path, o
 
 
 @pytest.mark.parametrize("fault", ["missing", "wrongly shaped"])
-def test_a_damaged_checkpoint_is_refused(folder, tmp_path, fault):
+@pytest.mark.parametrize("name", ["model.layers.1.self_attn.k_proj.weight", "model.norm.weight"])
+def test_a_damaged_checkpoint_is_refused(folder, tmp_path, name, fault):
     file = shutil.copytree(folder, tmp_path / "model") / "model.safetensors"
-    weights, name = load_file(file), "model.layers.1.self_attn.k_proj.weight"
+    weights = load_file(file)
     weight = weights.pop(name)
-    save_file(weights | ({} if fault == "missing" else {name: weight[:, :32].clone()}), tmp_path / "new")
+    save_file(weights | ({} if fault == "missing" else {name: weight[..., :32].clone()}), tmp_path / "new")
     (tmp_path / "new").replace(file)
-    with pytest.raises(UnsupportedModelError, match=f"1 {fault} .{name}"):
+    with pytest.raises(UnsupportedModelError, match=fault):
         in_8_bits(file.parent)
 
 

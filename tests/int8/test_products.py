@@ -4,14 +4,12 @@ import pytest
 import torch
 
 from infllm_plus.int8 import choice
-from infllm_plus.int8.kernels import Fbgemm, OneDnn
+from infllm_plus.int8.kernels import Fbgemm, OneDnn, WeightsOnly
 from infllm_plus.int8.product import Product
 from infllm_plus.int8.rounding import round_weight
 
-pytestmark = pytest.mark.skipif(
-    not torch.cpu.get_capabilities().get("avx2"), reason="needs x86, which has both kernels"
-)
-each_kernel = pytest.mark.parametrize("kernel", [Fbgemm, OneDnn])
+pytestmark = pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs x86, which has them all")
+each_kernel = pytest.mark.parametrize("kernel", [Fbgemm, OneDnn, WeightsOnly])
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +96,9 @@ def test_a_kernel_that_computes_wrongly_is_passed_over(monkeypatch):
     assert choice.choose_kernel().faults == ("FBGEMM differs from float32",)
 
 
-def test_another_processor_gets_onednn(monkeypatch):
+def test_another_processor_gets_onednn_if_torch_has_it(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"architecture": "arm64", "neon": True})
     assert str(choice.choose_kernel()) == "oneDNN on arm64"
+    choice.choose_kernel.cache_clear()
+    monkeypatch.setattr(torch.ops, "onednn", object())
+    assert choice.choose_kernel().kernel is WeightsOnly
