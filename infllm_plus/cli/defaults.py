@@ -50,7 +50,7 @@ def with_defaults(arguments: argparse.Namespace, config: Config) -> Config:
         "exc_block_size": min(_SIZES["exc_block_size"], config.n_local or _SPAN),
         "n_local": max(_SIZES["n_local"], config.exc_block_size or 0),
     }
-    return replace(config, **{name: size for name, size in sizes.items() if name not in given})
+    return load_config(config, **{name: size for name, size in sizes.items() if name not in given})
 
 
 def choose_model(cores: int | None, free_bytes: int) -> Model:
@@ -75,7 +75,7 @@ def _with_model(config: Config) -> Config:
 
     device = choose_devices(config)[0]
     model = choose_model(torch.get_num_threads() if device.type == "cpu" else None, device_memory(device).free)
-    is_here = isinstance(try_to_load_from_cache(model.path, "config.json"), str)
+    is_here = isinstance(try_to_load_from_cache(model.path, "tokenizer.json"), str)
     size = f"{2 * model.billions:.1f} GB, {'already downloaded' if is_here else 'to be downloaded once'}"
     print_note(f"Using {model.path} ({size}), the best that is quick on this machine. --model names another.")
     options = (model.chat_template_kwargs or {}) | dict(config.chat_template_kwargs or {})

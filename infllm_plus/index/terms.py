@@ -20,7 +20,8 @@ _IS_UNSPACED = re.compile(f"[{_UNSPACED}]")
 _PARTS_OF_A_NAME = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+")  # XMLHttp2_request has XML, Http, 2 and request.
 _ACCENTS = re.compile(r"[\u0300-\u036f\u0591-\u05c7\u064b-\u065f]")
 _THOUSANDS = re.compile(r",(?=\d{3}\b)")
-_STOP_WORDS = frozenset(STOPWORDS_EN_PLUS)
+_NEGATION = re.compile(r"\b[wd]on['’]t\b", re.IGNORECASE)
+_STOP_WORDS = frozenset(STOPWORDS_EN_PLUS) - {"won", "don"}  # The list has them as the halves of those negations.
 _LONGEST_CACHED_WORD = 40
 # A short line with no punctuation at its end. Wrapped prose has longer lines, or goes on in lower case.
 _HEADING = re.compile(r"[ \t]*([^\n]{0,59}[^\s.,;:!?\"'”’。！？])[ \t\r]*\n(?![a-z])")
@@ -30,7 +31,7 @@ def terms_of(text: str) -> list[str]:
     """In the text's order, with repeats. Accents and case make no difference."""
     if not text.isascii():
         text = unicodedata.normalize("NFC", _ACCENTS.sub("", unicodedata.normalize("NFKD", text)))
-    words = _WORD.findall(text)
+    words = _WORD.findall(_NEGATION.sub(" ", text))
     return list(chain.from_iterable((_cached if len(w) <= _LONGEST_CACHED_WORD else _terms_of_word)(w) for w in words))
 
 

@@ -16,7 +16,7 @@ from infllm_plus.index.words import Words
 from infllm_plus.search.question import Part
 from infllm_plus.search.shortlist import share_in_paragraphs, spread
 
-_LONGEST_QUESTION = 128  # Of a longer one, only the end is read.
+_LONGEST_QUESTION = 128  # Of a longer one, the tokens of most weight are read, and of those the last.
 _REACHES = (48, 192)  # In tokens. One sentence seldom holds all the evidence, so its neighbours share its attention.
 
 
@@ -47,7 +47,8 @@ def _attention(index: Index, reader: Reader, words: Words, shortlist: np.ndarray
         text += between + own
         sentence_of += [-1] * len(between) + [number] * len(own)
     longest = rerank_sizes(index.retriever.trained_window)[1]
-    asked = [(token, part.weight) for part in parts for token in part.ids][-longest:]
+    asked = [(token, part.weight) for part in parts for token in part.ids]
+    asked = [asked[n] for n in sorted(sorted(range(len(asked)), key=lambda n: asked[n][1])[-longest:])]
     row, weights = (torch.tensor(own, device="cpu") for own in zip(*asked, strict=True))
     received = attention_of(index.retriever, reader, torch.tensor(text + cue, device="cpu"), row, weights.float())
     return np.bincount(np.array(sentence_of) + 1, received[: len(text)].numpy())[1:]

@@ -29,6 +29,7 @@ def small_shards(monkeypatch):
     ("asked", "written"),
     [
         ("studies", "He studied."),
+        ("Who won?", "Ada won."),
         ("parseHeader", "def parse_header(x):"),
         ("header", "XMLHeaderParser"),
         ("cafe", "CAFÉ"),
@@ -51,7 +52,9 @@ def test_a_question_shares_its_terms_with_the_ways_in_which_a_text_writes_them(a
     assert set() < set(terms_of(asked)) - {"or"} <= set(terms_of(written))
 
 
-@pytest.mark.parametrize(("one", "other"), [("3.14", "314"), ("who is it", "who is it"), ("किताब", "कितने")])
+@pytest.mark.parametrize(
+    ("one", "other"), [("3.14", "314"), ("won", "I won't"), ("who is it", "who is it"), ("किताब", "कितने")]
+)
 def test_other_numbers_other_words_and_stop_words_do_not_match(one, other):
     assert not set(terms_of(one)) & set(terms_of(other))
 

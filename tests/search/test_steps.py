@@ -12,7 +12,7 @@ from infllm_plus.engine.patch import require_patch
 from infllm_plus.engine.reader import ModelReader
 from infllm_plus.index.calibration import ASKING, draw_ids
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
-from infllm_plus.search import search
+from infllm_plus.search import rerank, search
 from infllm_plus.search.heads import starting_at
 from tests.support.naive_words import middles, word_scores
 from tests.support.runs import calibrated, patched
@@ -221,3 +221,14 @@ def test_an_answer_that_moves_on_brings_its_own_passage_into_view():
         model(quoted.repeat(2)[None], score_from=0, **{CACHE_ARGUMENT: cache})
     assert not any(start < 108 and stop > 100 for start, stop in trace[0].ranges)
     assert any(start < 108 and stop > 96 for start, stop in trace[-1].ranges)
+
+
+def test_long_options_do_not_push_the_question_out_of_the_reranking(monkeypatch):
+    document, rows, attention_of = (
+        Document.read(model_for(TOKENIZER), TOKENIZER, TEXT, progress=False),
+        [],
+        rerank.attention_of,
+    )
+    monkeypatch.setattr(rerank, "attention_of", lambda *given: rows.append(given[3]) or attention_of(*given))
+    document.search(f"Who designed the Ashford bridge? {filler(0, 4)}")
+    assert len(rows[0]) == 32 and TOKENIZER.decode(rows[0]).startswith("Who designed the Ashford bridge?")
