@@ -14,7 +14,7 @@ _POOLED = ("routing", "support")  # Their sets are alike enough for one figure.
 
 
 def tables(results: list[Record]) -> str:
-    by_task = defaultdict(list)
+    by_task: dict[str, list[Record]] = defaultdict(list)
     for result in results:
         by_task[result["task"]] += [result, *[result | {"set": "(all)"}] * (result["task"] in _POOLED)]
     return "\n\n".join(f"## {task}\n\n{markdown_table(_HEADER, [*_rows(own)])}" for task, own in by_task.items())

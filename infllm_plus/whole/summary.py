@@ -58,7 +58,7 @@ def _shorten(reader: Reader, label: str, parts: list[_Summary], instruction: str
     """A summary of each part. Each is remembered as it comes, so an interrupted question is not begun anew."""
     known = reader.content.summaries
     keys = [xxhash.xxh3_128_hexdigest(f"{tokens} {instruction} {part.text}".encode()) for part in parts]
-    found: dict[str, str | Exception] = {key: own for key in keys if (own := known.get(key)) is not None}
+    found: dict[str, str | Exception] = {key: text for key in keys if (text := known.get(key)) is not None}
     new = {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
     prompts = (reader.instruction(_quoted(part.text, instruction), "Summary:") for part in new.values())
     for key, reply in zip(new, reader.complete(label, len(new), prompts, tokens), strict=True):
