@@ -1,7 +1,7 @@
 """The layer that stands in for `nn.Linear`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -71,8 +71,8 @@ class Int8Linear(nn.Linear):
         nn.Module.__init__(self)
         self.in_features, self.out_features = like.in_features, like.out_features
         self._stack, self._place = stack, place
-        self.register_parameter("weight", like.weight)
-        self.register_parameter("bias", like.bias)
+        for name in ("weight", "bias"):
+            self.register_parameter(name, like._parameters[name])
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight" and param is not None and param.ndim == 2 and not param.is_meta:
@@ -110,7 +110,7 @@ class TiedInt8Linear(Int8Linear):
         return weight
 
     def forward(self, input: Tensor) -> Tensor:
-        self._take(self.weight)
+        self._take(cast(nn.Parameter, self.weight))
         return super().forward(input)
 
 
