@@ -63,7 +63,7 @@ def schema(document: Document, questions: Sequence[str], tokens: int) -> str:
 
 def _piece_times(document: Document, question: str, tokens: int, drafts: bool, **options: Any) -> tuple[list, str]:
     """The seconds until each piece of the answer, and then until its end."""
-    times, began = [], time.process_time()
+    times, began = list[float](), time.process_time()
     options["stream"] = lambda _: times.append(time.process_time() - began)
     seconds, answer = timed(lambda: document.ask(question, tokens, **options), drafts)
     return [*times, seconds], answer.text

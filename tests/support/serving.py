@@ -17,6 +17,7 @@ from infllm_plus import MemoryCache, patch_model, settings_of
 from infllm_plus.engine.patch import patch_of
 from infllm_plus.hf.cache import require_state
 from infllm_plus.index.sentences import spelling_of
+from infllm_plus.methods.step import Marks
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.server.app import make_app
 from infllm_plus.server.limits import Limits
@@ -171,12 +172,13 @@ def chat_ids(messages, tokenizer=TOKENIZER):
     )
 
 
-def generated(model, ids, read=0, **options):
+def generated(model, ids, read=0, marks=Marks(), **options):  # noqa: B008
     """The reply of `generate()`, from a cache that has `read` that many tokens."""
     cached, prompt = {}, torch.tensor([ids])
     if patch_of(model):
         cached = {CACHE_ARGUMENT: MemoryCache(model)}
         require_state(cached[CACHE_ARGUMENT]).spelling = spelling_of(TOKENIZER)  # As `load_model` arranges.
+        require_state(cached[CACHE_ARGUMENT]).marks = marks
     if read:
         feed(model, cached[CACHE_ARGUMENT], prompt[:, :read], read_only=True, logits_to_keep=1)
     options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": TOKENIZER.eos_token_id} | options
@@ -200,4 +202,7 @@ def generated_for_one_message(model, text, **options):
     ids, settings = chat_ids(text), settings_of(model)
     step = settings.exc_block_size
     read = max(0, len(ids) - step) // step * step if settings.type == "inf-llm-plus" else 0
-    return generated(model, ids, read, **options)
+    first = len(TOKENIZER.encode("<|im_start|>user\n"))
+    # The server knows where the message ends, and so searches without the template's words.
+    marks = Marks(range(max(first, len(ids) - step), first + len(TOKENIZER.encode(text.rstrip()))), opening_end=first)
+    return generated(model, ids, read, marks, **options)
