@@ -72,7 +72,7 @@ class MixedLoad:
 
     def oversize(self, server, text, rng):
         wide = '{"metadata": [' + "[]," * 10**6 + "0]}"
-        body, status = rng.choice([(wide, 413), ({"messages": as_messages(text * 50_000)}, 400)])
+        body, status = rng.choice([(wide, 413), ({"messages": as_messages("Call me Ishmael. " * 50_000)}, 400)])
         assert server.raw(CHAT, body)[0] == status
 
     def bad(self, server, text, rng):
