@@ -55,7 +55,7 @@ class Part(NamedTuple):
 
 
 def parts_of(index: Index, question: Question) -> list[Part]:
-    """What asks the question comes last, since reranking may read only the end."""
+    """What asks the question comes last, where the reranking model has seen all that it refers to."""
 
     def ids_of(tokens: range) -> list[int]:
         return index.ids.read(tokens.start, tokens.stop).tolist()
