@@ -4,6 +4,7 @@ import hashlib
 import time
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 import torch
@@ -22,6 +23,7 @@ from infllm_plus.engine.patch import patch_of, require_patch
 from infllm_plus.errors import InputError
 from infllm_plus.files.escaping import printable_name
 from infllm_plus.hf.patch import patch_model, unpatch_model
+from infllm_plus.index.sentences import spelling_of
 from infllm_plus.loading import load_model
 from infllm_plus.text.reply import DEFAULT_REASONING_TOKENS
 from infllm_plus.text.tokens import leading_ids
@@ -172,7 +174,9 @@ class Run:
 
     def _switch_to(self, setup: Setup) -> None:
         if setup.method in TYPES:
-            patch_model(self.model, setup.patch_config(self.trained_window))
+            patch = require_patch(patch_model(self.model, setup.patch_config(self.trained_window)))
+            # Unpatching forgets the tokenizer, and a result must not depend on which setup ran before it.
+            patch.setup = replace(patch.setup, spelling=spelling_of(self.tokenizer))
         elif setup.method == "ceiling":
             # This equals the unpatched model, and answers a batch without copying its cache at every token.
             patch_model(self.model, type="origin", allow_unlisted=setup.config.allow_unlisted)

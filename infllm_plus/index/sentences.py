@@ -56,11 +56,16 @@ class Spelling:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def texts(self, runs: list[list[int]]) -> list[str]:
-        """The text of each run of ids. A model may have more embeddings than its tokenizer has tokens."""
+        """The text of each run of ids, without control tokens, whose names are no words of the text.
+
+        A model may have more embeddings than its tokenizer has tokens.
+        """
         if self.tokenizer.is_fast:  # Its backend skips unknown ids, and decodes a batch in one call.
-            return self.tokenizer.backend_tokenizer.decode_batch(runs, skip_special_tokens=False)
+            return self.tokenizer.backend_tokenizer.decode_batch(runs, skip_special_tokens=True)
         size = len(self.tokenizer)
-        return [self.tokenizer.decode([token for token in run if token < size]) for run in runs]
+        return [
+            self.tokenizer.decode([token for token in run if token < size], skip_special_tokens=True) for run in runs
+        ]
 
     def boundaries(self, ids: np.ndarray) -> np.ndarray:
         """The `Boundary` before each of `ids` and after the last, [tokens + 1]. The two ends count as paragraphs."""

@@ -50,7 +50,7 @@ def test_a_file_past_the_limit_is_refused_without_waiting_for_torch(tmp_path, co
 def test_a_file_standard_input_and_a_saved_document_give_the_librarys_answer(
     checkpoint, model_options, capsys, monkeypatch
 ):
-    document = Document.read(*load_model(path=checkpoint, **SIZES), TEXT)
+    document = Document.read(*load_model(path=checkpoint, type="reread", **SIZES), TEXT)
     expected = [document.ask(question, 6) for question in ("Who?", "谁?")]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXT.encode())))
     for source, arguments in [
@@ -120,7 +120,7 @@ def test_the_excerpt_of_a_long_passage_shows_its_best_block(capsys, sentence, be
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_save_brings_its_dtype_to_a_config_that_names_none(tmp_path, model_options, capsys, dtype):
-    (tmp_path / "own.yaml").write_text("model: {type: inf-llm-plus}")
+    (tmp_path / "own.yaml").write_text("model: {type: reread}")
     first = answers(capsys, "book.txt", "-q", "Who?", "--save", "saved", f"--set=dtype={dtype}", *model_options)
     assert answers(capsys, "saved", "-q", "Who?", "--config", "own.yaml", *model_options) == first
     assert main(["ask", "saved", "-q", "Who?", "--set=dtype=float16"]) == 1

@@ -83,7 +83,7 @@ def records(output):
 
 
 def test_a_file_and_a_saved_document_give_the_librarys_answers(chat, checkpoint):
-    model, tokenizer = load_model(path=checkpoint, **SIZES)
+    model, tokenizer = load_model(path=checkpoint, type="reread", **SIZES)
     library = Chat(model, tokenizer, Document.read(model, tokenizer, TEXT, system="Be brief."))
     expected = [library.send(message, 6).text for message in ("Who?", "谁?")]
     lines = "Who?\n\n谁?".encode()

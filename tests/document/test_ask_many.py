@@ -67,7 +67,8 @@ def test_each_row_has_its_own_reasoning():
     assert [(answer.reasoning, answer.text) for answer in seen] == [("Hm, so.", "Ahab.")] * 3
 
 
-def test_a_small_budget_makes_smaller_batches():
+def test_a_small_budget_makes_smaller_batches(monkeypatch):
+    monkeypatch.setattr("infllm_plus.generation.loop.TOKENS_IN_A_PASS", 1)  # Drafts would be counted as rows.
     for kib in range(500, 2000, 100):
         try:
             document = read(model := patched_model(device_memory=f"{kib}KiB"), TEXT[:100])

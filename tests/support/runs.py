@@ -21,7 +21,7 @@ def calibrated(model):
 
 def feed(model, cache, ids, **options):
     """The logits. Past its span, `reread` has only those of a prompt's window and of decoded tokens."""
-    patch, width = patch_of(model), ids.shape[1]
+    patch, width = patch_of(model), ids.shape[-1]
     if patch and patch.setup.method.rereads and (cache.get_seq_length() if cache else 0) + width > patch.sizes.span:
         known = patch.sizes.n_local + width - options.get("score_from", width)
         options.setdefault("logits_to_keep", 1 if options.get("read_only") else known)
