@@ -27,6 +27,8 @@ def bind(host: str, port: int) -> socket.socket:
         bound = socket.socket(family, kind, protocol)
         if sys.platform != "win32":  # There it would let two servers share the port.
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # The kernel would otherwise take megabytes of a stream, and so hide for long that its client has stalled.
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 64 << 10)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
         if bound is not None:

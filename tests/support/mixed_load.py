@@ -65,7 +65,7 @@ class MixedLoad:
 
     def stall(self, server, text, rng):
         """Its socket stays open, so the server has to free the place by itself."""
-        if rng.random() < 0.1:  # Each takes some thousand tokens to fill the kernel's buffers.
+        if rng.random() < 0.1:  # Each takes a hundred tokens or so to fill the kernel's buffers.
             self.stalled.append(
                 server.stall({"messages": as_messages(text), "stream": True, "max_tokens": 9000} | WORDY)
             )
