@@ -37,7 +37,7 @@ def added_operations(layers: int = 8, chunks: int = 2) -> float:
     with torch.no_grad(), _Counter() as stock:
         model(ids, use_cache=False, logits_to_keep=1)
     read = _reader(patch_model(model, "llama3", backend="torch", dtype="bfloat16"))
-    with _Counter() as ours:
+    with _Counter() as ours, patch("infllm_plus.ops.fused._LONGEST_IN_STRIPS", 0):  # A card never attends in strips.
         read(chunks)
     return (ours.count / chunks - stock.count) / layers
 

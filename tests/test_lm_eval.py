@@ -3,6 +3,7 @@
 import json
 import random
 import sys
+from dataclasses import replace
 from functools import partial
 from math import log
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch.nn.functional import cross_entropy
 
 from infllm_plus import ConfigError, InputError, load_model, patch_model
 from infllm_plus.cli import main
+from infllm_plus.engine.patch import require_patch
 from tests.support.naive import NaiveModel
 from tests.support.thinking import thinking_tokenizer
 from tests.support.tiny import TINY, save_tiny_checkpoint, tiny_model, tiny_tokenizer
@@ -89,6 +91,8 @@ def test_short_tasks_equal_the_harness_s_own_unpatched_model(folder, kind):
 def test_long_likelihoods_are_whole_and_causal(folder, kind, monkeypatch):
     monkeypatch.setattr(module, "POSITIONS_AT_ONCE", 7)
     lm = PatchedLM(folder, config=SETTINGS, type=kind)
+    patch = require_patch(lm.model)
+    patch.setup = replace(patch.setup, spelling=None)  # The naive model scores token ids, and knows no words.
     pairs = [(text(300), text(20, 1)), (text(200, 2), "a"), (text(300), text(8, 3))]  # It was trained on 128.
     for (context, answer), (got, _) in zip(pairs, lm.loglikelihood(requests(*pairs)), strict=True):
         expected, _ = naive_score(folder, lm.tok_encode(context + answer), len(context), len(context), type=kind)

@@ -15,15 +15,19 @@ from infllm_plus.ops.backends import Backend
 from infllm_plus.ops.reference import numbers_in_a_tile
 
 BIAS_BYTES = 4
+_BUDGET_FOR_A_NUMBER = 96  # Bytes of device_memory.
 BLOCKS_IN_A_SLAB = 8192  # At most. A scan launches a kernel for each slab and head, so a long text needs large ones.
 # Codes [blocks, KV heads, block size, head_dim / 2], their ranges [..., 2], and each block's bias [blocks, heads].
 Entries = tuple[Tensor, Tensor, Tensor]
 _NAMES = ("codes", "ranges", "bias")
 
 
-def blocks_in_a_tile(width: int, block_size: int, on_cpu: bool) -> int:
+def blocks_in_a_tile(width: int, block_size: int, on_cpu: bool, device_memory: object = None) -> int:
     """The blocks to scan at once, when each key takes `width` numbers: one for each query, or else its own."""
-    return max(1, numbers_in_a_tile(on_cpu) // (width * block_size))
+    numbers = numbers_in_a_tile(on_cpu)
+    if isinstance(device_memory, int):  # A small budget must not go to a large slab's scratch memory.
+        numbers = min(numbers, device_memory // _BUDGET_FOR_A_NUMBER)
+    return max(1, numbers // (width * block_size))
 
 
 def as_blocks(keys: Tensor, size: int) -> Tensor:
@@ -37,7 +41,8 @@ def as_blocks(keys: Tensor, size: int) -> Tensor:
 
 
 class KeyIndex:
-    def __init__(self, kv_head_of: Mapping[Head, int], allocator: Allocator) -> None:
+    def __init__(self, kv_head_of: Mapping[Head, int], allocator: Allocator, device_memory: object) -> None:
+        self._device_memory = device_memory
         self._heads = list(kv_head_of)
         self._kv_heads = sorted(set(kv_head_of.values()))
         self._places = [self._kv_heads.index(kv_head) for kv_head in kv_head_of.values()]
@@ -71,7 +76,7 @@ class KeyIndex:
         """
         number, device, tiles, biases = self._heads.index(head), queries.device, [], []
         place, block_size = self._places[number], (self._parts[0].like if len(self) else more[0][0][0]).shape[1]
-        blocks = blocks_in_a_tile(max(queries.shape), block_size, queries.is_cpu)
+        blocks = blocks_in_a_tile(max(queries.shape), block_size, queries.is_cpu, self._device_memory)
         for codes, ranges, bias in chain(zip(*(part.pieces(blocks) for part in self._parts), strict=True), more):
             own_codes, own_ranges = (part.narrow(1, place, 1).to(device) for part in (codes, ranges))
             tiles.append(backend.scan(queries[None], own_codes, own_ranges)[:, 0])

@@ -86,4 +86,4 @@ class Retriever:
 
     def new_index(self, layer: int, allocator: Allocator) -> KeyIndex | None:
         kv_head_of = {head: place // self.group for head, place in self.heads_in(layer).items()}
-        return KeyIndex(kv_head_of, allocator) if kv_head_of else None
+        return KeyIndex(kv_head_of, allocator, self.config.device_memory) if kv_head_of else None

@@ -128,7 +128,7 @@ def scoring_bytes(shape: Shape, setup: Setup, work: Workload) -> tuple[int, int]
     blocks = -(-work.tokens // sizes.block_size)
     together = min(asking, queries_at_once(config, blocks))
     width = max(together, NULL_QUERIES, shape.head_dim)
-    tile = min(blocks, blocks_in_a_tile(width, sizes.block_size, shape.on_cpu))
+    tile = min(blocks, blocks_in_a_tile(width, sizes.block_size, shape.on_cpu, config.device_memory))
     slab = slab_entries(evicted, 0, is_index=True, most=BLOCKS_IN_A_SLAB)
     keys = min(tile, max(slab, sizes.blocks_in_view)) * sizes.block_size
     in_view = sizes.blocks_in_view * sizes.block_size

@@ -257,7 +257,6 @@ def test_scoring_in_rounds_changes_nothing(monkeypatch):
         return logits
 
     monkeypatch.setattr(scoring, "_MOST_LOGITS", 130)
-    monkeypatch.setattr(scoring, "_CPU_FACTOR", 1)
     monkeypatch.setattr(index.KeyIndex, "logits", watched)
     assert_close(in_calls(patched(**settings), ids, calls), expected)
     assert 100 < max(sizes) <= 130

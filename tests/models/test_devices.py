@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from infllm_plus import ConfigError, MemoryCache, load_model, patch_model, plan_memory
+from infllm_plus.memory.token_ids import token_ids_bytes
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.models.shapes import loaded_shape
 from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
@@ -29,6 +30,7 @@ SETTINGS = [
 ]
 PROMPT_TOKENS = 300
 SCORE_BYTES = 4 * PROMPT_TOKENS // TINY["block_size"]  # One float a block, which every rank keeps whole.
+ID_BYTES = token_ids_bytes(PROMPT_TOKENS)  # So it does the ids.
 pytestmark = pytest.mark.filterwarnings("ignore:The tokenizer of")
 
 
@@ -127,7 +129,7 @@ def assert_ranks_equal_one_process(processes, cases, results, monkeypatch):
             if settings.get("type") == "reread":  # Each rank keeps all the ids, and nothing else on the host.
                 assert found[rank][f"stored{index}"] == stored
             else:
-                assert 0 <= 2 * found[rank][f"stored{index}"] - stored <= SCORE_BYTES < stored / 100
+                assert 0 <= 2 * found[rank][f"stored{index}"] - stored - ID_BYTES <= SCORE_BYTES < stored / 100
     assert torch.equal(found[0]["sample"], found[1]["sample"])
 
 

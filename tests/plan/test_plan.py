@@ -9,6 +9,7 @@ from infllm_plus import ConfigError, MemoryCache, load_model, patch_model, plan_
 from infllm_plus.cli import main
 from infllm_plus.engine.patch import require_patch
 from infllm_plus.memory.slabs import slab_entries, slabs_bytes
+from infllm_plus.memory.token_ids import token_ids_bytes
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from tests.support.peaks import PeakMemory
 from tests.support.runs import calibrated, feed, patched
@@ -110,7 +111,7 @@ def test_the_command_needs_only_a_config_and_fails_if_the_job_does_not_fit(tmp_p
     assert main([*command, "1 GB", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["fits"]
-    assert plan["host_bytes"] == pytest.approx(2**20 * 2 * 2 * 2 * 16 * 2, rel=0.01)
+    assert plan["host_bytes"] == pytest.approx(2**20 * 2 * 2 * 2 * 16 * 2 + token_ids_bytes(2**20), rel=0.01)
     assert main([*command, "100MiB"]) == 1
     shown = capsys.readouterr()
     assert "does not fit" in shown.out

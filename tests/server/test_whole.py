@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections import defaultdict
 
 import openai
 import pytest
@@ -48,11 +49,17 @@ def test_a_scope_that_cannot_be_had_is_refused(server, options):
 def test_a_long_plan_leaves_places_for_others_and_stops_when_its_client_leaves(server, monkeypatch):
     monkeypatch.setattr("infllm_plus.whole.listing._PIECE_TOKENS", 8)  # Hundreds of pieces.
     monkeypatch.setattr("infllm_plus.server.exchange.KEEP_ALIVE_SECONDS", 0.05)
-    submitted, submit = [], server.worker.submit
-    monkeypatch.setattr(server.worker, "submit", lambda request: (submitted.append(request), submit(request)))
+    by_thread, submit = defaultdict(list), server.worker.submit
+
+    def noting(request):
+        by_thread[threading.current_thread()].append(request)
+        submit(request)
+
+    monkeypatch.setattr(server.worker, "submit", noting)
     connection = server.send(CHAT, {"messages": as_messages("List every whale."), "stream": True})
     response = connection.getresponse()
     assert b" left" in next(line for line in response if b"Reading the whole text" in line)
+    [submitted] = by_thread.values()  # The plan's own. The other client's reply may be sent before it is marked done.
     assert server.chat("Who?", max_tokens=1).choices[0].finish_reason
     assert sum(not request.done.is_set() for request in list(submitted)) <= 2
     response.close()
