@@ -122,10 +122,13 @@ def _kernel(
 def _causal_in_strips(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The CPU kernel skips hidden keys only in blocks of 512, so for a short prompt it computes the whole square."""
     count = queries.shape[2]
-    bias, strips = queries.new_full((count, count), -torch.inf).triu_(1), []
+    # One strip's mask, with its diagonal at the column `count`. Each strip takes as many columns before it as it sees.
+    mask, strips = queries.new_full((_CPU_STRIP, count + _CPU_STRIP), -torch.inf).triu_(count + 1), []
     for first in range(0, count, _CPU_STRIP):
         own, seen = slice(first, first + _CPU_STRIP), slice(first + _CPU_STRIP)
-        strips.append(_kernel(queries[:, :, own], keys[:, :, seen], values[:, :, seen], scale, bias=bias[own, seen]))
+        rows = min(_CPU_STRIP, count - first)
+        bias = mask[:rows, count - first : count + rows]
+        strips.append(_kernel(queries[:, :, own], keys[:, :, seen], values[:, :, seen], scale, bias=bias))
     outputs, lses = zip(*strips, strict=True)
     return torch.cat(outputs, 2), torch.cat(lses, 2)
 
