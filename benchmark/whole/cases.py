@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from infllm_plus.errors import InputError
 from infllm_plus.files.json_files import Row, field, read_rows
+from infllm_plus.index.terms import terms_of
 from infllm_plus.question_sets.facts import NAMES, first_tokens
 from infllm_plus.text.sentences import sentences
 
@@ -113,7 +114,7 @@ def records(folder: Path, count: int, seed: int, limit: int | None) -> Iterator[
 def score_list(items: list[str], reply: str) -> Scores:
     """An entry is a line or what stands between commas. It is real if it names an item that was planted."""
     entries = [own for line in reply.splitlines() if not line.startswith("[") for own in line.split(",") if own.strip()]
-    named = [{item for item in items if re.search(rf"\b{item}s?\b", entry, re.IGNORECASE)} for entry in entries]
+    named = [{item for item in items if {*terms_of(item)} <= {*terms_of(entry)}} for entry in entries]
     return {"listed": len(set().union(*named)) / len(items), "real": sum(map(bool, named)) / max(1, len(named))}
 
 
