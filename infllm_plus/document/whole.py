@@ -22,6 +22,7 @@ from infllm_plus.whole.wording import request_in
 # The default limit of `ask` suits one fact. Unless the caller gave a limit, these take its place.
 _SUMMARY_TOKENS, _LIST_TOKENS = 512, 8192
 _CITED_PIECE_TOKENS = 512
+_MAY_OVERLOOK = "The model picked these out piece by piece, and may have overlooked some."
 
 
 def answer_whole(
@@ -97,6 +98,7 @@ def _written_by_code(
         missing = len(result.lines) - len(lines)
     ending = f"[{missing:,} more {'item is' if missing == 1 else 'items are'} missing from this list.]"
     text = "\n" * bool(prefix) + "\n".join([line for line, _ in lines] + [ending] * bool(missing))
+    text += f"\n[{_MAY_OVERLOOK}]" * (result.first_item == 0)
     citations = [cite(content, line, span) for line, span in lines]
     answer = Answer(question, text, [], len(content.text), prefix, is_cut=bool(missing))
     return replace(answer, citations=citations, is_supported=True)

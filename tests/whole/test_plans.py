@@ -132,7 +132,8 @@ def test_a_list_keeps_what_its_piece_bears_out_once_and_in_order(monkeypatch, tm
     reply = lambda prompt: "; ".join(["Flying Dutchman", "sea", *reversed(ships(prompt))])  # noqa: E731
     Script(monkeypatch, reply, lambda case: {"ship": 0.01 if "N/A" in case else 0.001})
     answer = unread(MODEL, *read_files([tmp_path / "log.txt"])).ask("List every ship.")
-    assert answer.text == "- N3\n- N1\n- N2"
+    *items, ending = answer.text.splitlines()
+    assert items == ["- N3", "- N1", "- N2"] and "may have overlooked" in ending
     assert [(own.passage.text, own.passage.line) for own in answer.citations] == [
         (f"The ship N{number} sailed by.", line) for number, line in [(3, 1), (1, 3), (2, 7)]
     ]
