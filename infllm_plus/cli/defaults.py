@@ -21,9 +21,9 @@ MODELS = (
     Model("HuggingFaceTB/SmolLM2-360M-Instruct", 0.36),
     Model("HuggingFaceTB/SmolLM2-135M-Instruct", 0.135),
 )
-_PATIENCE = 60  # Seconds.
+_PATIENCE, _STARTING_SECONDS = 65, 12
 # From start to answer, for a billion weights in 8 bits on one core with AVX2. Loading gains little from more cores.
-_LOADING_SECONDS, _ANSWERING_SECONDS = 10, 42
+_LOADING_SECONDS, _ANSWERING_SECONDS = 10, 51
 _GAIN_FROM_CORES = 0.75  # The speed grows as this power of their number.
 _SPARE_BYTES = 1.5e9
 # 512 selected tokens, and room for a long question or several turns. A text that fits the span is read whole.
@@ -54,14 +54,14 @@ def with_defaults(arguments: argparse.Namespace, config: Config) -> Config:
 
 
 def choose_model(cores: int | None, free_bytes: int) -> Model:
-    """The best that fits, and that should answer within a minute on so many `cores`, or on a card if that is None.
+    """The best that fits, and that should answer in about a minute on so many `cores`, or on a card if that is None.
 
     It goes by the machine's make and not by a timing, so that a busy moment does not download another model.
     """
 
     def suits(model: Model) -> bool:
         seconds = model.billions * (_LOADING_SECONDS + _ANSWERING_SECONDS / cores**_GAIN_FROM_CORES) if cores else 0
-        return seconds <= _PATIENCE and 2e9 * model.billions + _SPARE_BYTES <= free_bytes
+        return _STARTING_SECONDS + seconds <= _PATIENCE and 2e9 * model.billions + _SPARE_BYTES <= free_bytes
 
     return next(filter(suits, MODELS), MODELS[-1])
 
