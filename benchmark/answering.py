@@ -53,8 +53,9 @@ def many(document: Document, questions: Sequence[str], tokens: int) -> str:
 def schema(document: Document, questions: Sequence[str], tokens: int) -> str:
     """The median time from one piece of text to the next, with no drafts."""
     gaps: tuple[list[float], list[float]] = ([], [])
+    ways: list[dict[str, Any]] = [{"min_new_tokens": tokens}, {"schema": SCHEMA}]
     for question in questions[:2]:
-        for own, options in zip(gaps, ({"min_new_tokens": tokens}, {"schema": SCHEMA}), strict=True):
+        for own, options in zip(gaps, ways, strict=True):
             times, _ = _piece_times(document, question, tokens, False, **options)
             own += [later - earlier for earlier, later in zip(times, times[1:-1], strict=False)]
     free, held = (1000 * median(own) for own in gaps)
