@@ -64,14 +64,17 @@ def test_an_amount_to_allow_is_enough_and_reads_above_a_budget_that_was_not():
 def test_a_refusal_by_a_few_bytes_shows_the_need_above_the_budget(seed, tmp_path, monkeypatch):
     draw = random.Random(seed)
     tokens, short = draw.randrange(5000, 50_000), int(4 ** draw.uniform(0, 7))
-    sizes = TINY | {"chunk_size": 8, "max_cached_block": 3, "faiss": True}  # The plan has nothing left to lower.
+    sizes = TINY | {"chunk_size": 8, "max_cached_block": 3, "faiss": True}  # The plan has no setting left to lower.
 
     def plan(device_memory="1GiB", host_memory="1GiB", **settings):
         budget = {"device_memory": device_memory, "host_memory": host_memory}
         return plan_memory(tiny_config(), sizes, tokens=tokens, **budget, **settings)
 
     roomy = plan()
-    text = str(plan(device_memory=roomy.device_bytes - short))
+    least = roomy.device_bytes
+    while (tighter := plan(device_memory=least - 1)).fits:  # A scan takes smaller tiles in a smaller budget.
+        least = tighter.device_bytes
+    text = str(plan(device_memory=least - short))
     for pattern in ("device +#  of #", r"needs #, which exceeds device_memory \(#\)"):
         needed, budget = amounts(pattern, text)
         assert needed > budget

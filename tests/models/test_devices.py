@@ -129,7 +129,8 @@ def assert_ranks_equal_one_process(processes, cases, results, monkeypatch):
             if settings.get("type") == "reread":  # Each rank keeps all the ids, and nothing else on the host.
                 assert found[rank][f"stored{index}"] == stored
             else:
-                assert 0 <= 2 * found[rank][f"stored{index}"] - stored - ID_BYTES <= SCORE_BYTES < stored / 100
+                ids = 0 if settings.get("type") == "inf-llm" else ID_BYTES  # The paper's method uses no words.
+                assert 0 <= 2 * found[rank][f"stored{index}"] - stored - ids <= SCORE_BYTES < stored / 100
     assert torch.equal(found[0]["sample"], found[1]["sample"])
 
 

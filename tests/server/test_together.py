@@ -67,7 +67,10 @@ def test_a_client_that_stops_reading_loses_its_place():
     with served(patched_model(type="stream-llm"), requests=1, stall_seconds=0.2) as server, server.stall(body):
         server.wait_for(running=1)
         server.wait_for(running=0)
-        assert server.metrics()["generated_tokens_total"] < 30_000 and server.chat("Hi").choices
+        assert server.metrics()["generated_tokens_total"] < 30_000
+        # The job ends on the worker's thread, a moment before the event loop gives the request's place back.
+        server.client = server.client.with_options(max_retries=3)
+        assert server.chat("Hi").choices
 
 
 def test_a_large_waiting_request_lets_small_ones_pass_until_it_waits_only_for_them():
