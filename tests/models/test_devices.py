@@ -18,7 +18,7 @@ from infllm_plus import ConfigError, MemoryCache, load_model, patch_model, plan_
 from infllm_plus.memory.token_ids import token_ids_bytes
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.models.shapes import loaded_shape
-from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_model, tiny_tokenizer
+from tests.support.tiny import TINY, random_ids, save_tiny_checkpoint, tiny_tokenizer
 
 LEGACY = Path(__file__).parents[1] / "data" / "legacy"
 SETTINGS = [
@@ -36,9 +36,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:The tokenizer of")
 
 @pytest.fixture
 def folder(tmp_path):
-    tiny_model().save_pretrained(tmp_path / "model")
-    tiny_tokenizer().save_pretrained(tmp_path / "model")
-    return tmp_path / "model"
+    """The model has all of its tokenizer's ids, since a search has it read a cue. Two ranks need an even number."""
+    return save_tiny_checkpoint(tmp_path / "model", vocab_size=260)
 
 
 def legacy_folder(family, tmp_path):
