@@ -24,7 +24,7 @@ from infllm_plus.search.query import Query, make_query
 from infllm_plus.search.question import Part, Question, parts_of
 from infllm_plus.search.rerank import rerank, rerank_sizes
 from infllm_plus.search.scoring import score_blocks
-from infllm_plus.search.shortlist import score_words, with_headings
+from infllm_plus.search.shortlist import in_stretches, score_words, with_headings
 
 _HEADS_SHARE = 3  # With a text that was read ahead, the heads' index fills one part in this many of the shortlist.
 _ANSWERS_SHARE = 4  # A renewal fills one part in this many of the budget.
@@ -37,9 +37,10 @@ def search(index: Index, reader: Reader, question: Question, tokens: int) -> lis
     parts = parts_of(index, question)
     query = make_query(parts, index.spelling, reader)
     scores = score_by_words(index, words, query)  # Cheap, over the whole text.
-    candidates = _shortlist(index, words, scores, score_by_heads(index, reader, words, question))
+    by_heads = score_by_heads(index, reader, words, question)
+    candidates = _shortlist(index, words, in_stretches(words, query, scores), by_heads)
     ranked = rerank(index, reader, words, candidates, parts, scores)  # The model's attention, over the candidates only.
-    return pack(words, ranked, tokens)
+    return pack(words, in_stretches(words, query, ranked), tokens)
 
 
 def search_stored(
@@ -62,7 +63,8 @@ def with_words(index: Index, question: Question, blocks: Tensor) -> Tensor:
     if index.first_unknown is not None:
         return blocks
     words, query = index.words(question.within), make_query(parts_of(index, question), index.spelling)
-    return add_words(blocks, words, score_by_words(index, words, query), index.retriever.sizes)
+    by_words = in_stretches(words, query, score_by_words(index, words, query))
+    return add_words(blocks, words, by_words, index.retriever.sizes)
 
 
 def search_again(

@@ -23,6 +23,7 @@ _MOST_SUGGESTIONS = 8  # For one term.
 _HEADING_WEIGHT = 0.3
 _RAREST_HEADING = 8.0  # Otherwise a heading of many words would outweigh everything else.
 _PARAGRAPH_SHARE = 0.6
+_STRETCH = 768  # In tokens.
 
 
 def score_words(words: Words, query: Query) -> np.ndarray:
@@ -64,6 +65,18 @@ def share_in_paragraphs(words: Words, scores: np.ndarray) -> np.ndarray:
     means = np.bincount(numbers, scores * words.lengths)[numbers] / np.bincount(numbers, words.lengths)[numbers].clip(1)
     has_heading = np.bincount(numbers, words.heading_terms)[numbers] > 0
     return scores + _PARAGRAPH_SHARE * has_heading * (means - scores)
+
+
+def in_stretches(words: Words, query: Query, scores: np.ndarray) -> np.ndarray:
+    """For a broad question, `scores` that favour one unbroken stretch where good sentences are dense.
+
+    Most turns of a discussion never name its topic. The best single sentence keeps its place, wherever it stands.
+    """
+    if not query.is_broad or not scores.any():
+        return scores
+    dense = spread(words.middles, scores**2 * words.lengths, _STRETCH, words.middles) * (words.lengths > 0)
+    dense[scores.argmax()] = dense.max()
+    return dense * scores.max() / dense.max()
 
 
 def spread(places: np.ndarray, weights: np.ndarray, reach: float, at: np.ndarray) -> np.ndarray:

@@ -29,6 +29,7 @@ FACTS = [
     "Metropolis\nThis film was made by Fritz Lang.",
     "Fritz Lang\nHe was born in Vienna.",
     "Anna Berg\nShe was born in Oslo.",
+    "We discuss and say and tell nothing.",
 ]
 QUESTIONS = "Who designed the Ashford bridge? Who has a hound? And who paid for it? Where was its maker born?"
 
@@ -132,6 +133,21 @@ def test_the_reranking_heads_are_those_that_attend_most_to_the_block_asked_for_a
 def test_instructions_quotes_and_operators_do_not_take_the_questions_place(document, question):
     passages = document.search(question, 40)
     assert FACTS[0] in passages[0].text and not any("Every answer" in passage.text for passage in passages)
+
+
+def test_verbs_of_telling_do_not_outweigh_the_topic(document):
+    [passage] = document.search("What did they say and tell of Oakmere?", 12)
+    assert FACTS[2] in passage.text
+
+
+def test_a_broad_question_gets_one_stretch_and_the_best_sentence_where_a_narrow_one_gets_each_mention(document):
+    talk = " ".join(f"A widow paid. {filler(seed, 6)}" for seed in range(8))
+    text = " ".join([filler(0, 200), talk, filler(1, 400), FACTS[2], filler(2, 200)])
+    document = Document.read(document._model, TOKENIZER, text, progress=False)
+    narrow, broad = (document.search(f"What {verb} the widow of Oakmere?", 200) for verb in ("of", "was discussed on"))
+    assert len(narrow) > 3 and FACTS[2] in narrow[0].text
+    best, stretch = sorted(broad, key=lambda passage: len(passage.text))
+    assert best.text.strip() == FACTS[2] and stretch.text.strip() in talk and stretch.text.count("widow") >= 2
 
 
 def test_the_model_suggests_words_for_a_question_that_shares_none(document):
