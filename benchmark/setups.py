@@ -25,7 +25,8 @@ class Setup:
     label: str
     method: str
     config: Config
-    via_ask: bool = False
+    via_ask: bool = False  # It goes through a `Document`, and not through `generate()`.
+    only_searches: bool = False
 
     @property
     def has_likelihood(self) -> bool:

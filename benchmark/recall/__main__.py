@@ -15,6 +15,7 @@ from infllm_plus.errors import InputError
 from infllm_plus.files.escaping import printable_name
 
 METHODS = ("config", *TYPES, "ceiling", "unpatched", "bm25")
+WAYS = ("generate", "ask", "search")  # The last two are methods of a `Document`.
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -39,7 +40,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         help=f"all (the first six), or some of: {', '.join(tasks)}",
     )
     add("--methods", type=names_from(METHODS), default="config,ceiling", help=f"some of: {', '.join(METHODS)}")
-    add("--via", type=names_from(("generate", "ask")), default="generate", help="generate, ask (Document.ask) or both")
+    add("--via", type=names_from(WAYS), default="generate", help=f"some of: {', '.join(WAYS)} (default: generate)")
     add("--questions", type=at_least(1), default=24, help="for each task and length (default: 24)")
     add(
         "--questions_per_text",
@@ -62,8 +63,8 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     options.questions_per_text = options.questions_per_text or min(options.questions, MAX_QUESTIONS_PER_TEXT)
     if options.questions_per_text > MAX_QUESTIONS_PER_TEXT:
         parser.error(f"--questions_per_text is at most {MAX_QUESTIONS_PER_TEXT}. More --questions go in more texts.")
-    if options.via == ["ask"] and (tasks_of_prompts := [task for task in options.tasks if task in PROMPT_TASKS]):
-        parser.error(f"Document.ask has no prompt for {tasks_of_prompts[0]}. Use --via generate.")
+    if "generate" not in options.via and (of_prompts := [task for task in options.tasks if task in PROMPT_TASKS]):
+        parser.error(f"Document.ask has no prompt for {of_prompts[0]}. Use --via generate.")
     return options
 
 
@@ -94,8 +95,8 @@ def _setups(options: argparse.Namespace) -> list[Setup]:
         can_ask = setup.method in TYPES and setup.method != "origin"
         if "generate" in options.via or not can_ask:
             setups.append(setup)
-        if "ask" in options.via and can_ask:
-            setups.append(replace(setup, label=f"{setup.label} via ask", via_ask=True))
+        for way in (way for way in options.via if way != "generate" and can_ask):
+            setups.append(replace(setup, label=f"{setup.label} via {way}", via_ask=True, only_searches=way == "search"))
     if PERPLEXITY in options.tasks and not any(setup.has_likelihood for setup in setups):
         raise InputError("Perplexity needs an attention type or `unpatched` in --methods, and --via generate.")
     return setups

@@ -75,21 +75,27 @@ class Answerer:
         for probe in probes:
             yield from self._generate(ids, [], [probe], copy.deepcopy(cache))
 
-    def by_document(self, text: Text, probes: Sequence[Probe]) -> Iterator[Reply]:
-        """The document is made of the same tokens that `generate()` gets, so one reading serves both."""
-        point = fork_point(self.model, len(text.ids), self.fork_steps)
+    def by_document(self, text: Text, probes: Sequence[Probe], only_searches: bool = False) -> Iterator[Reply]:
+        """The document is made of the same tokens that `generate()` gets, so one reading serves both.
+
+        With `only_searches` nothing is generated, and the passages stand for the reply.
+        """
+        point, sizes = fork_point(self.model, len(text.ids), self.fork_steps), require_patch(self.model).sizes
         cache = self.reading.read(self.model, text.ids[:-UNREAD_TOKENS], shared=point)
         content = Content(text.body, (), int_array(text.ids), int_array(text.starts))
         document = Document(self.model, self.tokenizer, content, cache)
         for probe in probes:
-            prefix = probe.question.answer_prefix
-            answer = document.ask(
-                probe.question.text, probe.max_new_tokens, prefix, max_reasoning_tokens=self.reasoning_tokens, **GREEDY
-            )
-            passages = [(passage.start, passage.end) for passage in answer.passages]
-            spans = text.character_spans[probe]
-            selected = covered_share(spans, passages) if spans else None
-            yield Reply(probe, answer.text.removeprefix(prefix), selected, is_cut_in_reasoning(answer))
+            question, prefix, spans = probe.question.text, probe.question.answer_prefix, text.character_spans[probe]
+            if only_searches:
+                passages = document.search(question, sizes.topk * sizes.block_size)
+                reply = Reply(probe, "\n".join(passage.text for passage in passages))
+            else:
+                limits = {"max_reasoning_tokens": self.reasoning_tokens, **GREEDY}
+                answer = document.ask(question, probe.max_new_tokens, prefix, **limits)
+                passages = answer.passages
+                reply = Reply(probe, answer.text.removeprefix(prefix), None, is_cut_in_reasoning(answer))
+            found = [(passage.start, passage.end) for passage in passages]
+            yield replace(reply, selected=covered_share(spans, found) if spans else None)
 
     def _batches(self, probes: Sequence[Probe]) -> Iterator[list[Probe]]:
         for _, group in groupby(probes, key=lambda probe: probe.max_new_tokens):

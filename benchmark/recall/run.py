@@ -146,7 +146,7 @@ class Run:
         limit = length_limit(setup.config.max_len, setup.method, self.trained_window)
         text = text.truncated(limit, setup.config.truncation)
         if setup.via_ask:
-            return self.answerer.by_document(text, probes)
+            return self.answerer.by_document(text, probes, setup.only_searches)
 
         def keep_notes(notes: list) -> None:
             self.journal.add(kind="reading", method=setup.label, task="reading", length=length, index=0, notes=notes)
