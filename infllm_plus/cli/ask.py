@@ -4,12 +4,12 @@ import argparse
 from functools import partial
 from typing import Any
 
-from infllm_plus.cli.opening import add_document_options, open_document
+from infllm_plus.cli.opening import add_document_options, files_or_standard_input, open_document
 from infllm_plus.cli.options import add_output_options, add_scope_option, check_output_options
 from infllm_plus.cli.printing import print_answer, print_ending, print_json, print_passages, print_piece, printers
 from infllm_plus.cli.sampling import add_sampling_options, sampling_from, seed_sampling
 from infllm_plus.errors import InputError
-from infllm_plus.files.reading import STANDARD_INPUT, check_question, standard_input
+from infllm_plus.files.reading import check_question
 
 SUMMARY = "Read files once, and answer questions about them."
 
@@ -31,8 +31,6 @@ def run(arguments: argparse.Namespace) -> None:
     check_output_options(arguments)
     for question in questions:
         check_question(question, prefix)
-    if not arguments.files and standard_input().isatty():
-        raise InputError("There is nothing to read. Name a file, or pipe text to standard input.")
 
     def check_questions_fit(model: Any, tokenizer: Any, text: str) -> None:
         from infllm_plus.document.document import check_question_fits
@@ -40,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
         for question in questions:
             check_question_fits(model, tokenizer, text, question, prefix)
 
-    *_, document = open_document(arguments.files or [STANDARD_INPUT], arguments, check_questions_fit)
+    *_, document = open_document(files_or_standard_input(arguments), arguments, check_questions_fit)
     assert document is not None
     seed_sampling(arguments)
     known = set(document._content.summaries)

@@ -14,7 +14,7 @@ from infllm_plus.errors import InputError
 from infllm_plus.files import Source, check_text, read_files, updating
 from infllm_plus.files.escaping import printable_name
 from infllm_plus.files.folders import is_saved_document
-from infllm_plus.files.reading import listed
+from infllm_plus.files.reading import STANDARD_INPUT, listed, standard_input
 
 if TYPE_CHECKING:
     from infllm_plus.document import Document
@@ -39,6 +39,12 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-ignore", dest="ignore", action="store_false", help="also read what .gitignore lists")
     parser.add_argument("--system", metavar="TEXT", help="a system prompt; a saved document keeps its own")
     parser.add_argument("--save", metavar="DIR", type=Path, help="keep the read document, to pass later as FILE")
+
+
+def files_or_standard_input(arguments: argparse.Namespace) -> list[str]:
+    if not arguments.files and standard_input().isatty():
+        raise InputError("There is nothing to read. Name a file, or pipe text to standard input.")
+    return arguments.files or [STANDARD_INPUT]
 
 
 def open_document(

@@ -5,13 +5,12 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from infllm_plus.cli.opening import add_document_options, open_document
+from infllm_plus.cli.opening import add_document_options, files_or_standard_input, open_document
 from infllm_plus.cli.options import positive_integer
 from infllm_plus.cli.printing import JSON_VERSION, print_note
 from infllm_plus.cli.waiting import waiting
-from infllm_plus.errors import InputError
 from infllm_plus.files.escaping import printable
-from infllm_plus.files.reading import STANDARD_INPUT, check_question, standard_input
+from infllm_plus.files.reading import check_question
 
 SUMMARY = "Print the passages that best answer a question, with their file, page and line."
 
@@ -28,8 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     for question in arguments.question:
         check_question(question, "")
-    if not arguments.files and standard_input().isatty():
-        raise InputError("There is nothing to read. Name a file, or pipe text to standard input.")
 
     def check_before_reading(model: Any, tokenizer: Any, text: str) -> None:
         from infllm_plus.document.document import check_question_fits
@@ -40,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
         for question in arguments.question:
             check_question_fits(model, tokenizer, text, question, "")
 
-    *_, document = open_document(arguments.files or [STANDARD_INPUT], arguments, check_before_reading)
+    *_, document = open_document(files_or_standard_input(arguments), arguments, check_before_reading)
     assert document is not None
     for question in arguments.question:
         with waiting("Searching"):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from tqdm.auto import tqdm
 
@@ -18,6 +17,7 @@ from infllm_plus.hf.cache import MemoryCache, require_state
 from infllm_plus.index.sentences import spelling_of
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.plan.shape import Workload
+from infllm_plus.text.prompt import shared_length
 
 # A document's last tokens are left for the question's call, since they may merge with what follows.
 UNREAD_TOKENS = 4
@@ -86,9 +86,7 @@ def read_changed(
     model: Any, tokenizer: Any, ids: array, progress: bool, earlier: MemoryCache, earlier_ids: array
 ) -> MemoryCache:
     """A cache for a document's `ids`, which shares with `earlier` all that lies before the first token that differs."""
-    patch, length = require_patch(model), min(len(ids), len(earlier_ids))
-    is_same = np.asarray(ids)[:length] == np.asarray(earlier_ids)[:length]
-    kept = length if is_same.all() else int(is_same.argmin())
+    patch, kept = require_patch(model), shared_length(ids, earlier_ids)
     # Going back would bring stored blocks into the window rounded, and the answers would not be a fresh reading's.
     is_rounded = patch.config.kv_dtype and min(kept, len(ids) - UNREAD_TOKENS) < earlier.get_seq_length()
     return read_document(

@@ -57,9 +57,8 @@ def read_files(
     for key, (path, from_folder) in files.items():
         name = _name(path)
         try:
-            data = read_bytes(
-                path
-            )  # An encoding that is named for several files is meant for those that are not UTF-8.
+            data = read_bytes(path)
+            # An encoding that is named for several files is meant for those that are not UTF-8.
             kind, parts = formats.read_parts(data, name, _shown(path), encoding, raw, keeps_utf8=is_among_others)
         except (InputError, MissingDependencyError) as error:
             if not from_folder:
