@@ -5,5 +5,9 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["infllm_plus*"]), "infllm_plus.configs"],
     package_dir={"infllm_plus.configs": "configs"},
-    package_data={"infllm_plus": ["py.typed"], "infllm_plus.configs": ["*.yaml"]},
+    package_data={
+        "infllm_plus": ["py.typed"],
+        "infllm_plus.configs": ["*.yaml"],
+        "infllm_plus.whole": ["examples/*.txt"],
+    },
 )

@@ -21,8 +21,9 @@ class Answer:
     value of an answer that is not cut.
 
     `scope` is "passages" or "whole", and `coverage` the share of the document that was read for this answer.
-    `is_supported` says whether the document bears the answer out. It is None if there is no document or no text, or
-    the answer follows a tool's result. `citations` has an entry for each sentence, or for each line of a list.
+    `is_supported` says whether the document bears the answer out. It is None if there is no document or no text, if
+    the answer follows a tool's result, or if it only asks for a clearer question. `citations` has an entry for each
+    sentence, or for each line of a list.
     """
 
     question: str

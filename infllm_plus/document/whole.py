@@ -10,7 +10,7 @@ from infllm_plus.config.counts import DefaultLimit
 from infllm_plus.document.answer import Answer, answer_of
 from infllm_plus.document.content import Content
 from infllm_plus.document.support import cite, summary_citations
-from infllm_plus.errors import first_line
+from infllm_plus.errors import InputError, first_line
 from infllm_plus.generation import Request, make_request
 from infllm_plus.generation.sampling import Sampling
 from infllm_plus.whole.counting import count
@@ -60,6 +60,13 @@ def answer_whole(
         raise next(iter(reader.failed.values()))
 
     has_schema = keywords.get("schema") is not None
+    if result.declined:
+        if has_schema:  # No value of the caller's form could say so.
+            raise InputError(result.declined)
+        if stream:
+            stream(result.declined)
+        return Answer(question, result.declined, [], len(content.text), scope="whole")
+
     is_streamed = not on_support and (result.notes is not None or has_schema)
     keywords["stream"] = stream if is_streamed else None
     if result.notes is not None:

@@ -2,7 +2,8 @@
 
 | File | Job |
 |---|---|
-| `routing.py`, `wording.py` | Whether a question needs the whole text, and which plan |
+| `routing.py`, `intent.py` | Whether a question needs the whole text, and which plan |
+| `wording.py` | Parts of the patterns by which the plans take a request apart |
 | `summary.py`, `listing.py`, `counting.py`, `mentions.py` | The plans |
 | `reader.py` | Pieces, batches of prompts, progress, and what went unread |
 

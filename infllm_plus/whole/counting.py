@@ -1,13 +1,26 @@
 """Counting and comparing. Small models cannot count, so code does: mentions, or records that the model has labelled."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from infllm_plus.text.sentences import Span, sentences
 from infllm_plus.whole.labels import can_say_yes_or_no, label_logprobs, say_yes_or_no
 from infllm_plus.whole.listing import find_items
-from infllm_plus.whole.mentions import count_mentions, count_units, pattern_of, quoted_in, units, words_to_count
+from infllm_plus.whole.mentions import (
+    ASKS_FOR_UNITS,
+    USED,
+    commonest_words,
+    count_mentions,
+    count_units,
+    is_about_mentions,
+    pattern_of,
+    quoted_in,
+    units,
+    words_to_count,
+)
 from infllm_plus.whole.reader import Reader, Result
 from infllm_plus.whole.wording import NO_MORE, RECORD_WORD, THE_TEXT
 
@@ -44,8 +57,8 @@ _ESTIMATE = "This is an estimate: the model {}, and can be wrong."
 
 _RECORDS = rf"(?P<noun>{RECORD_WORD}|these|them)(?: in {THE_TEXT})?"
 _ASKS_FOR_RECORDS = re.compile(
-    r"\b(?:how many|(?:share|fraction|percentage|proportion|number) of|count|(?:are|is) there more) "
-    rf"(?:(?:of|the|all|these) )*(?P<before>(?:[\w-]+ ){{0,3}}?){_RECORDS}\b(?: (?:are there|that|which))?"
+    r"\b(?:how many|(?:share|fraction|percentage|proportion|number|cnt) of|count|tally(?: up)?|(?:are|is) there more) "
+    rf"(?:(?:of|the|all|these) )*(?P<before>(?:[\w.-]+ ){{0,3}}?){_RECORDS}\b(?: (?:are there|that|which))?"
     rf"(?P<after>.*?){NO_MORE}",
     re.IGNORECASE,
 )
@@ -56,19 +69,62 @@ _HAS_THE_WORD = re.compile(
 )
 
 
+_ASKS_FOR_COMMONEST_WORDS = re.compile(
+    rf"\b(?:most (?:common|frequent|used)\w*(?: used)?|commonest) words?\b|\bwords? {USED} (?:the )?most\b",
+    re.IGNORECASE,
+)
+_ASKS_FOR_EACH = re.compile(
+    rf"\b(?:(?:which|what) (?P<kind>[\w -]+?)|who) {USED} (?:the )?(?:most|least)(?: often| frequently)?{NO_MORE}"
+    rf"(?!.* or )|\b(?:each|every) (?P<each>[\w -]+?)(?: {USED}|,|{NO_MORE})",
+    re.IGNORECASE,
+)
+_NOT_UNDERSTOOD = (
+    'It is unclear what to count. To count a word, put it in quotation marks: How many times does "whale" appear? '
+    "To count records, name them in English: How many lines are about prices? "
+    'For a number that the text itself states, ask with scope "passages".'
+)
+
+
 def count(reader: Reader, request: str) -> Result:
-    if result := count_units(reader, request):
-        return result
+    if counter := counter_for(request):
+        return counter(reader)
+    # Only a model that answers yes or no can follow a request that code could not take apart.
+    if is_about_mentions(request) or not can_say_yes_or_no(reader):
+        return Result(declined=_NOT_UNDERSTOOD)
+    return _label(reader, "records", _records(reader, "")[1], [request], is_foreign=True)
+
+
+def counter_for(request: str) -> Callable[[Reader], Result] | None:
+    """The way to count what `request` asks for, if code can tell what that is."""
+    if asked := ASKS_FOR_UNITS.search(request):
+        return partial(count_units, found=asked)
+    if _ASKS_FOR_COMMONEST_WORDS.search(request):
+        return commonest_words
+    asked = _ASKS_FOR_EACH.search(request)
+    if asked and not quoted_in(request) and (not asked["each"] or is_about_mentions(request)):
+        return partial(_count_each, kind=asked["kind"] or asked["each"] or "people")
     if words := words_to_count(request):
-        return count_mentions(reader, words)
+        return partial(count_mentions, wanted=words)
     if asked := _ASKS_FOR_RECORDS.search(request):
-        return _count_records(reader, request, asked)
-    if not re.search(r"\b(?:how many|number of|count)\b", request, re.IGNORECASE):  # It is in another language.
-        return _label(reader, "records", _records(reader, "")[1], [request], is_foreign=True)
+        return partial(_count_records, request=request, asked=asked)
+    if words := quoted_in(request):
+        return partial(count_mentions, wanted=words)
+    is_of_items = re.search(r"\b(?:how many|number of|(?:count|tally) (?:the|all|every)) ", request, re.IGNORECASE)
+    return partial(_count_items, request=request) if is_of_items and not is_about_mentions(request) else None
+
+
+def _count_items(reader: Reader, request: str) -> Result:
     items = find_items(reader, request)
     opening = f"About {len(items):,} were found." if items else "None was found in the text."
     lines = [(f"{opening} {_ESTIMATE.format('picked them out piece by piece')}", None)]
     return Result([*lines, *((f"- {item.text}", item.sentence) for item in items)], first_item=1)
+
+
+def _count_each(reader: Reader, kind: str) -> Result:
+    """The model lists those of a kind, and code counts the mentions of each."""
+    if not (items := find_items(reader, f"List all {kind}.")):
+        return Result([("None was found in the text.", None)])
+    return Result(count_mentions(reader, [item.text for item in items]).lines, first_item=0)
 
 
 def _count_records(reader: Reader, request: str, asked: re.Match[str]) -> Result:
@@ -85,8 +141,8 @@ def _count_records(reader: Reader, request: str, asked: re.Match[str]) -> Result
     if asked["before"] and asked["after"].strip():  # As in "How many negative reviews are about the price?"
         condition = f"{asked['before']}and {condition.removeprefix('are ')}"
     kinds = [condition]
-    if re.search(r"\bmore\b", request[: asked.start("noun")], re.IGNORECASE):
-        first, *others = re.split(r" (?:or|than) ", condition)
+    if re.search(r"\b(?:more|vs|versus)\b", request[: asked.start("noun")], re.IGNORECASE):
+        first, *others = re.split(r" (?:or|than|vs\.?|versus) ", condition)
         kinds = [first, *("about " * first.startswith("about ") + own.removeprefix("about ") for own in others)]
     return _label(reader, noun, records, [kind.removeprefix("are ") for kind in kinds])
 

@@ -44,7 +44,7 @@ Text: He put the letter in a drawer.
 """
 _CASE = 'Text: {}\n"{}" is one of the:'
 _FRAME = re.compile(
-    r"^.*?\b(?:list of|list|enumerate|all|every|each|how many|number of|count|(?:what|which|who)(?: are| were)?)"
+    r"^.*?\b(?:list of|list|enumerate|all|every|each|how many|number of|count|tally|(?:what|which|who)(?: are| were)?)"
     r"(?: (?:of|all|every|each|the|different|distinct))* "
     rf"|(?: that| which)?(?: {MENTIONED}| are there)?{NO_MORE}.*",
     re.IGNORECASE,

@@ -2,8 +2,11 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 
+from infllm_plus.index.terms import terms_of
 from infllm_plus.text.sentences import Span, trimmed
 from infllm_plus.whole.reader import Reader, Result
 from infllm_plus.whole.wording import MENTIONED, NO_MORE, THE_TEXT
@@ -11,26 +14,27 @@ from infllm_plus.whole.wording import MENTIONED, NO_MORE, THE_TEXT
 _UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # Chinese and the like.
 _LETTER = rf"[^\W_{_UNSPACED}]"
 _QUOTED = re.compile(r"""["“„«「『`]\s*([^"“”„«»「」『』`]+?)\s*["”“»」』`]|(?<!\w)['‘](.+?)'(?!\w)""")
-_TIMES = r"(?:how many times|how often|how frequently|number of times)"
+_TIMES = r"(?:how many (?:\w+ )?times|how often|how frequently|number of times)"
 _TIMES_UNSPACED = r"(?:多少|几|幾)次|次[数數]|何回"
-_USED = rf"(?:{MENTIONED}|used|said|written)"
+USED = rf"(?:{MENTIONED}|used|said|written)"
+_MENTIONS_OF = r"(?:(?:mentions|occurrences|appearances|instances|uses) of|(?:references|calls) to)"
 _IS_ABOUT_MENTIONS = re.compile(
-    rf"{_TIMES}|{_USED} (?:more|most|less|least)|\b(?:mentions|occurrences|appearances|instances) of\b"
-    r"|\bcount (?:the words? .|[\"'“‘])|\b(?:fois|oft|häufig\w*|veces|vezes|volte|vaak|keer|razy?|раз|чаще)\b"
-    rf"|{_TIMES_UNSPACED}|몇 번",
+    rf"{_TIMES}|{USED} (?:more|most|less|least)|\b{_MENTIONS_OF}\b"
+    r"|\b(?:fois|oft|häufig\w*|veces|vezes|volte|vaak|keer|razy?|раз|разів|чаще|частіше|kolikrát|gånger|kez|kali|lần)\b"
+    rf"|{_TIMES_UNSPACED}|몇 번|كم مرة|कितनी बार",
     re.IGNORECASE,
 )
 # Each has the words to be counted as its group. The first that matches is taken.
 _UNQUOTED = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        rf"\bthe (?:word|name|phrase|term|string)s? (?!{_USED})(.+?)(?: {_USED}| are there|{NO_MORE})",
-        rf"\b(?:mentions|occurrences|appearances|instances) of (.+?)(?: (?:are|is) (?:there|in)\b|{NO_MORE})",
-        rf"{_TIMES} (?:does|do|did) (?:{THE_TEXT}|the author) (?:mention|say|use|name) (.+?){NO_MORE}",
-        rf"{_TIMES} (?:(?:is|are|was|were|does|do|did) )?(.+?) {_USED}",
-        rf"{_USED} (?:more|most|less|least)\b[^,:]*[,:] (.+? or .+?){NO_MORE}",
-        rf"^(?:is|are|does|do) (.+? or .+?) {_USED}",
-        r"\b(?:mot|nom|wort|palabra|nombre|palavra|parola|woord|слово|имя) (\w+)",
+        rf"\bthe (?:word|name|phrase|term|string)s? (?!{USED})(.+?)(?: {USED}| are there|{NO_MORE})",
+        rf"\b{_MENTIONS_OF} (.+?)(?: (?:are|is) (?:there|in)\b|{NO_MORE})",
+        rf"{_TIMES} (?:does|do|did) (?:{THE_TEXT}|the author) (?:mention|say|use|name|cite) (.+?){NO_MORE}",
+        rf"{_TIMES} (?:(?:is|are|was|were|does|do|did) )?(.+?) {USED}",
+        rf"{USED} (?:more|most|less|least)\b[^,:]*[,:] (.+? or .+?){NO_MORE}",
+        rf"^(?:is|are|does|do) (.+? or .+?) {USED}",
+        r"\b(?:mot|nom|wort|palabra|nombre|palavra|parola|woord|ordet|slovo|słowo|kata|слово|имя) (\w+)",
     )
 ]
 _SEPARATOR = re.compile(r",? (?:or|and|vs\.?|versus) |, ", re.IGNORECASE)
@@ -39,13 +43,15 @@ _UNSPACED_FRAME = re.compile(
     r"请问?|在?(?:这|這|本|全|整)?[本篇个份部]?(?:书|書|文本|文章|文档|小说|小說|文)[中里裡]|一词|[这這][个個](?:词|詞|名字)|[一总總]?共"
     r"|被?(?:出现|出現|提到|提及)[了过過的]*|(?:多少|几|幾)次|次[数數]|统计|是多少|(?:という\w+?)?[はが]?何回.*|\W"
 )
+_UNSPACED_CHOICE = re.compile(r"哪一?[个個]|[谁誰]|更多|比[较較]多|[和与與或]|[还還]是")
 _NAME = re.compile(r"(?<=\w )(?!(?:Text|Buch|Dokument|Roman|Name|Mal)\b)[A-ZÀ-ÞА-Я][\w'-]*(?: [A-ZÀ-ÞА-Я][\w'-]*)*")
+_WORD, _COMMONEST = re.compile(rf"(?<!['’])\b{_LETTER}{{2,}}\b"), 10
 _UNITS = {
     "word": re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+"),
     "line": re.compile(r"\S[^\n]*"),
     "paragraph": re.compile(r"\S[^\n]*(?:\n[^\S\n]*\S[^\n]*)*"),
 }
-_ASKS_FOR_UNITS = re.compile(
+ASKS_FOR_UNITS = re.compile(
     r"\b(?:how many|number of|count(?: the| all)?) (unique |distinct |different )?(word|line|paragraph)s"
     rf"(?: (?:are|is)(?: there)?| there are| does {THE_TEXT} (?:have|contain))?(?: after removing duplicates)?{NO_MORE}"
     r"|^()(word) count\b",
@@ -58,15 +64,21 @@ def quoted_in(request: str) -> list[str]:
     return [double or single for double, single in _QUOTED.findall(request)]
 
 
+def is_about_mentions(request: str) -> bool:
+    """It asks how often, and not how many."""
+    return bool(_IS_ABOUT_MENTIONS.search(request))
+
+
 def words_to_count(request: str) -> list[str]:
     """["Ahab", "Stubb"] for "Who is mentioned more, Ahab or Stubb?", and none for a count of another kind."""
-    if not _IS_ABOUT_MENTIONS.search(request):
+    if not is_about_mentions(request) and not re.search(r"\bcount the words? \w", request, re.IGNORECASE):
         return []
     if quoted := quoted_in(request):
         return quoted
     if found := next(filter(None, (pattern.search(request) for pattern in _UNQUOTED)), None):
         return [word.removeprefix("the ") for word in _SEPARATOR.split(found[1]) if word]
     if re.search(_TIMES_UNSPACED, request):
+        request = _UNSPACED_CHOICE.sub(" ", request) if re.search("[哪谁誰]", request) else request
         return _UNSPACED_FRAME.sub(" ", request).split()
     return [] if re.search(_TIMES, request, re.IGNORECASE) else _NAME.findall(request)
 
@@ -97,10 +109,15 @@ def count_mentions(reader: Reader, wanted: list[str]) -> Result:
     return Result([(line, first) for _, line, first in counted])
 
 
-def count_units(reader: Reader, request: str) -> Result | None:
+def commonest_words(reader: Reader) -> Result:
+    counts = Counter(own[0].casefold() for body in reader.bodies() for own in _WORD.finditer(reader.text, *body))
+    words = [*islice((word for word, _ in counts.most_common() if terms_of(word)), _COMMONEST)]
+    heading = 'The commonest words, without such as "the":' if words else "The text has no words between spaces."
+    return Result([(heading, None), *count_mentions(reader, words).lines])
+
+
+def count_units(reader: Reader, found: re.Match[str]) -> Result:
     """For a request such as "How many different lines are there?". Numbers before lines make no difference."""
-    if not (found := _ASKS_FOR_UNITS.search(request)):
-        return None
     is_distinct, unit = bool(found[1]), (found[2] or found[4]).lower()
     texts = (reader.text[slice(*span)] for span in units(reader, unit))
     if is_distinct:

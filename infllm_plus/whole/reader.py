@@ -50,12 +50,13 @@ class Result:
     """What a plan found: the answer's `lines`, written by code, or else `notes` from which the model is to answer.
 
     Each line has the span of the text that bears it out, if one does. A list may lose its last lines, back to
-    the one numbered `first_item`.
+    the one numbered `first_item`. A plan that cannot run says why in `declined`.
     """
 
     lines: list[tuple[str, Span | None]] = field(default_factory=list)
     notes: str | None = None
     first_item: int | None = None
+    declined: str | None = None
 
 
 class Reader:

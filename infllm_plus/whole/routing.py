@@ -1,7 +1,7 @@
 """Whether a question needs a few passages or the whole text, and which plan then answers it.
 
-This is paid on every question. So its wording decides where it can, then the places of its words in the text, and the
-model sees only the rest: mostly other languages, and English that could be meant either way.
+This is paid on every question, so it goes by the wording (intent.py) and by the places of the question's words in the
+text. The model sees only requests in a language that intent.py has no examples of.
 """
 
 import re
@@ -13,22 +13,20 @@ import numpy as np
 
 from infllm_plus.errors import InputError
 from infllm_plus.text.messages import Message
+from infllm_plus.text.sentences import sentences
+from infllm_plus.whole.counting import counter_for
+from infllm_plus.whole.intent import INTENTS, intent_probabilities, is_familiar
+from infllm_plus.whole.mentions import words_to_count
 from infllm_plus.whole.reader import Reader
-from infllm_plus.whole.wording import (
-    asks_how_many,
-    is_about_the_conversation,
-    is_plainly_local,
-    plan_by_wording,
-    points_at_the_text,
-    request_in,
-)
+from infllm_plus.whole.wording import is_about_the_conversation, request_in
 
 SCOPES = ("auto", "passages", "whole")
-PLANS = ("summary", "list", "count")
-# A wrong "whole" costs minutes, so the model must be this sure. One that follows no examples never is.
-_LEAST_PROBABILITY = 0.58
-_LEAST_IF_POINTED = 0.3  # For a request that says "this book", or the like.
+PLANS = INTENTS[1:]
+# How likely a plan must be. A wrong "whole" costs minutes, so where there is cause for doubt it must be likelier.
+_LEAST, _LEAST_IN_DOUBT = 0.38, 0.8
+_LEAST_BY_MODEL = 0.58  # A model that follows no examples is never this sure.
 _WORD = re.compile(r"(?=([\u3040-\u30ff\u3400-\u9fff]{2}))|[^\W\u3040-\u30ff\u3400-\u9fff]{4,}")  # Or two characters.
+_ENGLISH = re.compile(r"\b(?:the|what|which|who|how)\b", re.IGNORECASE)
 _STEM = 6  # The letters of a word that are looked for, since its ending may differ in the text.
 _RARE_COUNT, _RARE_EVERY = 8, 5000  # A rare word occurs at most 8 times, or once in 5,000 characters.
 _CLOSE, _WORDS_TOGETHER = 150, 2  # Two words within 150 characters.
@@ -73,25 +71,11 @@ def route(reader: Reader, questions: Sequence[str], scope: str = "auto") -> list
     check_scope(scope)
     if scope == "passages":
         return [None] * len(questions)
-    requests, is_forced = [request_in(question) for question in questions], scope == "whole"
-    plans: list[str | None] = []
-    unclear = {}
-    for number, request in enumerate(requests):
-        is_aside = not is_forced and is_about_the_conversation(request)
-        plans.append(None if is_aside else plan_by_wording(request))
-        if is_aside or plans[-1] or is_plainly_local(request):
-            continue
-        if points_at_the_text(request) or not points_at_one_place(request, reader.text):
-            unclear[number] = request
-    for (number, request), chances in zip(
-        unclear.items(), plan_probabilities(reader, [*unclear.values()]), strict=True
-    ):
-        if chances.sum() >= (_LEAST_IF_POINTED if points_at_the_text(request) else _LEAST_PROBABILITY):
-            plans[number] = "count" if asks_how_many(request) else PLANS[chances[:2].argmax()]
-    if not is_forced:
-        return plans
-    # Any other question is answered from a summary that has it as its focus.
-    return [plan or ("count" if asks_how_many(own) else "summary") for plan, own in zip(plans, requests, strict=True)]
+    requests = [request_in(question) for question in questions]
+    judged = [_judge(reader, request) for request in requests]
+    if scope == "whole":  # A question that asks for no plan is answered from a summary that has it as its focus.
+        return [plan or "summary" for plan in judged]
+    return [None if is_about_the_conversation(own) else plan for own, plan in zip(requests, judged, strict=True)]
 
 
 def route_turn(reader: Reader | None, message: Message, scope: str) -> str | None:
@@ -128,12 +112,37 @@ def points_at_one_place(request: str, text: str) -> bool:
     return False
 
 
-def plan_probabilities(reader: Reader, requests: Sequence[str]) -> np.ndarray:
-    """[requests, plans]. A request that does not fit the window beside the examples gets zeros."""
-    chances, cases = np.zeros((len(requests), len(PLANS))), [_CASE.format(request) for request in requests]
-    fitting = [n for n, case in enumerate(cases) if reader.count_tokens(_EXAMPLES + case) + 2 < reader.window]
-    for number, found in zip(fitting, reader.choose(None, _EXAMPLES, [cases[n] for n in fitting], PLANS), strict=True):
-        if isinstance(found, Exception):
-            raise found
-        chances[number] = np.exp(found)
-    return chances
+def plan_by_wording(request: str, least: float = _LEAST) -> str | None:
+    """The plan that `request` asks for, as "list" for "Name every ship".
+
+    Context would drown a short request, so the first and the last sentence are also judged alone.
+    """
+    said = [request[slice(*span)] for span in sentences(request)]
+    ends = [(own, max(least, _LEAST_IN_DOUBT)) for own in (said[-1], said[0])] if len(said) > 1 else []
+    for text, needed in [(request, least), *ends]:
+        if (chances := intent_probabilities(text)[1:]).max() >= needed:
+            return PLANS[chances.argmax()]
+    return None
+
+
+def _judge(reader: Reader, request: str) -> str | None:
+    if plan := plan_by_wording(request, _LEAST_IN_DOUBT):
+        return plan
+    plan = plan_by_wording(request)
+    if plan == "count" and words_to_count(request):
+        return plan  # The words of a name stand together in the text, so their places say nothing here.
+    if (not plan and is_familiar(request)) or points_at_one_place(request, reader.text):
+        return None
+    if plan == "count" and _ENGLISH.search(request) and not counter_for(request):
+        return None  # It only sounds like a count, as "Which plan costs more?" does.
+    return plan or _plan_by_model(reader, request)
+
+
+def _plan_by_model(reader: Reader, request: str) -> str | None:
+    case = _CASE.format(request)
+    if reader.count_tokens(_EXAMPLES + case) + 2 >= reader.window:
+        return None
+    [logprobs] = reader.choose(None, _EXAMPLES, [case], PLANS)
+    if isinstance(logprobs, Exception):
+        raise logprobs
+    return PLANS[logprobs.argmax()] if np.exp(logprobs).sum() >= _LEAST_BY_MODEL else None

@@ -12,7 +12,8 @@ import xxhash
 from infllm_plus.index.terms import terms_of
 from infllm_plus.text.sentences import Span, sentences
 from infllm_plus.whole.reader import Reader, Result
-from infllm_plus.whole.wording import NO_MORE, THE_TEXT, plan_by_wording
+from infllm_plus.whole.routing import plan_by_wording
+from infllm_plus.whole.wording import NO_MORE, THE_TEXT, request_in
 
 _PIECE_TOKENS = 1024
 _SUMMARY_TOKENS = 96  # Of a piece, or of a group of summaries.
@@ -40,7 +41,7 @@ def summarise(reader: Reader, request: str, answer_tokens: int, may_skip: bool) 
     if len(reader.content.starts) <= room:
         return Result(notes=reader.text)
     focus = found[1] if (found := _FOCUS.search(request)) else ""
-    is_question = not focus and not may_skip and plan_by_wording(request) is None
+    is_question = not focus and not may_skip and plan_by_wording(request_in(request)) is None
     instruction = _INSTRUCTION.format(f", with all it says on: {focus or request}" if focus or is_question else "")
     tokens = min(_SUMMARY_TOKENS, reader.room(_quoted("", instruction), 0) // 4)
     size = min(_PIECE_TOKENS, reader.room(_quoted("", instruction), tokens))

@@ -166,6 +166,9 @@ def test_a_crowded_piece_is_read_again_and_a_long_list_says_what_is_missing(monk
             "Which is mentioned more, ship or whale?",
             '"whale" occurs 1 time in the text.\n"ship" occurs 0 times in the text.',
         ),
+        ("北京和曹操哪个被提到的次数更多？", '"曹操" occurs 2 times in the text.\n"北京" occurs 0 times in the text.'),
+        ('Metinde "whale" kelimesi kaç kez geçiyor?', '"whale" occurs 1 time in the text.'),
+        ("How many references to whale are there in the text?", '"whale" occurs 1 time in the text.'),
         ('How many lines contain "ahab"?', '2 of the 5 lines contain "ahab".'),
         ("How many different paragraphs are there in this file?", "The text has 2 different paragraphs."),
     ],
@@ -178,6 +181,31 @@ def test_code_counts_exactly_with_no_model(monkeypatch, tmp_path, question, expe
     script = Script(monkeypatch)
     document = unread(MODEL, *read_files([tmp_path / "log.txt", tmp_path / "more log.txt"]))
     assert document.ask(question).text == expected and not script.prompts
+
+
+def test_the_commonest_words_are_counted_and_so_is_each_item_of_a_kind(monkeypatch):
+    script, document = Script(monkeypatch, names_the_ships), unread(MODEL, story([3, 1, 1, 2, 1, 2]))
+    heading, *lines = document.ask("What is the most common word?").text.splitlines()
+    assert not script.prompts and lines[0] == '"sea" occurs 48 times in the text.' and '"the"' not in str(lines)
+    for question in ("Which ship is mentioned most often?", "Count the mentions of each ship, highest first."):
+        assert re.findall(r'"(N\d)" occurs (\d)', document.ask(question).text) == [
+            ("N1", "3"),
+            ("N2", "2"),
+            ("N3", "1"),
+        ]
+
+
+@pytest.mark.parametrize(
+    "question", ["Count how often the chair interrupts someone.", "¿Cuántas reseñas son negativas?"]
+)
+def test_a_count_that_neither_code_nor_model_can_follow_is_declined_and_not_made_up(monkeypatch, question):
+    Script(monkeypatch, label=by_topic)
+    document, streamed = unread(MODEL, story(range(3))), []
+    answer = document.ask(question, scope="whole", stream=streamed.append)
+    assert answer.text == "".join(streamed) and "unclear what to count" in answer.text
+    assert (answer.coverage, answer.is_supported) == (0, None)
+    with pytest.raises(InputError, match="unclear what to count"):
+        document.ask(question, scope="whole", schema={"type": "integer"})
 
 
 def by_topic(case):

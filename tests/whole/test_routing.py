@@ -3,7 +3,8 @@
 import pytest
 
 from infllm_plus import Chat, InputError
-from infllm_plus.whole.wording import plan_by_wording, request_in
+from infllm_plus.whole.routing import plan_by_wording
+from infllm_plus.whole.wording import request_in
 from tests.support.documents import TOKENIZER, patched_model, read
 from tests.support.scripted import Script, roomy_model, unread
 
