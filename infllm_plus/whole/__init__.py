@@ -5,6 +5,7 @@
 | `routing.py`, `intent.py` | Whether a question needs the whole text, and which plan |
 | `wording.py` | Parts of the patterns by which the plans take a request apart |
 | `summary.py`, `listing.py`, `counting.py`, `mentions.py` | The plans |
+| `kinds.py`, `labels.py` | Whether an item or a record is of the kind that was asked for |
 | `reader.py` | Pieces, batches of prompts, progress, and what went unread |
 
 `document/whole.py` turns a plan's result into an `Answer`.

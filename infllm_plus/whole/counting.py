@@ -4,10 +4,8 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
 from infllm_plus.text.sentences import Span, sentences
-from infllm_plus.whole.labels import can_say_yes_or_no, label_logprobs, say_yes_or_no
+from infllm_plus.whole.labels import can_say_yes_or_no, label_logprobs, say_yes_or_no, typical_logprob
 from infllm_plus.whole.listing import find_items
 from infllm_plus.whole.mentions import (
     ASKS_FOR_UNITS,
@@ -171,7 +169,8 @@ def _label(reader: Reader, noun: str, records: list[Span], kinds: list[str], is_
     for kind in kinds:
         said, asked = (kind, f"Does it {kind}?") if _VERB.match(kind) else (f"are {kind}", f"Is it {kind}?")
         said, asked = ("match", _QUESTION.format(kind)) if is_foreign else (said, asked)
-        found = say_yes_or_no(reader, label, texts, asked) if can_be_asked else _likely_ones(reader, label, texts, kind)
+        cases = [(text, asked) for text in texts]
+        found = say_yes_or_no(reader, label, cases) if can_be_asked else _likely_ones(reader, label, texts, kind)
         labels = dict(zip(texts, found, strict=True))
         reader.failed |= {record: own for record, text in parts if isinstance(own := labels[text], Exception)}
         hits = sorted({record for record, text in parts if labels[text] is True})
@@ -182,19 +181,12 @@ def _label(reader: Reader, noun: str, records: list[Span], kinds: list[str], is_
 
 
 def _likely_ones(reader: Reader, label: str, texts: list[str], kind: str) -> list[bool | Exception]:
-    """For a model that cannot say yes or no. With p[i] the probability of `kind` as the label of text i,
-
-        typical = sum(p * log p) / sum(p)
-
-    is the log-probability at the texts that are of the kind, since they hold most of the sum. That serves a rare word
-    as well as a common one. A text counts if it is near that, and above an empty text.
-    """
+    """For a model that cannot say yes or no. A text counts if `kind` is about as likely its label as is typical."""
     about = _ABOUT.match(kind)
     examples, heading, words = (_TOPICS, "Topic", kind[about.end() :]) if about else (_SORTS, "Label", kind)
     cases = [f"Text: {own}\n{heading}:" for own in ["N/A", *texts]]
     blank, *found = label_logprobs(reader, label, examples, cases, words)
     if isinstance(blank, Exception):
         raise blank
-    logprobs = np.array([blank, *(own for own in found if not isinstance(own, Exception))])
-    least = max(blank + _ABOVE_BLANK, np.average(logprobs, weights=np.exp(logprobs - logprobs.max())) - _BELOW_TYPICAL)
+    least = max(blank + _ABOVE_BLANK, typical_logprob([blank, *found]) - _BELOW_TYPICAL)
     return [own if isinstance(own, Exception) else bool(own > least) for own in found]

@@ -44,8 +44,9 @@ def can_say_yes_or_no(reader: Reader) -> bool:
     )
 
 
-def say_yes_or_no(reader: Reader, label: str, texts: Sequence[str], question: str) -> list[bool | Exception]:
-    found = reader.choose(label, _YES_OR_NO, [f"Text: {text}\n{question}" for text in texts], ["Yes", "No"])
+def say_yes_or_no(reader: Reader, label: str, cases: Sequence[tuple[str, str]]) -> list[bool | Exception]:
+    """Each case is a text on one line, and a question about it."""
+    found = reader.choose(label, _YES_OR_NO, [f"Text: {text}\n{asked}" for text, asked in cases], ["Yes", "No"])
     return [own if isinstance(own, Exception) else bool(own[0] > own[1]) for own in found]
 
 
@@ -58,3 +59,13 @@ def label_logprobs(
     distinct = list({reader.first_token(form): form for form in forms}.values())
     for found in reader.choose(label, examples, cases, distinct):
         yield found if isinstance(found, Exception) else float(np.logaddexp.reduce(found))
+
+
+def typical_logprob(found: Sequence[float | Exception]) -> float:
+    """sum(p * log p) / sum(p), from `label_logprobs`.
+
+    That is the log-probability at the cases that are of the kind, since they hold most of the sum. So a threshold
+    below it serves a rare word as well as a common one.
+    """
+    logprobs = np.array([own for own in found if not isinstance(own, Exception)])
+    return float(np.average(logprobs, weights=np.exp(logprobs - logprobs.max())))

@@ -1,17 +1,20 @@
-"""Listing: the model names the items in each piece, and code keeps those that the piece bears out.
+"""Listing: the model names candidates in each piece, and code keeps those that stand there and are of the kind.
 
-A small model names something even in a piece that has nothing. So an item must stand in its piece, and under such a
-model it must also look like one of its kind: the kind's words stand in its sentence, or are likelier as its label
-than as the label of nothing.
+A small model names something even in a piece that has nothing, and overlooks what is there. So candidates are taken
+generously, and `kinds.py` then checks each in its own sentence.
 """
 
+import math
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
+from infllm_plus.generation import Reply
 from infllm_plus.index.terms import terms_of
 from infllm_plus.text.sentences import Span, sentences
-from infllm_plus.whole.labels import can_say_yes_or_no, label_logprobs
+from infllm_plus.whole.kinds import Mention, are_of_the_kind, words_of_kind
 from infllm_plus.whole.mentions import pattern_of
 from infllm_plus.whole.reader import Reader, Result
 from infllm_plus.whole.wording import MENTIONED, NO_MORE
@@ -31,18 +34,6 @@ Answer: none
 Text: {}
 Question: {}
 Answer:"""
-_LABELLED = """\
-Text: We left Lyon at dawn.
-"Lyon" is one of the: cities
-
-Text: The third prize went to Okafor.
-"Okafor" is one of the: prize winners
-
-Text: He put the letter in a drawer.
-"drawer" is one of the: furniture
-
-"""
-_CASE = 'Text: {}\n"{}" is one of the:'
 _FRAME = re.compile(
     r"^.*?\b(?:list of|list|enumerate|all|every|each|how many|number of|count|tally|(?:what|which|who)(?: are| were)?)"
     r"(?: (?:of|all|every|each|the|different|distinct))* "
@@ -52,6 +43,10 @@ _FRAME = re.compile(
 _AROUND_AN_ITEM = " \t\"'“”‘’`*_.,;:。，、"
 _BETWEEN_ITEMS = re.compile(r",? and |, |[，、]")
 _BEFORE_A_REMARK = re.compile(r": | [-–—] | \(")
+_WORD_OR_NAME = re.compile(r"(?<=[a-z,] )[A-Z]\w+(?: [A-Z]\w+)+|[^\W_]+(?:-[^\W_]+)*")
+_RUNNERS_UP, _MOST_NEAR, _LEAST_NEAR = 64, 2, 0.01  # Tokens that are looked at, words that are taken, a probability.
+_MOST_TRIES = 2
+_CONTEXT = 80  # Characters on each side.
 _LEAST_SHARE = 0.8  # Of a reworded item's terms that one sentence must hold.
 
 
@@ -70,51 +65,83 @@ def list_items(reader: Reader, request: str) -> Result:
 def find_items(reader: Reader, request: str) -> list[Item]:
     """In the text's order, each where it is first borne out."""
     kind = _FRAME.sub("", request) if _FRAME.match(request) else ""
-    question = f"Which {kind} does this text mention?" if kind else request
     # Each candidate keeps its piece, which is lost to the answer if the candidate cannot be checked.
-    pieces = {item: piece for item, piece in _candidates(reader, question) if _key(item.text) != _key(kind)}
+    pieces = {item: piece for item, piece in _candidates(reader, request, kind) if _key(item.text) != _key(kind)}
     items, distinct = sorted(pieces), dict[tuple[str, ...], Item]()
-    named = set(terms_of(kind))
-    doubtful = [own for own in items if named and named.isdisjoint(terms_of(reader.text[slice(*own.sentence)]))]
-    if doubtful and not can_say_yes_or_no(reader):
-        items = sorted({*items} - {*doubtful} | {*_of_the_kind(reader, doubtful, pieces, kind)})
-    for item in items:
+    for item in _checked(reader, items, pieces, kind) if kind else items:
         distinct.setdefault(_key(item.text), item)
     return list(distinct.values())
 
 
-def _of_the_kind(reader: Reader, items: list[Item], pieces: dict[Item, Span], kind: str) -> list[Item]:
-    cases = [_CASE.format("N/A", "N/A"), *(_CASE.format(reader.on_one_line(own.sentence), own.text) for own in items)]
-    blank, *logprobs = label_logprobs(reader, "Checking items", _LABELLED, cases, kind)
-    if isinstance(blank, Exception):
-        raise blank
-    kept = []
-    for item, logprob in zip(items, logprobs, strict=True):
-        if isinstance(logprob, Exception):
-            reader.failed[pieces[item]] = logprob
-        elif logprob > blank:
-            kept.append(item)
-    return kept
+def _checked(reader: Reader, items: list[Item], pieces: dict[Item, Span], kind: str) -> Iterator[Item]:
+    """A name that keeps coming up is checked in its first few sentences, and wherever the kind is named beside it."""
+    named, tries, mentions = set(terms_of(" ".join(words_of_kind(kind)))), Counter[tuple[str, ...]](), {}
+    for item in items:
+        names_kind = not named.isdisjoint(terms_of(reader.text[slice(*item.sentence)]))
+        tries[_key(item.text)] += not names_kind
+        if names_kind or tries[_key(item.text)] <= _MOST_TRIES:
+            mentions[item] = Mention(item.text, _context(reader.text, item), names_kind)
+    for item, verdict in zip(mentions, are_of_the_kind(reader, [*mentions.values()], kind), strict=True):
+        if isinstance(verdict, Exception):
+            reader.failed[pieces[item]] = verdict
+        elif verdict:
+            yield item
 
 
-def _candidates(reader: Reader, question: str) -> Iterator[tuple[Item, Span]]:
+def _context(text: str, item: Item) -> str:
+    """Its sentence on one line, and of a long one only the words around it."""
+    (first, last), start = item.sentence, item.start
+    low, high = max(first, start - _CONTEXT), min(last, start + len(item.text) + _CONTEXT)
+    words = text[low:high].split()
+    return " ".join(words[low > first : len(words) - (high < last)] if len(words) > 4 else words)
+
+
+def _candidates(reader: Reader, request: str, kind: str) -> Iterator[tuple[Item, Span]]:
     """A piece that has more items than one reply can hold is read again, in smaller ones."""
+    question = f"Which {kind} does this text mention?" if kind else request
     room = reader.room_after(reader.count_tokens(_PROMPT.format("", question)) + _REPLY_TOKENS)
     pieces, label = reader.pieces(min(_PIECE_TOKENS, room)), "Reading the whole text"
+    pieces, first_token = list(dict.fromkeys(_with_telling_sentences(reader, pieces, kind))), cache(reader.first_token)
     while pieces:
         prompts = (reader.continuation(_PROMPT.format(reader.on_one_line(piece), question)) for piece in pieces)
-        replies, smaller = reader.complete(label, len(pieces), prompts, _REPLY_TOKENS, ["\n"]), []
+        replies, smaller = reader.complete(label, len(pieces), prompts, _REPLY_TOKENS, ["\n"], _RUNNERS_UP), []
         for piece, reply in zip(pieces, replies, strict=True):
             if isinstance(reply, Exception):
-                reader.failed[piece] = reply
+                start, end = next(reversed(reader.failed), (0, 0))
+                if not start <= piece[0] < piece[1] <= end:  # A sentence of a piece that has failed adds nothing.
+                    reader.failed[piece] = reply
                 continue
             names = re.split("[;；]", reply.parser.text)
             found = [[*_locate(reader.text, piece, name)] for name in names[: -1 if reply.parser.is_cut else None]]
             yield from ((item, piece) for items in found for item in items)
+            # Without a kind nothing can be checked, so only what the model did name is taken.
+            for word in _nearly_named(reader.text[slice(*piece)], reply, first_token) if kind else ():
+                if not any(word.casefold() in item.text.casefold() for items in found for item in items):
+                    yield from ((item, piece) for item in _locate(reader.text, piece, word))
             # A model that repeats itself, or has begun to invent, had no more to give.
             if reply.parser.is_cut and (not found or (found[-1] and found[-1] not in found[:-1])):
                 smaller += reader.halves(piece)
         pieces, label = smaller, "Reading crowded parts again"
+
+
+def _with_telling_sentences(reader: Reader, pieces: list[Span], kind: str) -> Iterator[Span]:
+    """Each piece, and then each of its sentences that names the kind. Alone, such a one seldom loses its item."""
+    named = set(terms_of(" ".join(words_of_kind(kind))))
+    for piece in pieces:
+        yield piece
+        yield from (own for own in sentences(reader.text, piece) if named & {*terms_of(reader.text[slice(*own)])})
+
+
+def _nearly_named(piece: str, reply: Reply, first_token: Callable[[str], int]) -> list[str]:
+    """The piece's words with which the reply was likeliest to begin.
+
+    Asked for birds, a small model writes "sparrow" for a piece with a heron. But of the piece's own words, "heron"
+    then comes first nine times in ten.
+    """
+    chances, scores = {token: math.exp(logprob) for own in reply.logprobs[:1] for token, logprob in own.top}, {}
+    for word in filter(terms_of, dict.fromkeys(_WORD_OR_NAME.findall(piece))):
+        scores[word] = sum(chances.get(token, 0) for token in {*map(first_token, (word, word.lower(), word.title()))})
+    return [word for word in sorted(scores, key=lambda word: -scores[word])[:_MOST_NEAR] if scores[word] > _LEAST_NEAR]
 
 
 def _locate(text: str, piece: Span, line: str) -> Iterator[Item]:

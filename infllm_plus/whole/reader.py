@@ -164,15 +164,24 @@ class Reader:
         return encode_text(self.form.tokenizer, f": {word}")[self.count_tokens(":")]
 
     def complete(
-        self, label: str, count: int, prompts: Iterable[Prompt], tokens: int, stops: Sequence[str] = ()
+        self,
+        label: str,
+        count: int,
+        prompts: Iterable[Prompt],
+        tokens: int,
+        stops: Sequence[str] = (),
+        top: int | None = None,
     ) -> Iterator[Reply | Exception]:
-        """The greedy reply to each of `count` prompts. A repetition penalty would punish copying from the text."""
+        """The greedy reply to each of `count` prompts, with the `top` likeliest tokens at each of its places.
+
+        A repetition penalty would punish copying from the text.
+        """
         options = {"max_new_tokens": tokens, "num_beams": 1, "repetition_penalty": 1.0}
 
         def requests(bar: tqdm) -> Iterator[Request]:
             for prompt in prompts:
                 request = make_request(self.model, prompt, options, stops=stops)
-                request.listener = partial(_advance, bar)
+                request.listener, request.top_logprobs = partial(_advance, bar), top
                 yield request
 
         with self._bar(label, count) as bar, self.run(requests(bar)) as done:

@@ -28,11 +28,13 @@ def unread(model, text, sources=()):
 class Script:
     """`reply(prompt)` gives the text that follows a prompt, and `label(text)` the probabilities of its next letter.
 
-    Either may raise, which fails that request. `prompts` lists what was asked.
+    `nearly` has the probabilities of other first letters of a reply. Either function may raise, which fails that
+    request. `prompts` lists what was asked.
     """
 
-    def __init__(self, monkeypatch, reply=None, label=None):
+    def __init__(self, monkeypatch, reply=None, label=lambda case: {}):
         self.reply, self.label, self.prompts, self.is_open = reply, label, [], False
+        self.nearly = {}
         monkeypatch.setattr("infllm_plus.whole.reader.Loop", lambda *arguments: self)
         monkeypatch.setattr("infllm_plus.whole.reader.Reader.first_token", lambda reader, word: _ids(word)[0])
 
@@ -53,11 +55,15 @@ class Script:
 
     def _write(self, prompt, request, reply):
         deltas = reply.parser.feed([*_ids(self.reply(prompt)), TOKENIZER.eos_token_id]) + reply.parser.finish()
+        reply.logprobs.append(_top(self.nearly))
         request.listener(Progress(reply, deltas, [], True))
 
     def _score(self, prompt, reply):
-        chances = self.label(TOKENIZER.decode(reply.given[:-1])) | {"~": 1e-6}
-        reply.logprobs.append(Logprob(0, 0.0, [(_ids(word)[0], math.log(own)) for word, own in chances.items()]))
+        reply.logprobs.append(_top(self.label(TOKENIZER.decode(reply.given[:-1])) | {"~": 1e-6}))
+
+
+def _top(chances):
+    return Logprob(0, 0.0, [(_ids(word)[0], math.log(own)) for word, own in chances.items()])
 
 
 def _ids(text):

@@ -35,6 +35,10 @@ def names_the_ships(prompt):
     return "; ".join(ships(prompt)) or "none"
 
 
+def all_are_ships(case):
+    return {"ships": 0.9}
+
+
 def failing_on(word, reply):
     return lambda prompt: 1 / 0 if word in prompt else reply(prompt)
 
@@ -88,7 +92,7 @@ def test_a_focus_skips_pieces_and_says_so_unless_the_whole_is_demanded(monkeypat
 
 @pytest.mark.parametrize(("question", "reply"), [("Summarise.", keeps_the_ends), ("List every ship.", names_the_ships)])
 def test_a_piece_that_fails_is_reported_and_lowers_the_coverage(monkeypatch, question, reply):
-    script, document = Script(monkeypatch, failing_on("N9", reply)), unread(MODEL, story(range(10)))
+    script, document = Script(monkeypatch, failing_on("N9", reply), all_are_ships), unread(MODEL, story(range(10)))
     with pytest.warns(UserWarning, match="1 part failed.*ZeroDivisionError"):
         answer = document.ask(question)
     assert 0.8 < answer.coverage < 1 and "N8" in answer.text and "N9" not in answer.text and "failed" in answer.text
@@ -130,7 +134,7 @@ def test_control_tokens_and_tags_stay_text_in_pieces_and_in_merging(monkeypatch)
 def test_a_list_keeps_what_its_piece_bears_out_once_and_in_order(monkeypatch, tmp_path):
     (tmp_path / "log.txt").write_text(story([3, 1, 3, 2]))
     reply = lambda prompt: "; ".join(["Flying Dutchman", "sea", *reversed(ships(prompt))])  # noqa: E731
-    Script(monkeypatch, reply, lambda case: {"ship": 0.01 if "N/A" in case else 0.001})
+    Script(monkeypatch, reply, lambda case: {"ship": 0.001 if '"sea"' in case else 0.1})
     answer = unread(MODEL, *read_files([tmp_path / "log.txt"])).ask("List every ship.")
     *items, ending = answer.text.splitlines()
     assert items == ["- N3", "- N1", "- N2"] and "may have overlooked" in ending
@@ -139,8 +143,21 @@ def test_a_list_keeps_what_its_piece_bears_out_once_and_in_order(monkeypatch, tm
     ]
 
 
+@pytest.mark.parametrize("can_be_asked", [False, True])
+def test_a_word_that_the_model_nearly_named_is_listed_if_it_is_of_the_kind(monkeypatch, can_be_asked):
+    def label(case):
+        if '"' not in case:
+            return by_asking(case) if can_be_asked else {}
+        return {"birds": 0.8, "Yes": 0.9} if '"quail"' in case else {"birds": 0.01, "No": 0.9}
+
+    script = Script(monkeypatch, lambda prompt: "sparrow; gate", label)
+    script.nearly = {"quail": 0.1, "violin": 0.2}
+    answer = unread(MODEL, f"{FILLER}A quail sat on the gate. He played the violin.").ask("List all the birds.")
+    assert answer.text.splitlines()[:-1] == ["- quail"]
+
+
 def test_a_crowded_piece_is_read_again_and_a_long_list_says_what_is_missing(monkeypatch):
-    Script(monkeypatch, names_the_ships)
+    Script(monkeypatch, names_the_ships, all_are_ships)
     document = unread(MODEL, " ".join(f"Ship N{number}." for number in range(10, 90)))
     assert ships(document.ask("List every ship.").text) == ships(document.text)
     answer = document.ask("List every ship.", 60)
@@ -184,7 +201,7 @@ def test_code_counts_exactly_with_no_model(monkeypatch, tmp_path, question, expe
 
 
 def test_the_commonest_words_are_counted_and_so_is_each_item_of_a_kind(monkeypatch):
-    script, document = Script(monkeypatch, names_the_ships), unread(MODEL, story([3, 1, 1, 2, 1, 2]))
+    script, document = Script(monkeypatch, names_the_ships, all_are_ships), unread(MODEL, story([3, 1, 1, 2, 1, 2]))
     heading, *lines = document.ask("What is the most common word?").text.splitlines()
     assert not script.prompts and lines[0] == '"sea" occurs 48 times in the text.' and '"the"' not in str(lines)
     for question in ("Which ship is mentioned most often?", "Count the mentions of each ship, highest first."):
