@@ -43,6 +43,7 @@ _FRAME = re.compile(
 _AROUND_AN_ITEM = " \t\"'“”‘’`*_.,;:。，、"
 _BETWEEN_ITEMS = re.compile(r",? and |, |[，、]")
 _BEFORE_A_REMARK = re.compile(r": | [-–—] | \(")
+_PLURAL = re.compile(r"(?:ies?|ys?|(?<=[sxoh])es?|(?<!s)s)$")  # With the endings that a plural changes.
 _WORD_OR_NAME = re.compile(r"(?<=[a-z,] )[A-Z]\w+(?: [A-Z]\w+)+|[^\W_]+(?:-[^\W_]+)*")
 _RUNNERS_UP, _MOST_NEAR, _LEAST_NEAR = 64, 2, 0.01  # Tokens that are looked at, words that are taken, a probability.
 _MOST_TRIES = 2
@@ -167,4 +168,4 @@ def _locate(text: str, piece: Span, line: str) -> Iterator[Item]:
 def _key(item: str) -> tuple[str, ...]:
     """Alike for "the Whales" and "whale". Unlike the search's terms, it tells C from C++."""
     words = re.sub(r"^(?:the|an?) ", "", item.casefold()).split()
-    return tuple(word.removesuffix("s") if len(word) > 3 else word for word in words)
+    return tuple(_PLURAL.sub("", word) if len(word) > 3 else word for word in words)

@@ -156,6 +156,12 @@ def test_a_word_that_the_model_nearly_named_is_listed_if_it_is_of_the_kind(monke
     assert answer.text.splitlines()[:-1] == ["- quail"]
 
 
+@pytest.mark.parametrize("pair", ["cherry cherries", "peach peaches", "Whale whales", "cookie cookies", "horse horses"])
+def test_a_plural_is_no_new_item(monkeypatch, pair):
+    Script(monkeypatch, lambda prompt: pair.replace(" ", "; "), lambda case: {"foods": 0.9})
+    assert unread(MODEL, f"They had {pair}.").ask("List all foods.").text.splitlines()[:-1] == [f"- {pair.split()[0]}"]
+
+
 def test_a_crowded_piece_is_read_again_and_a_long_list_says_what_is_missing(monkeypatch):
     Script(monkeypatch, names_the_ships, all_are_ships)
     document = unread(MODEL, " ".join(f"Ship N{number}." for number in range(10, 90)))
