@@ -7,6 +7,7 @@ from typing import Any
 
 from infllm_plus.document.answer import Answer, answer_of
 from infllm_plus.document.content import Content
+from infllm_plus.document.passages import Passage
 from infllm_plus.document.support import Evidence
 from infllm_plus.document.turn import passages_in_view
 from infllm_plus.engine.patch import require_patch
@@ -23,7 +24,7 @@ def answer_from_passages(
     answer = answer_of(reply.parser, question, passages, length, prompt.answer_prefix)
     if content is None:
         return answer
-    evidence = Evidence(content, passages, question)
+    evidence = _evidence(content, prompt, reply, passages)
     if _is_checked(content, prompt) and reply.parser.text.strip():
         is_supported = bool(evidence.verdict(text) if verdict is None else verdict)
         answer = replace(answer, is_supported=is_supported, citations=evidence.citations(text, is_supported))
@@ -79,8 +80,14 @@ class Answering:
     def _first_evidence(self) -> Evidence:
         """What the question selected. A long answer may select more as it goes on."""
         assert self._content is not None
-        passages, _ = passages_in_view(self._setup, self._content, self._prompt, self.request.replies[0].selections)
-        return Evidence(self._content, passages, self._prompt.messages[-1]["content"])
+        reply = self.request.replies[0]
+        passages, _ = passages_in_view(self._setup, self._content, self._prompt, reply.selections)
+        return _evidence(self._content, self._prompt, reply, passages)
+
+
+def _evidence(content: Content, prompt: Prompt, reply: Reply, passages: list[Passage]) -> Evidence:
+    focus = reply.selections[0].focus if reply.selections else None
+    return Evidence(content, passages, prompt.messages[-1]["content"], focus)
 
 
 def _is_checked(content: Content | None, prompt: Prompt) -> bool:

@@ -2,9 +2,11 @@
 
 It compares words, and calls no model. A sentence is borne out by a few neighbouring sentences of the text that hold
 its words. The answer's first claim must also stand next to the words of the question: a model that has no evidence
-often copies something true from elsewhere in its view.
+often copies something true from elsewhere in its view. The more the search's attention gathered at one place, the
+fewer words need match.
 """
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,7 +21,9 @@ _SENTENCES_TOGETHER = 3
 _LEAST_SHARE = 0.6  # Of a sentence's terms, in the passage that is cited for it.
 # For an answer's first claim: of `Match.asked` and of `Match.said`, and of their sum. A right answer stands near more
 # than a third of its question's terms 97 times in 100.
-_LEAST_OF_EACH, _LEAST_MATCH = 0.35, 1.15
+_LEAST_OF_EACH, _LEAST_MATCH = 0.25, 1.15
+# The sum that is needed falls by this weight times log(focus / the usual one), and moves by half a share at most.
+_FOCUS_WEIGHT, _USUAL_FOCUS, _MOST_FOR_FOCUS = 0.55, 0.16, 0.5
 # Words about the text and the asking, which the text itself need not hold.
 _FRAMING = frozenset(
     terms_of(
@@ -29,7 +33,8 @@ _FRAMING = frozenset(
 )
 _DECLINES = re.compile(
     r"\b(?:text|passage|document|article|context|story|information)\b[^.]{0,30}(?:\bnot|n't) (?:\w+ )?(?:mention|say"
-    r"|state|specif|provid|contain|give|includ)|\bno (?:mention|information)\b|\bI (?:do not|don't) (?:know|have)",
+    r"|state|specif|provid|contain|give|includ)|\bno (?:mention|information)\b|\bI (?:do not|don't) (?:know|have)"
+    r"|\bnot (?:\w+ )?(?:mentioned|stated|specified|provided|given) in the (?:\w+ )?(?:text|passage|document|context)",
     re.IGNORECASE,
 )
 _INK = re.compile(r"\S")
@@ -52,15 +57,22 @@ class Match(NamedTuple):
     said: float = 0.0
     span: Span | None = None
 
-    @property
-    def is_enough(self) -> bool:
-        return min(self.asked, self.said) >= _LEAST_OF_EACH and self.asked + self.said >= _LEAST_MATCH
+    def is_enough(self, focus: float | None) -> bool:
+        credit = 0.0 if not focus else _FOCUS_WEIGHT * math.log(focus / _USUAL_FOCUS)
+        least = _LEAST_MATCH - max(-_MOST_FOR_FOCUS, min(_MOST_FOR_FOCUS, credit))
+        return min(self.asked, self.said) >= _LEAST_OF_EACH and self.asked + self.said >= least
 
 
 class Evidence:
-    """The `passages` in which the answer to `question` was looked for. Those of a chat's own turns are left out."""
+    """The `passages` in which the answer to `question` was looked for. Those of a chat's own turns are left out.
 
-    def __init__(self, content: Content, passages: Sequence[Passage], question: str) -> None:
+    `focus` is that of the search which found them, as in `Selection`.
+    """
+
+    def __init__(
+        self, content: Content, passages: Sequence[Passage], question: str, focus: float | None = None
+    ) -> None:
+        self._focus = focus
         self._content, passages = content, [own for own in passages if own.end <= len(content.text)]
         self.coverage = 1 - _unread_length(content.text, passages) / len(content.text)
         # "Answer in one sentence" is no part of what is asked.
@@ -85,8 +97,8 @@ class Evidence:
             if _DECLINES.search(sentence):
                 return False
             if self._claims(sentence):
-                return self.match(sentence).is_enough
-        return (bool(said) and self.match("").is_enough) if is_finished else None
+                return self.match(sentence).is_enough(self._focus)
+        return (bool(said) and self.match("").is_enough(self._focus)) if is_finished else None
 
     def citations(self, answer: str, is_supported: bool) -> list[Citation]:
         """Up to the first claim they follow the verdict. Later sentences need not be near the question's words."""

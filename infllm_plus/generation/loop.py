@@ -358,8 +358,10 @@ class Run:
         """What the model selects in it is added to `selections`. A call that only reads has None."""
         if selections is not None:
 
-            def report(position: int, layer: int | None, ranges: Iterable, scores: Iterable[float]) -> None:
-                selections.append(Selection(0, layer, position, list(ranges), list(scores)))
+            def report(
+                position: int, layer: int | None, ranges: Iterable, scores: Iterable[float], focus: float | None
+            ) -> None:
+                selections.append(Selection(0, layer, position, list(ranges), list(scores), focus))
 
             details |= {"report": report, "question_tokens": self._question_tokens}
         return Call(*positions, spelling=self._loop.spelling, marks=self._prompt.marks, **details)  # type: ignore

@@ -28,6 +28,7 @@ class Selection:
     position: int
     ranges: list[tuple[int, int]]
     scores: list[float]
+    focus: float | None = None  # Under `reread`, the share of the reranking attention in its densest few tokens.
 
 
 class Generation(NamedTuple):
@@ -118,10 +119,11 @@ class BatchState:
         layer: int | None,
         ranges: Iterable[tuple[int, int]],
         scores: Iterable[float],
+        focus: float | None,
     ) -> None:
         for trace in self.traces:
             for row in rows:
-                trace.append(Selection(row, layer, position, list(ranges), list(scores)))
+                trace.append(Selection(row, layer, position, list(ranges), list(scores), focus))
 
     @contextmanager
     def changing(self) -> Iterator[None]:

@@ -92,7 +92,7 @@ class InfLLMLayer(Layer):
         if step.call.report:
             for blocks, scores in zip(selection, similarity, strict=True):
                 ranges = self._setup.sizes.ranges(blocks)
-                step.call.report(step.start, self._layer.number, ranges, scores[blocks].tolist())
+                step.call.report(step.start, self._layer.number, ranges, scores[blocks].tolist(), None)
         return selection
 
     def _fetch(self, step: Step, selection: list[list[int]], like: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ from infllm_plus.methods.step import Call, Chunk, Marks, Phase, SearchOnly, Step
 from infllm_plus.methods.view import Frame, View, frame_at, window_of
 from infllm_plus.search.pack import Segment, merge_segments
 from infllm_plus.search.question import LONGEST_UNMARKED_QUESTION
-from infllm_plus.search.search import search, search_again
+from infllm_plus.search.search import Found, search, search_again
 
 
 class _State(NamedTuple):
@@ -42,7 +42,7 @@ class _State(NamedTuple):
     start: int
     view: View | None = None
     question: range = range(0)  # The tokens of the question that is being answered.
-    found: Sequence[Segment] = ()  # What the search for that question found, best first.
+    found: Found = Found()  # By the search for that question.
 
 
 class Reread(Method):
@@ -152,7 +152,7 @@ class Reread(Method):
         tokens = self._question_of(call)
         frame = frame_at(self.setup, tokens.stop, tokens, call.marks)
         found = self._search(call, reader, tokens, frame.hidden, frame.room)
-        self._adopt(call, _State(tokens.stop, None, tokens, found), frame, found, tokens.start)
+        self._adopt(call, _State(tokens.stop, None, tokens, found), frame, found.segments, tokens.start)
 
     def _renew(self, call: Call, position: int, reader: Reader) -> None:
         """Search with the answer's latest tokens, and make a new view unless the present one still serves."""
@@ -167,24 +167,25 @@ class Reread(Method):
             in_view = (*state.view.lead, range(state.view.window, position))
             more = search_again(self.index, latest, frame.hidden, in_view, frame.room)
         if more or state.view is None or position >= state.view.full_at(setup.sizes):
-            self._adopt(call, state, frame, merge_segments(state.found, more or [], frame.room), position)
+            self._adopt(call, state, frame, merge_segments(state.found.segments, more or [], frame.room), position)
 
-    def _adopt(self, call: Call, state: _State, frame: Frame, segments: list[Segment], reported_at: int) -> None:
+    def _adopt(self, call: Call, state: _State, frame: Frame, segments: Sequence[Segment], reported_at: int) -> None:
         self._states.append(state._replace(view=frame.filled(segments, self.setup.config.best_last)))
         if call.report and self.setup.sizes.topk and frame.hidden:
-            ordered = sorted(segments)
-            call.report(reported_at, None, [own[:2] for own in ordered], [own.score for own in ordered])
+            ordered, focus = sorted(segments), state.found.focus
+            call.report(reported_at, None, [own[:2] for own in ordered], [own.score for own in ordered], focus)
 
     def _search_only(self, call: Call, wanted: SearchOnly, reader: Reader) -> None:
         """For `Document.search`, which covers the whole text, the window too."""
         if self.setup.retriever.ropes:
             self.index.keys.read_rest(reader, self.index.ids, wanted.within.stop)
-        wanted.found.extend(self._search(call, reader, self._question_of(call), wanted.within, wanted.tokens))
+        wanted.found.extend(self._search(call, reader, self._question_of(call), wanted.within, wanted.tokens).segments)
 
-    def _search(self, call: Call, reader: Reader, question: range, within: range, tokens: int) -> list[Segment]:
+    def _search(self, call: Call, reader: Reader, question: range, within: range, tokens: int) -> Found:
         config, sizes = self.setup.config, self.setup.sizes
-        can_search = sizes.topk and within
-        return search(self.index, reader, call.question(question, within, config, sizes), tokens) if can_search else []
+        if not (sizes.topk and within):
+            return Found()
+        return search(self.index, reader, call.question(question, within, config, sizes), tokens)
 
     def _resume(self, call: Call, position: int) -> Phase | None:
         """Go on with the token at `position`, under the view that is now in force."""

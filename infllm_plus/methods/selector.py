@@ -141,7 +141,7 @@ class Selector:
     def _adopt(self, position: int, choice: Choice, top: TopBlock | None, report: Report | None) -> Choice:
         """Report a selection, and put it in the order of the span."""
         if report:
-            report(position, None, self._sizes.ranges(choice.blocks), choice.scores)
+            report(position, None, self._sizes.ranges(choice.blocks), choice.scores, None)
         return put_best_last(choice, top) if self._config.best_last else choice
 
     def _renewal_after(self, position: int, prompt_end: int) -> int | None:

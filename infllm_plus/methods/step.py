@@ -24,8 +24,8 @@ from infllm_plus.search.blocks import Choice
 from infllm_plus.search.pack import Segment
 from infllm_plus.search.question import Question
 
-# Gets a selection's position and layer, its ranges of tokens, and their scores.
-Report = Callable[[int, int | None, Sequence[tuple[int, int]], Sequence[float]], None]
+# Gets a selection's position and layer, its ranges of tokens, their scores, and the focus of any reranking.
+Report = Callable[[int, int | None, Sequence[tuple[int, int]], Sequence[float], float | None], None]
 
 
 class Phase(Enum):

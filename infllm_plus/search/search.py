@@ -8,6 +8,7 @@ words), rerank.py (scores by attention) and pack.py (the budget). Scores are [se
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -31,16 +32,20 @@ _ANSWERS_SHARE = 4  # A renewal fills one part in this many of the budget.
 _GOOD_ENOUGH = 0.5  # A renewal changes nothing if a sentence in view has this share of the best one's score.
 
 
-def search(index: Index, reader: Reader, question: Question, tokens: int) -> list[Segment]:
-    """Best first, and empty if nothing in the text matches the question."""
+class Found(NamedTuple):
+    segments: Sequence[Segment] = ()  # Best first, and none if nothing in the text matches the question.
+    focus: float | None = None  # See `rerank`.
+
+
+def search(index: Index, reader: Reader, question: Question, tokens: int) -> Found:
     words, question = index.words(question.within), find_question(index, reader, question)
     parts = parts_of(index, question)
     query = make_query(parts, index.spelling, reader)
     scores = score_by_words(index, words, query)  # Cheap, over the whole text.
     by_heads = score_by_heads(index, reader, words, question)
     candidates = _shortlist(index, words, in_stretches(words, query, scores), by_heads)
-    ranked = rerank(index, reader, words, candidates, parts, scores)  # The model's attention, over the candidates only.
-    return pack(words, in_stretches(words, query, ranked), tokens)
+    ranked, focus = rerank(index, reader, words, candidates, parts, scores)  # The model reads only the candidates.
+    return Found(pack(words, in_stretches(words, query, ranked), tokens), None if query.is_broad else focus)
 
 
 def search_stored(

@@ -4,6 +4,7 @@ import json
 from functools import partialmethod
 
 import pytest
+import torch
 
 from infllm_plus import Chat, Document
 from infllm_plus.cli import main
@@ -45,6 +46,7 @@ def test_each_sentence_cites_its_file_page_and_line():
         (QUESTION, "The bridge was built by Brunel.", False),
         ("Which town has a famous tower?", "Lyon.", False),
         (QUESTION, "The text does not say if Ada Quill did.", False),
+        (QUESTION, "Whether Ada Quill did is not mentioned in the document.", False),
     ],
 )
 def test_an_answer_is_supported_only_by_its_own_words_near_the_questions(question, reply, is_supported):
@@ -52,6 +54,20 @@ def test_an_answer_is_supported_only_by_its_own_words_near_the_questions(questio
     assert answer.is_supported is is_supported
     assert any(citation.passage for citation in answer.citations) is is_supported
     assert ("may be a guess" in answer._repr_html_()) is not is_supported
+
+
+@pytest.mark.parametrize("is_gathered", [False, True])
+def test_a_loose_match_is_enough_only_if_the_searchs_attention_gathered_at_one_place(monkeypatch, is_gathered):
+    def attention(retriever, reader, text, question, weights):
+        return 1 + 1e4 * is_gathered * (torch.arange(len(text)) == len(text) // 2)
+
+    monkeypatch.setattr("infllm_plus.search.rerank.attention_of", attention)
+    model = roomy_model(type="reread")
+    document, verdicts = Document.read(model, TOKENIZER, (FIRST * 15 + SECOND) * 2, progress=False), []
+    for question, reply in [("Who designed the bridge?", "Ada Lovelace."), (QUESTION, "Ada Quill.")]:
+        answer = document.ask(question, 99, on_support=verdicts.append, stream=len, **forced(reply))
+        assert answer.is_supported is verdicts[-1]
+    assert verdicts == [is_gathered, True]
 
 
 def test_the_opening_bears_nothing_out_when_the_search_found_nothing():
