@@ -15,12 +15,13 @@ from benchmark.provenance import describe_config, describe_environment
 from benchmark.questions import product
 from benchmark.questions.embedding import EmbeddingIndex, Encoder, FusedIndex
 from benchmark.questions.journal import Journal
-from benchmark.questions.measures import Retrieval, answer_scores, evidence_recall
+from benchmark.questions.measures import Retrieval, answer_scores, evidence_recall, support_scores
 from benchmark.questions.windows import Index, WindowRetriever
 from benchmark.recall.answering import GREEDY
 from benchmark.replies import Reply, is_cut_in_reasoning
 from benchmark.setups import Setup, model_settings
 from infllm_plus import ConfigError, Document, InputError, load_model, patch_model
+from infllm_plus.document import Answer
 from infllm_plus.files.escaping import printable_name
 from infllm_plus.files.json_files import digest
 from infllm_plus.question_sets.forms import Entry
@@ -153,6 +154,8 @@ class Run:
             found, reply = ask(question)
             seconds = time.perf_counter() - started
             scores = {} if reply is None else answer_scores(reply.text, question.answers)
+            if isinstance(reply, Answer) and method.endswith("via ask"):
+                scores |= support_scores(reply, question, job.text.body)
             self.journal.add(
                 kind="question",
                 **key,

@@ -15,6 +15,7 @@ from infllm_plus.files.escaping import printable_name
 
 TASKS = ("routing", "summaries", "list", "mentions", "records", "support")
 METHODS = ("whole", "passages", "window")
+REQUESTS = Path(__file__).with_name("requests.jsonl")  # Model-written, and kept from the router and from its tuning.
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -47,7 +48,8 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--mention_tokens", type=at_least(100), default="1m", help="the haystack is repeated to this (default: 1m)")
     add("--records", type=at_least(1), default=300, help="of CLINC150, in the text (default: 300)")
     add("--answer_tokens", type=at_least(1), default=384, help="the most in a summary or a list (default: 384)")
-    add("--requests", type=Path, help="more whole-text requests to route: JSON lines with `request`")
+    add("--requests", type=Path, default=REQUESTS, help="whole-text requests to route: JSON lines with `request`")
+    add("--cut_every", type=at_least(1), default=3, help="for support: one in so many loses its evidence (default: 3)")
     add("--bm25", action="store_true", help="for support, answer from BM25's passages, which is quicker")
     add("--report_only", action="store_true", help="tabulate what the output folder holds")
     return parser.parse_intermixed_args(argv)

@@ -37,6 +37,8 @@ class Run:
         self.settings = {name: vars(options)[name] for name in ("seed", "records", "list_spacing", "answer_tokens")}
         if {"list", "mentions"} & {*options.tasks}:
             self.settings["haystack"] = digest(self.haystack)
+        if "support" in options.tasks:
+            self.settings["cut_every"] = options.cut_every
         self.methods = {"whole": describe_config(config)}
         journal.check(self.settings, self.methods)
         if options.threads:
@@ -99,9 +101,9 @@ class Run:
         summaries = list(cases.summaries(self.options.data_dir, self.options.limit))
         for case in summaries:
             yield f"{case.set} (whole)", "whole_caught", case.text, [(case.name, case.question)]
-        if path := self.options.requests:
-            requests = [field(row, place, ["request"]) for place, row in read_rows(path)]
-            yield path.name, "whole_caught", summaries[0].text, [(own, own) for own in requests]
+        path = self.options.requests
+        requests = [field(row, place, ["request"]) for place, row in read_rows(path)][: self.options.limit]
+        yield path.name, "whole_caught", summaries[0].text, [(own, own) for own in requests]
 
     def _local_questions(self) -> Iterator[tuple[str, str, str, list[tuple[str, str]]]]:
         for name in people.SETS:
@@ -114,7 +116,9 @@ class Run:
         method = "bm25" if self.options.bm25 else "passages"
         for name in people.WITH_SHORT_ANSWERS:
             texts = people.texts_of(self.options.data_dir, name, self.tokenizer)
-            sample = people.with_and_without_evidence(texts, self.options.seed, self.options.limit)
+            sample = people.with_and_without_evidence(
+                texts, self.options.seed, self.options.limit, self.options.cut_every
+            )
             left = (own for own in sample if not self.journal.has("support", name, method, str(own.question.index)))
             for asked, answer in tqdm(self._from_bm25(left) if self.options.bm25 else self._from_search(left), name):
                 scores, question = people.score_support(asked, answer), asked.question

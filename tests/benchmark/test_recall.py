@@ -130,6 +130,12 @@ def test_max_len_applies_to_ask_and_a_fact_that_it_cuts_out_is_not_counted(comma
     assert {("inf-llm-plus", index) for index in cut} <= set(uncounted)
 
 
+def test_a_search_is_scored_by_whether_its_passages_hold_the_fact(command, tmp_path):
+    command("--methods config --via search --questions 4 --questions_per_text 4 --lengths 3000 type=reread topk=16")
+    replies = Journal(tmp_path).results("reply")
+    assert [(own["method"], own["selected"]) for own in replies] == [("reread via search", 1)] * 4
+
+
 def test_a_text_that_cannot_be_built_is_refused(builder):
     probes = builder.probes("needle", range(4))
     with pytest.raises(InputError, match="Raise --lengths"):

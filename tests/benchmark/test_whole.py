@@ -37,6 +37,7 @@ def folder(tmp_path_factory):
     write_rows(root / "clinc150.jsonl", [{"text": f"a loan of {n}", "domain": "banking"} for n in range(6)])
     answers = [{"text": "Ada", "answer_start": 21}]
     write_rows(root / "local.jsonl", [{"context": BODY, "question": QUESTION.text, "answers": answers}] * 3)
+    write_rows(root / "requests.jsonl", [{"request": "List every whale."}])
     return root
 
 
@@ -46,6 +47,7 @@ def test_every_task_runs_and_a_second_run_only_reports(folder, tmp_path, monkeyp
     monkeypatch.setattr("benchmark.whole.run._SHORT_ANSWER_TOKENS", 2)
     options = f"--config_path {folder}/tiny.yaml --data_dir {folder} --haystack {folder}/haystack.txt --bm25"
     options += f" --output_dir_path {tmp_path} --list_tokens 100 --mention_tokens 400 --answer_tokens 2"
+    options += f" --requests {folder}/requests.jsonl"
 
     def results(more=""):
         main(f"{options} {more}".split())
