@@ -32,8 +32,9 @@ _FRAMING = frozenset(
     )
 )
 _DECLINES = re.compile(
-    r"\b(?:text|passage|document|article|context|story|information)\b[^.]{0,30}(?:\bnot|n't) (?:\w+ )?(?:mention|say"
-    r"|state|specif|provid|contain|give|includ)|\bno (?:mention|information)\b|\bI (?:do not|don't) (?:know|have)"
+    r"\b(?:text|passage|document|article|context|story|information)s? (?:(?:you )?provided |given |above )?"
+    r"(?:does|do|did)(?: not|n't) (?:\w+ )?(?:mention|say|state|specif|provid|contain|give|includ)"
+    r"|\bno (?:mention|information)\b|\bI (?:do not|don't) (?:know|have)"
     r"|\bnot (?:\w+ )?(?:mentioned|stated|specified|provided|given) in the (?:\w+ )?(?:text|passage|document|context)",
     re.IGNORECASE,
 )

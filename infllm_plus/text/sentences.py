@@ -8,8 +8,8 @@ Span = tuple[int, int]  # `text[start:end]`
 
 LONGEST_SENTENCE = 400  # In characters. A longer one, such as a table, is cut at the best place within it.
 # A full stop after a title, an initial or a list's number ends nothing.
-_NOT_SHORTENED = r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|vs|al))(?<!\bMrs)(?<!\.[a-z])(?<!^\d)(?<!^\d\d)"
-_SENTENCE_END = rf"""(?:{_NOT_SHORTENED}\.|[!?])["'”’)\]*]*\s+|[。！？।؟]["”’」』）]*\s*"""
+NOT_SHORTENED = r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|vs|al))(?<!\bMrs)(?<!\.[a-z])(?<!^\d)(?<!^\d\d)"
+_SENTENCE_END = rf"""(?:{NOT_SHORTENED}\.|[!?])["'”’)\]*]*\s+|[。！？।؟]["”’」』）]*\s*"""
 _PARAGRAPH_END, _LINE_END = r"\n\s*\n", r"\n"
 _ENDS = {
     False: re.compile(f"{_SENTENCE_END}|{_PARAGRAPH_END}", re.MULTILINE),

@@ -4,7 +4,8 @@
 |---|---|
 | `routing.py`, `intent.py` | Whether a question needs the whole text, and which plan |
 | `wording.py` | Parts of the patterns by which the plans take a request apart |
-| `summary.py`, `listing.py`, `counting.py`, `mentions.py` | The plans |
+| `summary.py`, `listing.py`, `counting.py` | The plans |
+| `mentions.py`, `records.py` | What a count can count |
 | `kinds.py`, `labels.py` | Whether an item or a record is of the kind that was asked for |
 | `reader.py` | Pieces, batches of prompts, progress, and what went unread |
 

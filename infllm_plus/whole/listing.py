@@ -14,11 +14,13 @@ from typing import NamedTuple
 from infllm_plus.generation import Reply
 from infllm_plus.index.terms import terms_of
 from infllm_plus.text.sentences import Span, sentences
+from infllm_plus.whole.intent import INTENTS, intent_probabilities
 from infllm_plus.whole.kinds import Mention, are_of_the_kind, words_of_kind
 from infllm_plus.whole.mentions import pattern_of
 from infllm_plus.whole.reader import Reader, Result
 from infllm_plus.whole.wording import MENTIONED, NO_MORE
 
+NONE_FOUND = "None was found in the text."
 _PIECE_TOKENS = 320  # In longer pieces, a small model overlooks items.
 _REPLY_TOKENS = 48
 # The piece stands on one line, so that nothing in it can pass for a question or an answer.
@@ -35,15 +37,15 @@ Text: {}
 Question: {}
 Answer:"""
 _FRAME = re.compile(
-    r"^.*?\b(?:list of|list|enumerate|all|every|each|how many|number of|count|tally|(?:what|which|who)(?: are| were)?)"
-    r"(?: (?:of|all|every|each|the|different|distinct))* "
+    r"^.*?\b(?:list of|list|enumerate|extract|identify|find|^name|(?:show|give|tell) me(?! a)"
+    r"|all|every|each|how many|number of|count|tally|(?:what|which|who)(?: are| were)?)"
+    r"(?: (?:of|all|every|each|the|different|distinct|which|what|how many|(?:names|number) of))* "
     rf"|(?: that| which)?(?: {MENTIONED}| are there)?{NO_MORE}.*",
     re.IGNORECASE,
 )
 _AROUND_AN_ITEM = " \t\"'“”‘’`*_.,;:。，、"
 _BETWEEN_ITEMS = re.compile(r",? and |, |[，、]")
 _BEFORE_A_REMARK = re.compile(r": | [-–—] | \(")
-_PLURAL = re.compile(r"(?:ies?|ys?|(?<=[sxoh])es?|(?<!s)s)$")  # With the endings that a plural changes.
 _WORD_OR_NAME = re.compile(r"(?<=[a-z,] )[A-Z]\w+(?: [A-Z]\w+)+|[^\W_]+(?:-[^\W_]+)*")
 _RUNNERS_UP, _MOST_NEAR, _LEAST_NEAR = 64, 2, 0.01  # Tokens that are looked at, words that are taken, a probability.
 _MOST_TRIES = 2
@@ -59,19 +61,26 @@ class Item(NamedTuple):
 
 def list_items(reader: Reader, request: str) -> Result:
     if not (items := find_items(reader, request)):
-        return Result([("None was found in the text.", None)])
+        return Result([(NONE_FOUND, None)])
     return Result([(f"- {item.text}", item.sentence) for item in items], first_item=0)
 
 
 def find_items(reader: Reader, request: str) -> list[Item]:
     """In the text's order, each where it is first borne out."""
-    kind = _FRAME.sub("", request) if _FRAME.match(request) else ""
+    kind = _kind_in(request)
     # Each candidate keeps its piece, which is lost to the answer if the candidate cannot be checked.
     pieces = {item: piece for item, piece in _candidates(reader, request, kind) if _key(item.text) != _key(kind)}
     items, distinct = sorted(pieces), dict[tuple[str, ...], Item]()
     for item in _checked(reader, items, pieces, kind) if kind else items:
         distinct.setdefault(_key(item.text), item)
     return list(distinct.values())
+
+
+def _kind_in(request: str) -> str:
+    """ "ships", from "I like it. List all the ships mentioned." It is empty where the wording is unknown."""
+    said = [request[slice(*span)] for span in sentences(request)] or [request]
+    asking = max(said, key=lambda own: intent_probabilities(own)[INTENTS.index("list") :].sum())
+    return _FRAME.sub("", asking) if _FRAME.match(asking) else ""
 
 
 def _checked(reader: Reader, items: list[Item], pieces: dict[Item, Span], kind: str) -> Iterator[Item]:
@@ -148,9 +157,12 @@ def _nearly_named(piece: str, reply: Reply, first_token: Callable[[str], int]) -
 def _locate(text: str, piece: Span, line: str) -> Iterator[Item]:
     """The items that one entry of a reply names, each with the first sentence of `piece` that has it."""
     line = line.strip(_AROUND_AN_ITEM)
-    if not (wanted := set(terms_of(line))) or line.lower() == "none":
-        return
     spans = list(sentences(text, piece))
+    if not (wanted := set(terms_of(line))):  # A stop word, unless it has a capital inside a sentence, as "Will" may.
+        inside = re.compile(rf"(?<=[a-z,]\s){line}\b") if re.fullmatch("[A-Z][a-z]+", line) else None
+        yield from (Item(own.start(), line, span) for span in spans if inside and (own := inside.search(text, *span)))
+    if not wanted or line.lower() == "none":
+        return
     # The line may be one item, or several, or an item with a remark, as in "Pequod (a whaler)".
     for parts in ([line], _BETWEEN_ITEMS.split(_BEFORE_A_REMARK.split(line)[0])):
         names = filter(terms_of, (part.strip(_AROUND_AN_ITEM) for part in parts))
@@ -166,6 +178,10 @@ def _locate(text: str, piece: Span, line: str) -> Iterator[Item]:
 
 
 def _key(item: str) -> tuple[str, ...]:
-    """Alike for "the Whales" and "whale". Unlike the search's terms, it tells C from C++."""
-    words = re.sub(r"^(?:the|an?) ", "", item.casefold()).split()
-    return tuple(_PLURAL.sub("", word) if len(word) > 3 else word for word in words)
+    """Alike for "the whales" and "Whale". Unlike the search's terms, it tells C from C++, and William from Williams."""
+    words = re.sub(r"(?i)^(?:the|an?) ", "", item).split()
+    return tuple(_singular(word) if word.islower() and len(word) > 3 else word.casefold() for word in words)
+
+
+def _singular(word: str) -> str:
+    return re.sub(r"ies?$", "y", re.sub(r"(?:(?<=ss|ch|sh|to|go)e|(?<=x)e|(?<!s))s$", "", word))

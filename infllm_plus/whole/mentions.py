@@ -34,16 +34,22 @@ _UNQUOTED = [
         rf"{_TIMES} (?:(?:is|are|was|were|does|do|did) )?(.+?) {USED}",
         rf"{USED} (?:more|most|less|least)\b[^,:]*[,:] (.+? or .+?){NO_MORE}",
         rf"^(?:is|are|does|do) (.+? or .+?) {USED}",
-        r"\b(?:mot|nom|wort|palabra|nombre|palavra|parola|woord|ordet|slovo|słowo|kata|слово|имя) (\w+)",
+        r"\b(?:mot|nom|wort|palabra|nombre|palavra|parola|woord|ordet|slovo|słowo|kata|слово|имя)"
+        r" (?:d[eiou] |d')?(\w+)",
     )
 ]
+_TITLE = re.compile(rf"(?<=\w) in (?:{_QUOTED.pattern})")  # As in: How often is Ahab named in "Moby-Dick"?
+_AROUND_A_WORD = re.compile(
+    r"^(?:(?:in total|in all|altogether|exactly|is|are|was|were|does|do|did|has|have|the|an?|of|character) )+"
+    r"|(?:'s name| been| (?:being|actually|ever))+$"
+)
 _SEPARATOR = re.compile(r",? (?:or|and|vs\.?|versus) |, ", re.IGNORECASE)
 # All of a Chinese or Japanese question but the word itself, as in 曹操在书中出现了多少次.
 _UNSPACED_FRAME = re.compile(
     r"请问?|在?(?:这|這|本|全|整)?[本篇个份部]?(?:书|書|文本|文章|文档|小说|小說|文)[中里裡]|一词|[这這][个個](?:词|詞|名字)|[一总總]?共"
-    r"|被?(?:出现|出現|提到|提及)[了过過的]*|(?:多少|几|幾)次|次[数數]|统计|是多少|(?:という\w+?)?[はが]?何回.*|\W"
+    r"|被?(?:出现|出現|提到|提及)[了过過的]*|(?:多少|几|幾)次|次[数數]|统计|一下|的名字|呢|是多少|(?:という\w+?)?[はが]?何回.*|\W"
 )
-_UNSPACED_CHOICE = re.compile(r"哪一?[个個]|[谁誰]|更多|比[较較]多|[和与與或]|[还還]是")
+_UNSPACED_CHOICE = re.compile(r"哪一?[个個]|[谁誰]|[更最]多|分[别別]|各自?|比[较較]多|[和与與或]|[还還]是")
 _NAME = re.compile(r"(?<=\w )(?!(?:Text|Buch|Dokument|Roman|Name|Mal)\b)[A-ZÀ-ÞА-Я][\w'-]*(?: [A-ZÀ-ÞА-Я][\w'-]*)*")
 _WORD, _COMMONEST = re.compile(rf"(?<!['’])\b{_LETTER}{{2,}}\b"), 10
 _UNITS = {
@@ -73,12 +79,12 @@ def words_to_count(request: str) -> list[str]:
     """["Ahab", "Stubb"] for "Who is mentioned more, Ahab or Stubb?", and none for a count of another kind."""
     if not is_about_mentions(request) and not re.search(r"\bcount the words? \w", request, re.IGNORECASE):
         return []
-    if quoted := quoted_in(request):
+    if quoted := quoted_in(_TITLE.sub("", request)):
         return quoted
     if found := next(filter(None, (pattern.search(request) for pattern in _UNQUOTED)), None):
-        return [word.removeprefix("the ") for word in _SEPARATOR.split(found[1]) if word]
+        return [word for part in _SEPARATOR.split(found[1]) if (word := _AROUND_A_WORD.sub("", part))]
     if re.search(_TIMES_UNSPACED, request):
-        request = _UNSPACED_CHOICE.sub(" ", request) if re.search("[哪谁誰]", request) else request
+        request = _UNSPACED_CHOICE.sub(" ", request) if re.search("[哪谁誰各]|分[别別]", request) else request
         return _UNSPACED_FRAME.sub(" ", request).split()
     return [] if re.search(_TIMES, request, re.IGNORECASE) else _NAME.findall(request)
 
@@ -89,13 +95,13 @@ def pattern_of(words: str) -> re.Pattern[str]:
     spelt = "|".join(r"\s+".join(re.sub("['’]", "['’]", re.escape(part)) for part in form.split()) for form in forms)
     before = rf"(?<!{_LETTER})(?<!{_LETTER}_)" if re.match(_LETTER, words) else ""
     after = rf"(?!_?{_LETTER}|[\u0300-\u036f])" if re.match(_LETTER, words[-1]) else ""
-    return re.compile(f"{before}(?:{spelt}){after}", re.IGNORECASE)
+    return re.compile(f"{before}(?i:{spelt}){after}")
 
 
 def count_mentions(reader: Reader, wanted: list[str]) -> Result:
     """A line for each of `wanted`, the most frequent first. Each cites its first mention."""
     counted = []
-    for words in dict.fromkeys(wanted):
+    for words in reader.each("Counting" if len(wanted) > _COMMONEST else None, [*dict.fromkeys(wanted)]):
         pattern, count, as_written, first = pattern_of(words), 0, 0, None
         for found in (found for body in reader.bodies() for found in pattern.finditer(reader.text, *body)):
             count, first = count + 1, first or found.span()

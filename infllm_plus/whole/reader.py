@@ -207,6 +207,13 @@ class Reader:
                     top = {} if request.error else dict(reply.logprobs[-1].top)
                     yield request.error or np.array([top.get(token, min(top.values())) for token in firsts])
 
+    def each(self, label: str | None, texts: Sequence[str]) -> Iterator[str]:
+        """With a bar, for work that needs no model."""
+        with self._bar(label, len(texts)) as bar:
+            for text in texts:
+                yield text
+                bar.update()
+
     def answer_prompt(self, text: str, prefix: str) -> Prompt:
         """In the user's own form, with any system prompt."""
         return chat_prompt(self.form, self._patch.sizes, turns(text), answer_prefix=prefix)

@@ -2,6 +2,8 @@
 
 import re
 
+from infllm_plus.text.sentences import NOT_SHORTENED
+
 _LONGEST_REQUEST = 400  # In characters. Of a longer message, only the two ends can be the request.
 
 # A word for the text itself, and that word as in "this report" or "the whole meeting".
@@ -13,7 +15,7 @@ THE_TEXT = rf"(?:(?:the|this|these|my|our|that) (?:whole |entire |full |attached
 # What may follow a request without narrowing it down, as in "... in the whole book, in total?".
 NO_MORE = (
     rf"(?:,? (?:(?:in|of|from|for|across|throughout|within) (?:all of )?{THE_TEXT}|(?:in )?here|in total|in all"
-    r"|overall|altogether|anywhere|throughout|please))*\s*(?:[.?!:](?!\w)|$)"
+    rf"|overall|altogether|anywhere|throughout|please))*\s*(?:(?:(?-i:{NOT_SHORTENED})\.|[?!:])(?!\w)|\.?$)"
 )
 MENTIONED = (
     r"(?:(?:is |are |was |were |gets? |got )?(?:mentioned|named|cited|quoted|referenced|referred to|listed|brought up)"

@@ -17,6 +17,10 @@ from tests.support.scripted import Script, roomy_model, unread
 MODEL = roomy_model()
 FILLER = "The sea was calm, and nothing came of the day. " * 8
 
+WHALE = '"whale" occurs 1 time in the text.'
+HINT = "\nIf other words were meant, put them in quotation marks."
+NARROWED = "\nThat is in all of the text: a count cannot be narrowed to a part or a speaker."
+
 
 def story(numbers):
     return "\n\n".join(f"{FILLER}The ship N{number} sailed by." for number in numbers)
@@ -87,7 +91,9 @@ def test_a_focus_skips_pieces_and_says_so_unless_the_whole_is_demanded(monkeypat
     answer = document.ask("Summarise what it says about N4.")
     assert 0.05 < answer.coverage < 0.2 and f"rests on {int(answer.coverage * 100)}% of the text" in answer.text
     assert document.ask("Summarise what it says about N4.", scope="whole").coverage == 1
-    assert document.ask("Summarise this in about 100 words.").coverage == 1
+    for length in ("in about 100 words", "of about one hundred words", "about this book in one sentence"):
+        document = unread(MODEL, f"{story(range(10))} One hundred words of this book make a sentence.")
+        assert document.ask(f"Give me a summary {length}.").coverage == 1
 
 
 @pytest.mark.parametrize(("question", "reply"), [("Summarise.", keeps_the_ends), ("List every ship.", names_the_ships)])
@@ -162,6 +168,29 @@ def test_a_plural_is_no_new_item(monkeypatch, pair):
     assert unread(MODEL, f"They had {pair}.").ask("List all foods.").text.splitlines()[:-1] == [f"- {pair.split()[0]}"]
 
 
+@pytest.mark.parametrize(
+    ("request_", "kind"),
+    [
+        ("I read the book, which is long. List all the ships.", "ships"),
+        ("Name the ships mentioned.", "ships"),
+        ("Extract the email addresses from the text.", "email addresses"),
+        ("Give me a list of the names of all ships.", "ships"),
+        ("List every U.S. state mentioned.", "U.S. state"),
+    ],
+)
+def test_the_model_is_asked_for_the_kind_that_the_request_names(monkeypatch, request_, kind):
+    script = Script(monkeypatch, lambda prompt: "none")
+    unread(MODEL, "Hello.").ask(request_)
+    assert script.prompts[0].endswith(f"Question: Which {kind} does this text mention?\nAnswer:")
+
+
+def test_names_that_are_nearly_alike_or_are_stop_words_are_all_listed(monkeypatch):
+    names = ["Mary", "Marie", "Adam", "Adams", "Will"]
+    Script(monkeypatch, lambda prompt: "; ".join([*names, "The"]), lambda case: {"people": 0.9})
+    answer = unread(MODEL, f"The day came, and {', '.join(names)} left.").ask("List all the people.")
+    assert answer.text.splitlines()[:-1] == [f"- {name}" for name in names]
+
+
 def test_a_crowded_piece_is_read_again_and_a_long_list_says_what_is_missing(monkeypatch):
     Script(monkeypatch, names_the_ships, all_are_ships)
     document = unread(MODEL, " ".join(f"Ship N{number}." for number in range(10, 90)))
@@ -179,17 +208,36 @@ def test_a_crowded_piece_is_read_again_and_a_long_list_says_what_is_missing(monk
         ("How often does the word whale appear in the book?", '"whale" occurs 1 time in the text.'),
         ('Count the occurrences of "Moby Dick".', '"Moby Dick" occurs 1 time in the text.'),
         ("How many times does 'a+b (' occur?", '"a+b (" occurs 1 time in the text.'),
-        ("How many times is log mentioned?", '"log" occurs 0 times in the text.'),
-        ("How many times is the page mentioned?", '"page" occurs 0 times in the text.'),
-        ("Count the mentions of a.com.", '"a.com" occurs 0 times in the text.'),
+        ("How many times is log mentioned?", f'"log" occurs 0 times in the text.{HINT}'),
+        ("How many times is the page mentioned?", f'"page" occurs 0 times in the text.{HINT}'),
+        ("Count the mentions of a.com.", f'"a.com" occurs 0 times in the text.{HINT}'),
+        ("Count the mentions of Mr. Dick.", f'"Mr. Dick" occurs 0 times in the text.{HINT}'),
+        ("How many times has a whale been mentioned?", WHALE),
+        ("How many times in total does the whale's name appear?", WHALE),
+        ('How many times is the whale mentioned in "Moby Dick"?', WHALE),
+        ("¿Cuántas veces aparece el nombre de whale?", WHALE),
+        ("How many times is the whale mentioned in each chapter?", WHALE + NARROWED),
+        ('How many times does Ahab say "whale"?', WHALE + NARROWED),
+        ("请统计一下曹操出现的次数", '"曹操" occurs 2 times in the text.'),
+        ("How many reviews are in this file?", "The text has 4 reviews, if each paragraph is one."),
+        ("How many rows does the table have?", "The text has 5 rows, if each line is one."),
+        ("How many blank lines are there?", "The text has 2 blank lines between the others."),
+        ('How many lines contain "whale" or "Dick"?', '2 of the 5 lines contain "whale" or "Dick".'),
+        ('How many lines contain "ahab" and "Dick"?', '1 of the 5 lines contain "ahab" and "Dick".'),
+        ('How many lines do not contain "ahab"?', '3 of the 5 lines do not contain "ahab".'),
+        ('How many lines start with "ahab"?', '1 of the 5 lines start with "ahab".'),
+        ('How many lines end with "Moby"?', '1 of the 5 lines end with "Moby".'),
         ("How many pages are there in this document?", "The text has 4 pages, if each paragraph is one."),
         ("曹操在书中出现了多少次？", '"曹操" occurs 2 times in the text.'),
         ("Wie oft kommt Moby Dick im Text vor?", '"Moby Dick" occurs 1 time in the text.'),
         (
             "Which is mentioned more, ship or whale?",
-            '"whale" occurs 1 time in the text.\n"ship" occurs 0 times in the text.',
+            '"whale" occurs 1 time in the text.\n"ship" occurs 0 times in the text.' + HINT,
         ),
-        ("北京和曹操哪个被提到的次数更多？", '"曹操" occurs 2 times in the text.\n"北京" occurs 0 times in the text.'),
+        (
+            "北京和曹操哪个被提到的次数更多？",
+            '"曹操" occurs 2 times in the text.\n"北京" occurs 0 times in the text.' + HINT,
+        ),
         ('Metinde "whale" kelimesi kaç kez geçiyor?', '"whale" occurs 1 time in the text.'),
         ("How many references to whale are there in the text?", '"whale" occurs 1 time in the text.'),
         ('How many lines contain "ahab"?', '2 of the 5 lines contain "ahab".'),
@@ -259,6 +307,9 @@ def test_the_model_labels_records_and_code_adds_up(monkeypatch, label, between):
         first,
         "About 8 of the 40 requests (20%) are about food.",
     ]
+    compared = document.ask("Are there more food requests than money requests?").text
+    assert re.findall(r"About (\d+) .* are (\w+)\.", compared) == [("24", "money"), ("8", "food")]
+    assert "estimate" in document.ask("How many lines contain loans?").text
     assert document.ask("How many requests are about pets?").text.startswith("About 0 of")
 
 
