@@ -26,7 +26,7 @@ PLANS = INTENTS[1:]
 _LEAST, _LEAST_IN_DOUBT = 0.38, 0.8
 _LEAST_BY_MODEL = 0.58  # A model that follows no examples is never this sure.
 _WORD = re.compile(r"(?=([\u3040-\u30ff\u3400-\u9fff]{2}))|[^\W\u3040-\u30ff\u3400-\u9fff]{4,}")  # Or two characters.
-_ENGLISH = re.compile(r"\b(?:the|what|which|who|how)\b", re.IGNORECASE)
+_ENGLISH = re.compile(r"\b(?:the|what|which|who|how|does|is)\b", re.IGNORECASE)
 _STEM = 6  # The letters of a word that are looked for, since its ending may differ in the text.
 _RARE_COUNT, _RARE_EVERY = 8, 5000  # A rare word occurs at most 8 times, or once in 5,000 characters.
 _CLOSE, _WORDS_TOGETHER = 150, 2  # Two words within 150 characters.

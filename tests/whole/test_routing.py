@@ -24,6 +24,7 @@ TEXT = "Der Kapitän Ahab verlor sein Bein vor Japan. 曹操在官渡击败了�
             None,
             ["Who is the captain?", "How many men died?", "List three causes.", "What does the summary say of oil?"],
         ),
+        (None, ["Describe Queequeg.", "Tell me about the Pequod.", "Is Ahab mentioned?", "Answer in one word."]),
         (None, ["How many times did the Broncos appear in the Super Bowl?", "What was the main cause of the war?"]),
     ],
 )
