@@ -8,6 +8,7 @@ from infllm_plus.cli.opening import add_document_options, files_or_standard_inpu
 from infllm_plus.cli.options import add_output_options, add_scope_option, check_output_options
 from infllm_plus.cli.printing import print_answer, print_ending, print_json, print_passages, print_piece, printers
 from infllm_plus.cli.sampling import add_sampling_options, sampling_from, seed_sampling
+from infllm_plus.cli.waiting import waiting_between
 from infllm_plus.errors import InputError
 from infllm_plus.files.reading import check_question
 
@@ -42,16 +43,15 @@ def run(arguments: argparse.Namespace) -> None:
     assert document is not None
     seed_sampling(arguments)
     known = set(document._content.summaries)
-    if arguments.json:
-        document.ask_many(questions, answer_prefix=prefix, on_answer=print_json, **options)
-    elif len(questions) == 1:
+    if len(questions) == 1 and not arguments.json:
         with printers(prefix) as callbacks:
             answer = document.ask(questions[0], answer_prefix=prefix, **callbacks, **options)
         print_piece(prefix * (answer.is_supported is None))  # An empty answer is not judged.
         print_ending(answer)
         print_passages(answer, arguments.passages)
     else:
-        show = partial(print_answer, passages=arguments.passages)
-        document.ask_many(questions, answer_prefix=prefix, on_answer=show, **options)
+        show = print_json if arguments.json else partial(print_answer, passages=arguments.passages)
+        with waiting_between("Looking for the answer", show) as on_answer:
+            document.ask_many(questions, answer_prefix=prefix, on_answer=on_answer, **options)
     if arguments.save is not None and known != set(document._content.summaries):
         document.save(arguments.save)  # With the summaries, so that the next such question is quick.

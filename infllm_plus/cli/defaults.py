@@ -12,11 +12,12 @@ class Model(NamedTuple):
     path: str
     billions: float  # Of weights. Each takes two bytes to download.
     chat_template_kwargs: dict[str, bool] | None = None
+    last_file: str = "model.safetensors"  # An interrupted download leaves the small files, but not this.
 
 
 # The best first. SmolLM3 would otherwise think for minutes before it answers.
 MODELS = (
-    Model("HuggingFaceTB/SmolLM3-3B", 3.08, {"enable_thinking": False}),
+    Model("HuggingFaceTB/SmolLM3-3B", 3.08, {"enable_thinking": False}, "model-00002-of-00002.safetensors"),
     Model("HuggingFaceTB/SmolLM2-1.7B-Instruct", 1.71),
     Model("HuggingFaceTB/SmolLM2-360M-Instruct", 0.36),
     Model("HuggingFaceTB/SmolLM2-135M-Instruct", 0.135),
@@ -74,8 +75,9 @@ def _with_model(config: Config) -> Config:
     from infllm_plus.plan.machine import device_memory
 
     device = choose_devices(config)[0]
-    model = choose_model(torch.get_num_threads() if device.type == "cpu" else None, device_memory(device).free)
-    is_here = isinstance(try_to_load_from_cache(model.path, "tokenizer.json"), str)
+    free = device_memory(device).free // (2 if config.dtype == "float32" else 1)
+    model = choose_model(torch.get_num_threads() if device.type == "cpu" else None, free)
+    is_here = isinstance(try_to_load_from_cache(model.path, model.last_file), str)
     size = f"{2 * model.billions:.1f} GB, {'already downloaded' if is_here else 'to be downloaded once'}"
     print_note(f"Using {model.path} ({size}), the best that is quick on this machine. --model names another.")
     options = (model.chat_template_kwargs or {}) | dict(config.chat_template_kwargs or {})

@@ -10,6 +10,7 @@ from infllm_plus.cli.defaults import with_defaults
 from infllm_plus.cli.options import add_encoding_option, add_model_options, config_from
 from infllm_plus.cli.precision import with_default_precision, with_saved_precision
 from infllm_plus.cli.printing import print_note
+from infllm_plus.cli.waiting import waiting
 from infllm_plus.errors import InputError
 from infllm_plus.files import Source, check_text, read_files, updating
 from infllm_plus.files.escaping import printable_name
@@ -73,10 +74,11 @@ def open_document(
     text, sources = read_files(files, **choices) if files else ("", [])
 
     # Only now, so that a bad file or setting is refused without the wait for torch.
-    from infllm_plus import Document, load_model
-    from infllm_plus.document import identity, storage
-    from infllm_plus.document.document import with_prompt
-    from infllm_plus.engine.patch import require_patch
+    with waiting("Starting"):
+        from infllm_plus import Document, load_model
+        from infllm_plus.document import identity, storage
+        from infllm_plus.document.document import with_prompt
+        from infllm_plus.engine.patch import require_patch
 
     if arguments.save is not None:
         storage.check_writable(arguments.save)

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
@@ -26,3 +27,17 @@ def waiting(what: str) -> Iterator[Callable[[], None]]:
         yield end
     finally:
         end()
+
+
+@contextmanager
+def waiting_between(what: str, show: Callable[[Any], object]) -> Iterator[Callable[[Any], None]]:
+    """Yields `show`, which prints a result, made to take the line away and to bring it back."""
+    with ExitStack() as stack:
+
+        def show_and_wait(result: Any) -> None:
+            stack.close()
+            show(result)
+            stack.enter_context(waiting(what))
+
+        stack.enter_context(waiting(what))
+        yield show_and_wait

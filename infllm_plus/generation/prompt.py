@@ -12,6 +12,7 @@ from infllm_plus.config import Sizes
 from infllm_plus.errors import InputError
 from infllm_plus.generation.ids import Ids
 from infllm_plus.methods.step import Marks
+from infllm_plus.search.question import stands_alone
 from infllm_plus.text.messages import Message, turns
 from infllm_plus.text.prompt import REJOINED_CHARACTERS, ChatPrompt, PromptFormat, shared_length
 from infllm_plus.text.tokens import encoder_of, int_array
@@ -119,12 +120,15 @@ def _marks(sequel: ChatPrompt, messages: Sequence[Message], first: int, question
 
     last = max(places, default=-1)
     question, previous, answer = tokens(last), latest(last, "user"), latest(last, "assistant")
+    asked = (n for n in sorted(places, reverse=True) if n <= previous and messages[n]["role"] == "user")
+    topic = next((n for n in asked if stands_alone(messages[n]["content"])), previous)
     return Marks(
         range(max(question.start, question_start), question.stop) or range(0),
         tokens(previous),
         tokens(answer if answer > previous else -1),
         tokens(min((n for n in places if messages[n]["role"] != "system"), default=-1)).start,
         is_tool_result=last in places and messages[last]["role"] == "tool",
+        topic=tokens(topic if topic != previous else -1),
     )
 
 

@@ -28,7 +28,7 @@ LONGEST_PARAGRAPH = 320  # In tokens. A longer one is not about one thing, so ea
 _K1, _B = 1.2, 0.5
 _HEADING = 1 << 62  # A term in a heading is indexed a second time, with this bit flipped.
 # A saved index is used only if this text still gives the same terms, which a new stemmer may change.
-_PROBE = "The Naïve parseHeaders_2 generously studied 1,024.5 4711,2020 三国 organizations' ﬁles"
+_PROBE = "The Naïve parseHeaders_2 generously studied 1,024.5 4711,2020 v1.2.2024 T 三国 organizations' ﬁles"
 _PREFIX = "words."
 
 
@@ -117,7 +117,10 @@ class WordIndex:
         """What follows the last whole shard is indexed afresh, which takes some hundredths of a second."""
         self.catch_up(ids, stop := within.stop, spelling)
         whole = self._shards[: stop // SHARD_TOKENS]
-        return Words((*whole, _index(ids.read(len(whole) * SHARD_TOKENS, stop).numpy(), spelling)), within)
+        first, *others = (*whole, _index(ids.read(len(whole) * SHARD_TOKENS, stop).numpy(), spelling))
+        if spelling is not None and 0 < within.start < min(stop, SHARD_TOKENS):
+            first = _without_opening(first, ids, within, spelling)
+        return Words((first, *others), within)
 
     def truncate(self, tokens: int) -> None:
         self._shards = self._shards[: tokens // SHARD_TOKENS]
@@ -171,6 +174,21 @@ def _index(ids: np.ndarray, spelling: Spelling | None) -> Shard:
                 heading_terms[number] = len(heading)
                 opens[number + 1 : number + 2] &= texts[number].strip() != line  # It belongs to what follows.
     return Shard(*_bm25(documents), starts.astype(np.int16), opens, heading_terms)
+
+
+def _without_opening(shard: Shard, ids: TokenIds, within: range, spelling: Spelling) -> Shard:
+    """The first shard, without the terms before `within`. A system prompt's would draw the text's first sentences."""
+    cut = int(shard.starts.searchsorted(within.start, "right")) - 1  # The sentence in which `within` starts.
+    end = int(shard.starts[cut + 1]) if cut + 1 < len(shard.starts) else min(within.stop, SHARD_TOKENS)
+    before, after = (
+        terms_in(ids.read(*own).tolist(), spelling)
+        for own in ((int(shard.starts[cut]), within.start), (within.start, end))
+    )
+    gone = [form for term in {*before} - {*after} for form in (term, term ^ _HEADING)]
+    is_gone = np.isin(shard.terms, gone).repeat(np.diff(shard.offsets))
+    is_kept = (shard.sentences > cut) | ((shard.sentences == cut) & ~is_gone)
+    offsets = np.concatenate([[0], is_kept.cumsum()])[shard.offsets]
+    return shard._replace(offsets=offsets, sentences=shard.sentences[is_kept], weights=shard.weights[is_kept])
 
 
 def _bm25(documents: list[list[int]]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

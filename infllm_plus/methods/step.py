@@ -50,6 +50,7 @@ class Marks(NamedTuple):
     opening: tuple[int, ...] | None = None
     text_end: int = 0  # Where the document ends and the conversation about it begins, if there is a document.
     is_tool_result: bool = False  # Whether the last message is one.
+    topic: range = range(0)  # If the previous message was a follow-up too, the user's last one that was not.
 
 
 class SearchOnly(NamedTuple):
@@ -90,7 +91,7 @@ class Call:
         """The prompt's last `tokens`, as a search of those `within` takes them."""
         marks, is_marked = self.marks, self.question_tokens is not None
         opening = range(sizes.n_init if config.question_first and not is_marked else 0)
-        turns = (marks.question, marks.previous_message, marks.previous_answer)
+        turns = (marks.question, marks.previous_message, marks.previous_answer, marks.topic)
         return Question(tokens, within, is_marked, *turns, opening, marks.is_tool_result)
 
 

@@ -30,6 +30,7 @@ class Query(NamedTuple):
     weights: dict[int, float]  # For each term.
     suggested: dict[int, dict[int, float]]  # For some terms, others with their cosines, the most alike first.
     is_broad: bool = False  # It asks for the course of a discussion, and not for a fact.
+    context: frozenset[int] = frozenset()  # The terms that only an earlier turn has.
 
 
 def make_query(parts: Sequence[Part], spelling: Spelling | None, reader: Reader | None = None) -> Query:
@@ -40,8 +41,10 @@ def make_query(parts: Sequence[Part], spelling: Spelling | None, reader: Reader 
     weights |= {term: _TELLING_WEIGHT * weights[term] for term in _VERBS_OF_TELLING.intersection(weights)}
     asked = spelling.texts([part.ids for part in parts if part.weight == 1]) if spelling else []
     is_broad = any(map(_ASKS_FOR_A_DISCUSSION.search, asked))
+    own = {term for part in parts if not part.is_context for term in terms_in(part.ids, spelling)}
+    context = frozenset(weights) - own
     if reader is None:
-        return Query(weights, {}, is_broad)
+        return Query(weights, {}, is_broad, context)
     # Only a token that is a whole word has the word's meaning.
     tokens = {token: term for part in parts for token in part.ids if (term := _term_of(token, spelling)) in weights}
     suggested: dict[int, dict[int, float]] = {}
@@ -49,7 +52,7 @@ def make_query(parts: Sequence[Part], spelling: Spelling | None, reader: Reader 
         for neighbour, cosine in neighbours.items():
             if (other := _term_of(neighbour, spelling)) not in (None, term):
                 suggested.setdefault(term, {}).setdefault(other, cosine)
-    return Query(weights, suggested, is_broad)
+    return Query(weights, suggested, is_broad, context)
 
 
 def _term_of(token: int, spelling: Spelling | None) -> int | None:

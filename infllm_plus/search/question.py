@@ -23,14 +23,24 @@ _ABOUT_THE_ANSWER = frozenset(
         "unsure guess unanswerable unknown yes anything else nothing without extra additional cannot"
     )
 )
-_INSTRUCTION_SHARE = 0.7  # A sentence is an instruction if this share of its terms is about the answer.
+# A sentence is an instruction if this share of its terms is about the answer, and one of them plainly so.
+# "Explain the JSON output format" has none of the plain ones.
+_INSTRUCTION_SHARE = 0.7
+_PLAINLY_ABOUT_IT = frozenset(
+    terms_of(
+        "answer reply respond thanks short brief briefly concise concisely sentence word phrase paragraph bullet "
+        "english think cite know unsure guess unanswerable unknown yes else"
+    )
+)
 _AFTER_THE_QUESTION = 0.3  # The weight of what follows the question: options, an instruction, or a tool's result.
 _REFERS_BACK = re.compile(
-    r"^\W*(?:and|but|so|also|then|what about|how about)\b|\b(?:it|its|he|him|his|she|her|they|them|their|there|"
+    r"^\W*(?:and|but|so|also|then|what about|how about)\b|\b(?:it|its|he|him|his|she|her|they|them|their|"
+    r"(?<!is )(?<!are )(?<!was )(?<!were )there(?! is| are| was| were)|"
     r"those|these|that one|else|same)\b|\b(?:this|that)\W*$|[他她它那呢]",
     re.IGNORECASE,
 )
 _FEW_TERMS, _MANY_TERMS = 3, 6
+_LONGEST_FOLLOW_UP = 400  # In characters.
 _STRONG_REFERENCE, _WEAK_REFERENCE = 0.7, 0.25  # The weight of the previous message. Its answer gets half of that.
 
 
@@ -43,6 +53,7 @@ class Question(NamedTuple):
     own: range = range(0)  # The last message's own words, without the template, if they are known.
     previous_message: range = range(0)
     previous_answer: range = range(0)
+    topic: range = range(0)
     opening: range = range(0)  # Under `question_first`, the text's initial tokens, which may hold the question instead.
     is_tool_result: bool = False  # Then `own` is that result, and the user asked in `previous_message`.
 
@@ -52,6 +63,7 @@ class Part(NamedTuple):
 
     ids: list[int]
     weight: float
+    is_context: bool = False  # It comes from an earlier turn, to which the question may refer.
 
 
 def parts_of(index: Index, question: Question) -> list[Part]:
@@ -63,12 +75,24 @@ def parts_of(index: Index, question: Question) -> list[Part]:
     asked = _without_instructions(index, question.own or question.tokens)
     # The previous message may be a whole pasted document, and then its end asked the question.
     previous = _without_instructions(index, question.previous_message[-LONGEST_UNMARKED_QUESTION:])
+    if question.topic:
+        topic = _without_instructions(index, question.topic[-LONGEST_UNMARKED_QUESTION:])
+        previous = topic if _are_instructions(index, previous) else topic + previous
     answer = [Part(ids_of(question.previous_answer[:LONGEST_UNMARKED_QUESTION]), 0.5)]
     if question.previous_message and (question.is_tool_result or _are_instructions(index, asked)):
         parts = [*_weighted(asked, _AFTER_THE_QUESTION), *answer, *previous]  # The previous question still stands.
     else:
-        parts = [*_weighted([*previous, *answer], _weight_of_previous_turn(index, asked)), *asked]
+        context = _weighted([*previous, *answer], _weight_of_previous_turn(index, asked))
+        parts = [*(part._replace(is_context=True) for part in context), *asked]
     return [part for part in (Part(ids_of(question.opening), 1.0), *parts) if part.ids and part.weight]
+
+
+def stands_alone(message: str) -> bool:
+    """Whether a user's message says what it is about, as "And when?" and "Answer briefly" do not."""
+    if len(message) > _LONGEST_FOLLOW_UP:
+        return True
+    terms = len(terms_of(message))
+    return bool(terms) and not _is_instruction(message) and (terms >= _MANY_TERMS or not _REFERS_BACK.search(message))
 
 
 def _weighted(parts: list[Part], weight: float) -> list[Part]:
@@ -93,8 +117,12 @@ def _are_instructions(index: Index, parts: list[Part]) -> bool:
 
 def _is_instruction(sentence: str) -> bool:
     terms = terms_of(sentence)
-    about_the_answer = sum(term in _ABOUT_THE_ANSWER for term in terms)
-    return "?" not in sentence and bool(terms) and about_the_answer >= _INSTRUCTION_SHARE * len(terms)
+    about_the_answer = sum(term in _ABOUT_THE_ANSWER or term.isdigit() for term in terms)
+    return (
+        "?" not in sentence
+        and not _PLAINLY_ABOUT_IT.isdisjoint(terms)
+        and about_the_answer >= _INSTRUCTION_SHARE * len(terms)
+    )
 
 
 def _weight_of_previous_turn(index: Index, asked: list[Part]) -> float:

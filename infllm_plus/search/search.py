@@ -28,8 +28,10 @@ from infllm_plus.search.scoring import score_blocks
 from infllm_plus.search.shortlist import in_stretches, score_words, with_headings
 
 _HEADS_SHARE = 3  # With a text that was read ahead, the heads' index fills one part in this many of the shortlist.
+# In a chat, the best sentences for the last message alone get up to this share of the top score.
+_WITHOUT_CONTEXT, _TOKENS_WITHOUT_CONTEXT = 0.95, 128
 _ANSWERS_SHARE = 4  # A renewal fills one part in this many of the budget.
-_GOOD_ENOUGH = 0.5  # A renewal changes nothing if a sentence in view has this share of the best one's score.
+_GOOD_ENOUGH = 0.5  # A sentence with this share of the best one's score serves as well, so no other is brought in.
 
 
 class Found(NamedTuple):
@@ -60,7 +62,14 @@ def search_stored(
 
 
 def score_by_words(index: Index, words: Words, query: Query) -> np.ndarray:
-    return hop(index, words, query, with_headings(words, query, score_words(words, query)))
+    scores = hop(index, words, query, with_headings(words, query, score_words(words, query)))
+    if query.context:  # The user may have changed the subject, and the earlier turn has more words.
+        weights = {term: weight for term, weight in query.weights.items() if term not in query.context}
+        alone = score_words(words, query._replace(weights=weights))
+        if alone[scores.argmax()] < _GOOD_ENOUGH * alone.max():
+            best = best_sentences(words, alone, _TOKENS_WITHOUT_CONTEXT)
+            scores[best] = np.maximum(scores[best], _WITHOUT_CONTEXT * scores.max() * alone[best] / alone.max())
+    return scores
 
 
 def with_words(index: Index, question: Question, blocks: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ TOKENIZER = tokenizer_for(f"{TEXT} {QUESTIONS}")
 @pytest.fixture
 def document(monkeypatch):
     """It ranks by words alone."""
-    monkeypatch.setattr(search, "rerank", lambda index, reader, words, shortlist, parts, scores: scores)
+    monkeypatch.setattr(search, "rerank", lambda index, reader, words, shortlist, parts, scores: (scores, None))
     model = model_for(TOKENIZER)
     return Document.read(model, TOKENIZER, TEXT, progress=False)
 
@@ -188,6 +188,34 @@ def test_an_instruction_or_a_tools_result_leaves_the_users_question_standing(doc
     chat.messages += [{"role": "user", "content": question}, {"role": "assistant", "content": "Ada."}]
     *others, last = searched_with(monkeypatch, chat, message)
     assert last == (question, 1) and {weight for _, weight in others} == {0.3, 0.5}
+
+
+@pytest.mark.parametrize("between", ["And who paid for it?", "Answer in one sentence."])
+@pytest.mark.parametrize("message", ["And when was it made?", "Answer in one word."])
+def test_a_second_follow_up_still_knows_the_topic(document, monkeypatch, between, message):
+    chat, question = Chat(document._model, TOKENIZER, document, progress=False), "Who designed the Ashford bridge?"
+    for asked in ("Who designed the Oakmere chapel?", question, between):
+        chat.messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": "Ada."}]
+    searched = dict(searched_with(monkeypatch, chat, message))
+    assert searched[question] >= 0.7 and "Oakmere" not in str(searched) and "sentence" not in str(searched)
+
+
+@pytest.mark.parametrize("message", ["Is there a dog?", "Who has his dog?"])
+def test_a_new_subject_is_found_even_if_its_question_seems_to_refer_back(document, message):
+    chat, asked = Chat(document._model, TOKENIZER, document, progress=False), f"{FACTS[1]} {FACTS[2]} {filler(0, 1)}"
+    chat.messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": FACTS[5]}]
+    assert any(FACTS[4] in own.text for own in chat.send(message, 1).passages if own.selected)
+
+
+@pytest.mark.parametrize("message", ["Explain the JSON output format.", "Name the source of the quote."])
+def test_a_request_about_formats_or_sources_is_no_instruction(document, monkeypatch, message):
+    chat = Chat(document._model, TOKENIZER, document, progress=False)
+    assert searched_with(monkeypatch, chat, f"{message} No more than 20 words.") == [(message, 1)]
+
+
+def test_a_word_of_the_system_prompt_does_not_draw_the_texts_opening():
+    document = Document.read(model_for(TOKENIZER), TOKENIZER, TEXT, system="Mind the zzyzx", progress=False)
+    assert document.search("Zzyzx?") == [] and not any(own.selected for own in document.ask("Zzyzx?", 1).passages)
 
 
 @pytest.mark.parametrize("kind", ["reread", "inf-llm-plus"])
