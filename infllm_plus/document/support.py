@@ -31,6 +31,17 @@ _FRAMING = frozenset(
         "state say said describe discuss suggest indicate answer question yes no please tell name many much kind type"
     )
 )
+# "What did she hear?" is answered by "she heard", and no stemmer joins the two.
+_IRREGULAR_VERBS = (
+    "become/became begin/began/begun bring/brought build/built buy/bought catch/caught choose/chose/chosen "
+    "come/came draw/drew/drawn drink/drank eat/ate/eaten fall/fell/fallen feel/felt fight/fought find/found "
+    "fly/flew/flown get/got give/gave/given go/went/gone grow/grew/grown hear/heard hide/hid/hidden hold/held "
+    "keep/kept know/knew/known lead/led leave/left lose/lost make/made meet/met pay/paid ride/rode run/ran "
+    "see/saw/seen sell/sold send/sent sing/sang/sung sit/sat speak/spoke/spoken stand/stood steal/stole/stolen "
+    "take/took/taken teach/taught tell/told think/thought throw/threw/thrown wear/wore/worn win/won "
+    "write/wrote/written "
+)
+_INFINITIVES = {form: forms[0] for forms in map(terms_of, _IRREGULAR_VERBS.split()) for form in forms}
 _DECLINES = re.compile(
     r"\b(?:text|passage|document|article|context|story|information)s? (?:(?:you )?provided |given |above )?"
     r"(?:does|do|did)(?: not|n't) (?:\w+ )?(?:mention|say|state|specif|provid|contain|give|includ)"
@@ -167,7 +178,7 @@ def _unread_length(text: str, passages: Sequence[Passage]) -> int:
 
 def _terms(text: str) -> set[str]:
     """The keys of an answer in JSON are the schema's words, and not the text's."""
-    return set(terms_of(_JSON_KEY.sub(" ", text))) - _FRAMING
+    return {_INFINITIVES.get(term, term) for term in terms_of(_JSON_KEY.sub(" ", text)) if term not in _FRAMING}
 
 
 def _share(wanted: set[str], terms: set[str]) -> float:

@@ -44,6 +44,7 @@ def test_each_sentence_cites_its_file_page_and_line():
         (QUESTION, "According to the text:\nMs. Ada Quill.", True),
         (f"{QUESTION} Reply briefly, in plain English words.", '{"builder": "Ada Quill"}', True),
         (QUESTION, "According to the text, Ada Quill, whom it does not mention again.", True),
+        ("What did she build?", "A bridge.", True),
         (QUESTION, "The bridge was built by Brunel.", False),
         ("Which town has a famous tower?", "Lyon.", False),
         (QUESTION, "The text does not say if Ada Quill did.", False),
