@@ -4,6 +4,10 @@
 set -euo pipefail
 source "$(dirname "${BASH_SOURCE[0]}")/env.sh"
 
+# pip would spend over a minute compiling all 22,000 files. Python compiles those that are imported, and must keep them.
+export PIP_COMPILE=0
+unset PYTHONDONTWRITEBYTECODE
+
 # In two steps: a dependency of lm-eval asks for chardet 6, though it works with the 7 that `dev` then installs.
 prepare_environment benchmark,lm-eval
 prepare_environment dev
@@ -17,8 +21,17 @@ check() {
 
 check "lint" -m ruff check .
 check "format" -m ruff format --check .
-check "types" -m mypy
 check "imports" -c 'from importlinter.cli import lint_imports_command; lint_imports_command()'
+
+# mypy uses one core, so it runs beside the tests and reports after them.
+report="$(mktemp)"
+"$PYTHON" -m mypy >"$report" 2>&1 &
+mypy=$!
+trap 'rm -f "$report"; [ -z "$mypy" ] || kill "$mypy" 2>/dev/null' EXIT
 check "tests" -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal "$@"
+echo "== types"
+wait "$mypy" || failed="$failed, types"
+mypy=""
+cat "$report"
 
 [ -z "$failed" ] || stop "these checks failed: ${failed#, }"

@@ -10,6 +10,8 @@ if not torch.cuda.is_available():
 
 # The test models are too small to gain from threads.
 torch.set_num_threads(1)
+# Each pass of a model makes thousands of short-lived objects, and by default a collection follows every 700.
+gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -29,9 +31,17 @@ def pytest_unconfigure():
 
 @pytest.fixture(scope="session", autouse=True)
 def calibrations_apart_from_the_users(tmp_path_factory):
+    """The workers of one run share them, so that each model is calibrated once."""
+    own = tmp_path_factory.getbasetemp()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_ASSETS_CACHE", str(tmp_path_factory.mktemp("assets")))
+        patch.setenv("HF_ASSETS_CACHE", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "assets"))
         yield
+
+
+@pytest.fixture
+def no_self_test(monkeypatch):
+    """Each new pretend card would try its backend again, for half a second. The 16-bit tests keep the self-test."""
+    monkeypatch.setattr("infllm_plus.ops.self_test.SelfTest.run", lambda test, backend: None)
 
 
 @pytest.fixture

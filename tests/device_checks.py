@@ -11,6 +11,7 @@ import sys
 import time
 import warnings
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -62,12 +63,19 @@ def _names(module):
 def _mended_interpreter():
     """Triton 3.6's interpreter takes int() of an array with one element, which NumPy 2.4 refuses.
 
-    It also replaces all of triton.language anew at every inner call, which is most of its time.
+    It also spends most of its time on needless work: it replaces all of triton.language anew at every inner call,
+    rebuilds its table of dtypes for every value, and tests integers for overflow only to discard the result.
     """
     from triton.runtime import interpreter
 
     patch_tensor, launch, patched = interpreter._patch_lang_tensor, interpreter.InterpretedFunction.run, set()
-    inner_call = interpreter.InterpretedFunction.__call__
+    inner_call, find_dtype, dtypes = interpreter.InterpretedFunction.__call__, interpreter._get_np_dtype, {}
+    builder = interpreter.interpreter_builder
+
+    def numpy_dtype(dtype):
+        if (name := dtype.scalar.name) not in dtypes:
+            dtypes[name] = find_dtype(dtype)
+        return dtypes[name]
 
     def with_index(tensor, scope):
         patch_tensor(tensor, scope)
@@ -84,7 +92,8 @@ def _mended_interpreter():
         return inner_call(function, *arguments, **options)
 
     with (
-        patch.object(interpreter, "_patch_lang_tensor", with_index),
+        patch.multiple(interpreter, _patch_lang_tensor=with_index, _get_np_dtype=numpy_dtype),
+        patch.object(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug)),
         patch.multiple(interpreter.InterpretedFunction, run=launch_afresh, __call__=call),
     ):
         yield

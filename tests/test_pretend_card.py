@@ -20,7 +20,6 @@ from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from infllm_plus.ops import fused, reference
 from infllm_plus.ops.backends import REFERENCE
 from infllm_plus.ops.partial import Band, Scoring
-from infllm_plus.ops.self_test import SelfTest
 from infllm_plus.search.scoring import score_blocks
 from tests.support.pretend_card import pretend_card
 from tests.support.runs import assert_close, feed, in_calls
@@ -205,12 +204,6 @@ FLOWS = {
         for flow in (loss, score_from, fork_crop_and_reset, spill, document, chat, harness, load, unlisted)
     },
 }
-
-
-@pytest.fixture
-def no_self_test(monkeypatch):
-    """Each new card would try its backend again, which takes as long as a flow. The 16-bit tests keep the self-test."""
-    monkeypatch.setattr(SelfTest, "run", lambda test, backend: None)
 
 
 @pytest.mark.filterwarnings("ignore:The tokenizer of", "ignore:spill_dir")

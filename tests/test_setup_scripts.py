@@ -1,6 +1,7 @@
 """scripts/env.sh and scripts/test.sh, in a copy of the checkout whose Python only records how it is called."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -125,11 +126,19 @@ def test_another_transformers_gets_its_own_environment(checkout):
     assert call.endswith("transformers==5.17.0") and not (checkout / ".venv/infllm-plus-installed").exists()
 
 
-@pytest.mark.parametrize("failing", ["ruff check", "ruff format", "mypy", "importlinter", "-m pytest"])
+CHECKS = ["ruff check", "ruff format", "-m mypy", "importlinter", "-m pytest"]
+
+
+@pytest.mark.parametrize("failing", CHECKS)
 def test_any_failed_check_fails_the_run_and_the_others_still_run(checkout, failing):
     process, calls = run(checkout, "scripts/test.sh -k quick", FAIL=failing)
     assert process.returncode == 1 and "checks failed" in process.stderr
-    assert calls.splitlines()[-1].startswith("-m pytest ") and calls.endswith(" -k quick\n")
+    assert all(check in calls for check in CHECKS) and re.search("^-m pytest .* -k quick$", calls, re.MULTILINE)
+
+
+def test_a_run_in_which_every_check_passes_succeeds(checkout):
+    process, _ = run(checkout, "scripts/test.sh")
+    assert process.returncode == 0 and "== types" in process.stdout
 
 
 @pytest.mark.parametrize(("fail", "visible"), [("check_gpu", ""), ("nothing fails", "all")])

@@ -1,6 +1,7 @@
 """A function that is called in another process, so that its error, crash or hang costs the caller nothing else."""
 
 import faulthandler
+import gc
 import math
 import multiprocessing
 import os
@@ -104,6 +105,7 @@ def first_to_end(children: Sequence[Child]) -> Child:
 
 def _serve(pipe: Connection, function: Callable[..., Any], stacks_path: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends its children.
+    gc.freeze()  # Each collection would otherwise visit, and so copy, the million objects of the server's imports.
     with open(stacks_path, "w") as stacks, suppress(EOFError, ConnectionError):
         faulthandler.enable(stacks, all_threads=False)
         while True:

@@ -95,7 +95,8 @@ def check_before_loading(hf_config: PreTrainedConfig, config: Config) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # patch_model gives them.
         setup = _setup(hf_config, config)
-    if _plan(shape, setup, Workload(((0, setup.sizes.exc_block_size),))).fits:
+    budgets = find_budgets(shape, setup, [0] * len(shape.shares), None)
+    if fit(shape, fit_block_cache(shape, setup, budgets), Workload(((0, setup.sizes.exc_block_size),)), budgets).fits:
         return
     if may_offload(config) and config.device_memory is None:
         return

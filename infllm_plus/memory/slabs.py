@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from copy import copy
+from functools import lru_cache
 
 from torch import Tensor
 
@@ -21,12 +22,13 @@ def slab_entries(earlier: int, entry_bytes: int, is_index: bool, most: int = _MO
     return max(1, (1 << wanted.bit_length() - 1) // unit)
 
 
+@lru_cache(maxsize=1024)  # A plan asks the same for every layer, and again for every chunk size that it tries.
 def slabs_bytes(entries: int, entry_bytes: int, is_index: bool = False, most: int = _MOST_ENTRIES) -> int:
     """What `Slabs` allocates for that many entries."""
-    room = total = 0
+    room, total, last = 0, 0, slab_entries(entries, entry_bytes, is_index, most)
     while room < entries:
         length = slab_entries(room, entry_bytes, is_index, most)
-        slabs = -(-(entries - room) // length) if length == slab_entries(entries, entry_bytes, is_index, most) else 1
+        slabs = -(-(entries - room) // length) if length == last else 1
         room += slabs * length
         total += slabs * length * entry_bytes
     return total

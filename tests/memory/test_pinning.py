@@ -18,6 +18,8 @@ SIZES = {**TINY, "n_local": 64, "exc_block_size": 32, "block_size": 4, "chunk_si
 IDS = random_ids(600)
 SMALL_NUMBERS = 4096  # Bytes in which torch keeps the slots and steps that were sent to the card.
 
+pytestmark = pytest.mark.usefixtures("no_self_test")
+
 
 def model_on(device, **settings):
     return patch_model(tiny_model(vocab_size=300).to(device), SIZES | settings)

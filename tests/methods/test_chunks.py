@@ -67,7 +67,7 @@ def test_a_layer_adds_few_operations_to_a_chunk_of_llama3s_sizes():
 
 
 @pytest.mark.parametrize("kind", ["inf-llm-plus", "stream-llm", "origin"])
-def test_reading_waits_for_the_card_once_in_sixteen_chunks(kind):
+def test_reading_waits_for_the_card_once_in_sixteen_chunks(kind, no_self_test):
     def waits(chunks):
         cache = MemoryCache(model)
         card.waits.clear()
@@ -76,12 +76,12 @@ def test_reading_waits_for_the_card_once_in_sixteen_chunks(kind):
 
     with pretend_card() as card:
         model, ids = patch_model(tiny_model().cuda(), TINY, type=kind, chunk_size=16), random_ids(16 * 33).cuda()
-        waits(33)  # The first call tries the backend, and finds the retrieval heads.
+        waits(33)  # The first call chooses the backend, and finds the retrieval heads.
         assert waits(1) == waits(15) == waits(33) - 2
 
 
 @pytest.mark.parametrize(("position", "options"), [(20, {}), (95, {}), (20, {"read_only": True})])
-def test_on_a_card_a_nan_in_any_chunk_is_still_traced_to_its_layer(position, options):
+def test_on_a_card_a_nan_in_any_chunk_is_still_traced_to_its_layer(position, options, no_self_test):
     with pretend_card():
         model, ids = patch_model(tiny_model().cuda(), TINY, chunk_size=16), random_ids(100).clamp(max=90)
         ids[0, position], seen = 91, []

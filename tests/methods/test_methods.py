@@ -1,5 +1,6 @@
 """Each attention type against the golden files, the unpatched model and the naive implementation."""
 
+import functools
 import json
 import random
 from pathlib import Path
@@ -98,6 +99,15 @@ def test_every_length_across_the_window_and_block_edges(kind):
         assert_close(in_calls(model, ids, [length, 1]), expected)
 
 
+def read_and_decode(model):
+    return in_calls(model, random_ids(220), [130, 1, 1, 48, *[1] * 40])
+
+
+@functools.cache
+def logits_by_default(kind):
+    return read_and_decode(patched(kind))
+
+
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize(
     "settings",
@@ -112,8 +122,7 @@ def test_every_length_across_the_window_and_block_edges(kind):
     ids=str,
 )
 def test_settings_for_speed_do_not_change_the_output(kind, settings):
-    ids, calls = random_ids(220), [130, 1, 1, 48, *[1] * 40]
-    assert_close(in_calls(patched(kind, **settings), ids, calls), in_calls(patched(kind), ids, calls))
+    assert_close(read_and_decode(patched(kind, **settings)), logits_by_default(kind))
 
 
 @pytest.mark.parametrize(

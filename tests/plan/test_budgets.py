@@ -6,6 +6,7 @@ import pickle
 import re
 import subprocess
 import sys
+from copy import deepcopy
 
 import pytest
 import torch
@@ -123,8 +124,8 @@ def test_device_bytes_stay_under_the_budget_for_a_million_tokens():
     model = tiny_model(**shape, num_hidden_layers=1, max_position_embeddings=2048)
     budget, ids = 14 * 2**20, random_ids(2**16)
     cache = MemoryCache(patch_model(model, sizes, device_memory=budget))
-    for _ in range(16):
-        feed(model, cache, ids, logits_to_keep=1)
+    for piece in range(1, 17):  # A selection scans the whole text, so there is one each time that it has doubled.
+        feed(model, cache, ids, logits_to_keep=1, read_only=piece not in (1, 2, 4, 8, 16))
         assert cache.stats().device_bytes <= budget
     stats = cache.stats()
     assert stats.tokens == 2**20
@@ -326,18 +327,21 @@ def test_a_spill_dir_that_lies_in_memory_warns(kind, tmp_path, monkeypatch, recw
     assert any("is a tmpfs" in str(warning.message) for warning in recwarn) == (kind == "tmpfs")
 
 
-@pytest.mark.parametrize("kv_heads", [1, 4])
+@pytest.fixture(scope="module", params=[1, 4], ids="{} KV heads".format)
+def many_blocks(request):
+    """A model, its settings, and the exported state of 20,000 tokens in blocks of one."""
+    reading = {"block_size": 1, "topk": 4, "n_init": 0, "n_local": 128, "exc_block_size": 128, "faiss": True}
+    model = tiny_model(num_hidden_layers=1, num_key_value_heads=request.param, max_position_embeddings=512)
+    feed(model, text := MemoryCache(patch_model(model, reading)), random_ids(20_000), logits_to_keep=1, read_only=True)
+    return model, reading, text.export_state()
+
+
 @pytest.mark.parametrize(
     ("settings", "question"), [({}, 8), ({}, 128), ({"renew_every": 64, "renew_queries": 64}, None)]
 )
-def test_the_budget_covers_a_selection_that_outweighs_all_else(kv_heads, settings, question):
+def test_the_budget_covers_a_selection_that_outweighs_all_else(many_blocks, settings, question):
     """The blocks are many, so that the numbers for each of them decide the peak."""
-    reading = {"block_size": 1, "topk": 4, "n_init": 0, "n_local": 128, "exc_block_size": 128, "faiss": True}
-    model = tiny_model(num_hidden_layers=1, num_key_value_heads=kv_heads, max_position_embeddings=512)
-    ids, text = random_ids(20_000 + (question or 1)), MemoryCache(patch_model(model, reading))
-    feed(model, text, ids[:, :20_000], logits_to_keep=1, read_only=True)
-    state = text.export_state()
-    del text
+    (model, reading, state), ids = deepcopy(many_blocks), random_ids(20_000 + (question or 1))
     cache = MemoryCache.import_state(patch_model(model, reading, **settings), *state)
     planned, earlier = [], (held.tensor for held in cache._state.sequences[0].method.held())
     with pytest.MonkeyPatch.context() as patcher, PeakMemory(model, earlier) as memory:

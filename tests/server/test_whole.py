@@ -3,6 +3,7 @@
 import json
 import threading
 from collections import defaultdict
+from contextlib import closing
 
 import openai
 import pytest
@@ -56,14 +57,13 @@ def test_a_long_plan_leaves_places_for_others_and_stops_when_its_client_leaves(s
         submit(request)
 
     monkeypatch.setattr(server.worker, "submit", noting)
-    connection = server.send(CHAT, {"messages": as_messages("List every whale."), "stream": True})
-    response = connection.getresponse()
-    assert b" left" in next(line for line in response if b"Reading the whole text" in line)
-    [submitted] = by_thread.values()  # The plan's own. The other client's reply may be sent before it is marked done.
-    assert server.chat("Who?", max_tokens=1).choices[0].finish_reason
-    assert sum(not request.done.is_set() for request in list(submitted)) <= 2
-    response.close()
-    connection.close()
+    body = {"messages": as_messages("List every whale."), "stream": True}
+    # If a failure left the connection open, the server would wait `shutdown_seconds` for it.
+    with closing(server.send(CHAT, body)) as connection, connection.getresponse() as response:
+        assert b" left" in next(line for line in response if b"Reading the whole text" in line)
+        [submitted] = by_thread.values()  # The plan's own. The other client's reply may be sent before it is done.
+        assert server.chat("Who?", max_tokens=1).choices[0].finish_reason
+        assert sum(not request.done.is_set() for request in list(submitted)) <= 2
     for thread in [own for own in threading.enumerate() if own.name == "infllm-plus plan"]:
         thread.join(PATIENCE)
     assert all(request.done.wait(PATIENCE) for request in submitted) and len(submitted) < 100

@@ -14,7 +14,7 @@ from infllm_plus.engine.patch import patch_of
 from infllm_plus.hf.cache import state_of
 from infllm_plus.models.attention_hook import CACHE_ARGUMENT
 from tests.device_checks import DEVICE, ON_CUDA
-from tests.support.runs import assert_close, feed, in_calls
+from tests.support.runs import assert_close, calibrated, feed, in_calls
 from tests.support.tiny import HYBRIDS, TINY, random_ids, tiny_model
 
 # The interpreter takes a second for every few tokens.
@@ -54,7 +54,9 @@ def pair(family="llama", **settings):
         tiny_model(family).to(DEVICE), {**RENEWING, "backend": "triton", "cuda_graphs": True, **settings}
     )
     plain = {**settings, "backend": "reference", "compile_decoding": False}
-    return ours, patch_model(tiny_model(family), {**RENEWING, **plain})
+    theirs = patch_model(tiny_model(family), {**RENEWING, **plain})
+    # The interpreter would need 18 s for the 3,000 tokens of a calibration, so there `ours` recalls the heads instead.
+    return ours, theirs if ON_CUDA else calibrated(theirs)
 
 
 def compare(ours, theirs, tolerance=1e-3):
