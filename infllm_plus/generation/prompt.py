@@ -17,6 +17,9 @@ from infllm_plus.text.messages import Message, turns
 from infllm_plus.text.prompt import REJOINED_CHARACTERS, ChatPrompt, PromptFormat, shared_length
 from infllm_plus.text.tokens import encoder_of, int_array
 
+# A model that loses sight of the tag with which it began to think ends its turn there, and gives no answer.
+_THINKING_TAG_TOKENS = 4
+
 
 class Tokenized(Protocol):
     """A document. `starts[i]` is the character of `text` at which the token `ids[i]` starts."""
@@ -87,6 +90,8 @@ def chat_prompt(
         later = form.transcriber.transcribe([*messages, *reversed(turns("x", "x"))], document is not None)
         lasting = min(start, ids.kept + sequel.token_at(shared_length(transcript.text, later.text)))
     marks = _marks(sequel, messages, ids.kept, start)
+    if "</think>" in getattr(form.tokenizer, "get_added_vocab", dict)():  # Mistral's own tokenizer has none.
+        marks = marks._replace(reply_opening=_THINKING_TAG_TOKENS)
     marks = marks if document is None else _with_opening(marks._replace(text_end=ids.kept), form, document)
     return Prompt(form.tokenizer, ids, start, is_known, marks, lasting, form, messages, sequel, cue, answer_prefix)
 

@@ -51,6 +51,7 @@ class Marks(NamedTuple):
     text_end: int = 0  # Where the document ends and the conversation about it begins, if there is a document.
     is_tool_result: bool = False  # Whether the last message is one.
     topic: range = range(0)  # If the previous message was a follow-up too, the user's last one that was not.
+    reply_opening: int = 0  # This many of the reply's first tokens stay in view for as long as the question does.
 
 
 class SearchOnly(NamedTuple):

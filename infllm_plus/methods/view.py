@@ -93,7 +93,7 @@ def frame_at(setup: Context, position: int, question: range, marks: Marks) -> Fr
         )
     extra = widening(setup, length)
     room -= max(0, length - sizes.n_init - extra)
-    stop = min(question.stop, window)
+    stop = min(question.stop + marks.reply_opening * bool(question), window)
     pushed_out = range(max(question.start, first.stop, stop - room // 2), stop)
     empty = View((first,), window, opening, extra)
     return Frame(empty, pushed_out, range(first.stop, window_of(sizes, position, marks)), room - len(pushed_out))
