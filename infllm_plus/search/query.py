@@ -36,12 +36,15 @@ class Query(NamedTuple):
 def make_query(parts: Sequence[Part], spelling: Spelling | None, reader: Reader | None = None) -> Query:
     """With no `reader` there are no suggestions."""
     weights: dict[int, float] = {}
+    own: set[int] = set()
     for part in sorted(parts, key=lambda part: part.weight):
-        weights |= dict.fromkeys(terms_in(part.ids, spelling), part.weight)
+        terms = terms_in(part.ids, spelling)
+        weights |= dict.fromkeys(terms, part.weight)
+        if not part.is_context:
+            own.update(terms)
     weights |= {term: _TELLING_WEIGHT * weights[term] for term in _VERBS_OF_TELLING.intersection(weights)}
     asked = spelling.texts([part.ids for part in parts if part.weight == 1]) if spelling else []
     is_broad = any(map(_ASKS_FOR_A_DISCUSSION.search, asked))
-    own = {term for part in parts if not part.is_context for term in terms_in(part.ids, spelling)}
     context = frozenset(weights) - own
     if reader is None:
         return Query(weights, {}, is_broad, context)

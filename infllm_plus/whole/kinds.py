@@ -1,11 +1,10 @@
 """Whether a list's candidates are of the kind that was asked for, as "heron" is for "birds"."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from infllm_plus.index.terms import terms_of
-from infllm_plus.whole.labels import can_say_yes_or_no, label_logprobs, say_yes_or_no, typical_logprob
+from infllm_plus.whole.labels import can_say_yes_or_no, content_words, label_logprobs, say_yes_or_no, typical_logprob
 from infllm_plus.whole.reader import Reader
 
 # Without the kind among the groups, the model would call a heron one of the birds, and never one of the animals.
@@ -36,10 +35,15 @@ class Mention(NamedTuple):
     names_kind: bool  # The sentence has one of the kind's words.
 
 
-def words_of_kind(kind: str) -> list[str]:
+def _telling_words(kind: str) -> list[str]:
     """Those that tell it from others: "arrested" in "people who were arrested"."""
-    words = [word for word in re.findall(r"[^\W\d_]{2,}", kind) if terms_of(word)]
+    words = content_words(kind)
     return [word for word in words if _VAGUE.isdisjoint(terms_of(word))] or words
+
+
+def terms_of_kind(kind: str) -> set[str]:
+    """A sentence that has one of these names the kind."""
+    return set(terms_of(" ".join(_telling_words(kind))))
 
 
 def are_of_the_kind(reader: Reader, mentions: Sequence[Mention], kind: str) -> list[bool | Exception]:
@@ -53,7 +57,7 @@ def are_of_the_kind(reader: Reader, mentions: Sequence[Mention], kind: str) -> l
     groups = ", ".join([*filter(None, [_PLAINER.get(kind.casefold().removesuffix("s"))]), kind])
     scores: dict[Mention, float | Exception] = {}
     # Where the sentence says "married", it is enough that the item is one of the "people" who were.
-    for words, bonus in ((" ".join(words_of_kind(groups)) or kind, 0.0), (groups, _NAMED_BONUS)):
+    for words, bonus in ((" ".join(_telling_words(groups)) or kind, 0.0), (groups, _NAMED_BONUS)):
         own = list(dict.fromkeys(mention for mention in mentions if mention.names_kind == bool(bonus)))
         cases = [_CASE.format(mention.sentence, mention.item) for mention in own]
         found = label_logprobs(reader, _LABEL, _LABELLED.format(groups), cases, words)

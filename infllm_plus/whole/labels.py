@@ -50,11 +50,16 @@ def say_yes_or_no(reader: Reader, label: str, cases: Sequence[tuple[str, str]]) 
     return [own if isinstance(own, Exception) else bool(own[0] > own[1]) for own in found]
 
 
+def content_words(kind: str) -> list[str]:
+    """Its words, without stop words and numbers."""
+    return [word for word in re.findall(r"[^\W\d_]{2,}", kind) if terms_of(word)]
+
+
 def label_logprobs(
     reader: Reader, label: str, examples: str, cases: Sequence[str], kind: str
 ) -> Iterator[float | Exception]:
     """log P(the label after `examples + case` starts with one of the words of `kind`), for each case."""
-    words = [word for word in re.findall(r"[^\W\d_]{2,}", kind) if terms_of(word)] or [kind]
+    words = content_words(kind) or [kind]
     forms = [form for word in words for form in (word, word.removesuffix("s"), word.removesuffix("s") + "s")]
     distinct = list({reader.first_token(form): form for form in forms}.values())
     for found in reader.choose(label, examples, cases, distinct):

@@ -15,7 +15,7 @@ from infllm_plus.generation import Reply
 from infllm_plus.index.terms import terms_of
 from infllm_plus.text.sentences import Span, sentences
 from infllm_plus.whole.intent import INTENTS, intent_probabilities
-from infllm_plus.whole.kinds import Mention, are_of_the_kind, words_of_kind
+from infllm_plus.whole.kinds import Mention, are_of_the_kind, terms_of_kind
 from infllm_plus.whole.mentions import pattern_of
 from infllm_plus.whole.reader import Reader, Result
 from infllm_plus.whole.wording import MENTIONED, NO_MORE
@@ -85,7 +85,7 @@ def _kind_in(request: str) -> str:
 
 def _checked(reader: Reader, items: list[Item], pieces: dict[Item, Span], kind: str) -> Iterator[Item]:
     """A name that keeps coming up is checked in its first few sentences, and wherever the kind is named beside it."""
-    named, tries, mentions = set(terms_of(" ".join(words_of_kind(kind)))), Counter[tuple[str, ...]](), {}
+    named, tries, mentions = terms_of_kind(kind), Counter[tuple[str, ...]](), {}
     for item in items:
         names_kind = not named.isdisjoint(terms_of(reader.text[slice(*item.sentence)]))
         tries[_key(item.text)] += not names_kind
@@ -136,7 +136,7 @@ def _candidates(reader: Reader, request: str, kind: str) -> Iterator[tuple[Item,
 
 def _with_telling_sentences(reader: Reader, pieces: list[Span], kind: str) -> Iterator[Span]:
     """Each piece, and then each of its sentences that names the kind. Alone, such a one seldom loses its item."""
-    named = set(terms_of(" ".join(words_of_kind(kind))))
+    named = terms_of_kind(kind)
     for piece in pieces:
         yield piece
         yield from (own for own in sentences(reader.text, piece) if named & {*terms_of(reader.text[slice(*own)])})

@@ -72,10 +72,9 @@ def route(reader: Reader, questions: Sequence[str], scope: str = "auto") -> list
     if scope == "passages":
         return [None] * len(questions)
     requests = [request_in(question) for question in questions]
-    judged = [_judge(reader, request) for request in requests]
     if scope == "whole":  # A question that asks for no plan is answered from a summary that has it as its focus.
-        return [plan or "summary" for plan in judged]
-    return [None if is_about_the_conversation(own) else plan for own, plan in zip(requests, judged, strict=True)]
+        return [_judge(reader, request) or "summary" for request in requests]
+    return [None if is_about_the_conversation(request) else _judge(reader, request) for request in requests]
 
 
 def route_turn(reader: Reader | None, message: Message, scope: str) -> str | None:
